@@ -1,0 +1,50 @@
+"""Branches and calls to Python that hold eagerly, under tracing and under `jax.jit`."""
+
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import numpy as np
+import optree
+
+from optimcore.namespace import PYTHON_NUMBERS, Scalar, Symbolic, array_namespace, library_of
+
+T = TypeVar("T")
+
+
+def cond(pred: Scalar, if_true: Callable[[], T], if_false: Callable[[], T]) -> T:
+    """Return `if_true()` where the scalar `pred` holds, and otherwise `if_false()`.
+
+    The two must return trees of one structure, with the same shapes and dtypes. When `pred` differs
+    from one parameter to the next in a fused step, or is traced by JAX, both run and their results
+    are selected.
+    """
+    if isinstance(pred, Symbolic):
+        return pred.trace_cond(if_true, if_false)  # type: ignore[no-any-return]
+    try:
+        holds = bool(pred)
+    except TypeError:  # JAX's tracers have no value yet.
+        return select(pred, if_true(), if_false())
+    return if_true() if holds else if_false()
+
+
+def select(pred: Scalar, if_true: T, if_false: T) -> T:
+    """Choose between two trees, leaf by leaf, without branching."""
+    xp = array_namespace(pred)
+    choose: Any = optree.tree_map
+    return choose(lambda a, b: a if a is b else xp.where(pred, a, b), if_true, if_false)  # type: ignore[no-any-return]
+
+
+def call(function: Callable[..., Any], *args: Any) -> Any:
+    """Return `function(*args)`; in a fused step, call it again at each step, between the kernels.
+
+    This is how a rule uses a schedule, or any other Python that cannot be traced. `function` must
+    be pure, and return a number, or an array whose shape and dtype stay the same. A NumPy scalar
+    made from numbers alone is returned as a Python number, so that it promotes no array.
+    """
+    for arg in args:
+        if isinstance(arg, Symbolic):
+            return arg.trace_call(function, args)
+    result = function(*args)
+    if library_of(result) is np and result.ndim == 0:
+        return result.item() if all(type(arg) in PYTHON_NUMBERS for arg in args) else result
+    return result

@@ -1,0 +1,60 @@
+"""What a transformation is, and how its updates reach the parameters."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple, TypeAlias
+
+from optimcore import tree
+from optimcore.namespace import Array, Scalar, astype, is_number
+from optimcore.tree import Tree
+
+Schedule: TypeAlias = Callable[[Scalar], Scalar]
+ScalarOrSchedule: TypeAlias = float | Schedule
+
+
+class GradientTransformation(NamedTuple):
+    """A rule, as two pure functions.
+
+    Attributes:
+        init: `init(params)` returns the first state.
+        update: `update(updates, state, params=None)` returns new updates and a new state.
+    """
+
+    init: Callable[[Tree], Any]
+    update: Callable[..., tuple[Tree, Any]]
+
+
+class GradientTransformationExtraArgs(GradientTransformation):
+    """A rule whose `update` also takes keywords, such as `value`, and ignores unknown ones."""
+
+    __slots__ = ()
+
+
+class EmptyState(NamedTuple):
+    """The state of a rule that remembers nothing."""
+
+
+def init_empty_state(params: Tree) -> EmptyState:
+    """The `init` of a rule that remembers nothing."""
+    return EmptyState()
+
+
+def with_extra_args_support(tx: GradientTransformation) -> GradientTransformationExtraArgs:
+    """Let `tx.update` be called with keywords, which it ignores unless it asked for them."""
+    if isinstance(tx, GradientTransformationExtraArgs):
+        return tx
+
+    def update(updates: Tree, state: Any, params: Tree = None, **extra_args: Any) -> Any:
+        return tx.update(updates, state, params)
+
+    return GradientTransformationExtraArgs(tx.init, update)
+
+
+def apply_updates(params: Tree, updates: Tree) -> Tree:
+    """Return `params + updates`, leaf by leaf. Each parameter keeps its dtype."""
+
+    def apply(param: Array, update: Array) -> Array:
+        if update is None:
+            return param
+        return param + update if is_number(param) else astype(param + update, param.dtype)
+
+    return tree.map(apply, params, updates)
