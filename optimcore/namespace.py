@@ -107,6 +107,17 @@ def at_least_float32(value: Array) -> Array:
     return astype(value, library_of(value).float32) if is_16_bit(value) else value
 
 
+def widest_float(array: Array) -> Any:
+    """Return float64, or float32 where the library or the device of `array` has nothing wider."""
+    xp = library_of(array)
+    if xp is np or isinstance(array, Symbolic):
+        return xp.float64
+    if array_api_compat.is_jax_namespace(xp):
+        return xp.result_type(xp.float64)  # float32, unless its 64-bit mode is on.
+    floats = xp.__array_namespace_info__().dtypes(device=device_of(array), kind="real floating")
+    return floats.get("float64", xp.float32)
+
+
 def _keeping_nan(choose: Callable[[float, float], float]) -> Callable[[float, float], float]:
     def chosen(x: float, y: float) -> float:
         result = choose(x, y) if x == x and y == y else math.nan

@@ -5,7 +5,9 @@ from typing import Any, TypeAlias
 
 import optree
 
-__all__ = ["Tree", "leaves", "map"]
+from optimcore.namespace import Array, device_of, is_number, library_of
+
+__all__ = ["Tree", "leaves", "map", "zeros_like"]
 
 Tree: TypeAlias = Any
 
@@ -23,3 +25,17 @@ def map(
 def leaves(tree: Tree, is_leaf: Callable[[Any], bool] | None = None) -> list[Any]:
     """Return the leaves of `tree`, with the keys of dicts in sorted order."""
     return optree.tree_leaves(tree, is_leaf)
+
+
+def zeros_like(tree: Tree, dtype: Any = None) -> Tree:
+    """Return a tree of zeros with the shapes and devices of `tree`, and its dtypes or `dtype`."""
+
+    def zeros(leaf: Array) -> Array:
+        if is_number(leaf):
+            return 0.0
+        # NumPy's `zeros` touches no memory until it is used; its `zeros_like` writes all of it.
+        return library_of(leaf).zeros(
+            leaf.shape, dtype=leaf.dtype if dtype is None else dtype, device=device_of(leaf)
+        )
+
+    return map(zeros, tree)

@@ -1,0 +1,77 @@
+"""Transformations made of other transformations."""
+
+from typing import Any
+
+import optree
+
+from optimcore import tree
+from optimcore.transforms.base import (
+    GradientTransformation,
+    GradientTransformationExtraArgs,
+    with_extra_args_support,
+)
+from optimcore.tree import Tree
+
+
+def chain(*args: GradientTransformation) -> GradientTransformationExtraArgs:
+    """Apply transformations in order, each to the updates of the one before.
+
+    Args:
+        *args: The transformations. The chain's state is the tuple of their states.
+    """
+    for position, link in enumerate(args):
+        if not (hasattr(link, "init") and hasattr(link, "update")):
+            advice = "; call it to get one" if callable(link) else ""
+            raise TypeError(
+                f"argument {position} of chain must be a transformation, not {link!r}{advice}"
+            )
+    links = [with_extra_args_support(link) for link in args]
+
+    def init(params: Tree) -> tuple[Any, ...]:
+        return tuple(link.init(params) for link in links)
+
+    def update(
+        updates: Tree, state: tuple[Any, ...], params: Tree = None, **extra_args: Any
+    ) -> tuple[Tree, tuple[Any, ...]]:
+        if len(state) != len(links):
+            raise ValueError(
+                f"this chain has {len(links)} transformations but got {len(state)} states; "
+                "pass the state that its own init or update returned"
+            )
+        new_state = []
+        for link, link_state in zip(links, state, strict=True):
+            updates, link_state = link.update(updates, link_state, params, **extra_args)
+            new_state.append(link_state)
+        return updates, tuple(new_state)
+
+    return GradientTransformationExtraArgs(init, update)
+
+
+def per_leaf(inner: GradientTransformation) -> GradientTransformationExtraArgs:
+    """Run `inner` on each array by itself, so that each has its own counts and norms.
+
+    Args:
+        inner: Gets one bare array at a time. The state is a tree like the parameters, with a state
+            of `inner` in place of each.
+    """
+    inner = with_extra_args_support(inner)
+
+    def init(params: Tree) -> Tree:
+        return tree.map(inner.init, params)
+
+    def update(
+        updates: Tree, state: Tree, params: Tree = None, **extra_args: Any
+    ) -> tuple[Tree, Tree]:
+        leaves, structure = optree.tree_flatten(updates)
+        leaf_states = structure.flatten_up_to(state)
+        leaf_params = [None] * len(leaves) if params is None else structure.flatten_up_to(params)
+        results = [
+            inner.update(leaf, leaf_state, param, **extra_args)
+            for leaf, leaf_state, param in zip(leaves, leaf_states, leaf_params, strict=True)
+        ]
+        return (
+            structure.unflatten([leaf for leaf, _ in results]),
+            structure.unflatten([leaf_state for _, leaf_state in results]),
+        )
+
+    return GradientTransformationExtraArgs(init, update)
