@@ -1,0 +1,24 @@
+"""With `CI=true` a skipped test fails, so that a missing oracle cannot pass for a green run."""
+
+import os
+
+import pytest
+
+
+def fail_if_skipped_in_ci(report):
+    expected_failure = hasattr(report, "wasxfail")
+    if report.skipped and not expected_failure and os.environ.get("CI") == "true":
+        _path, _line, reason = report.longrepr
+        report.outcome = "failed"
+        report.longrepr = f"Nothing may be skipped when CI=true. {reason}"
+    return report
+
+
+@pytest.hookimpl(wrapper=True, tryfirst=True)
+def pytest_runtest_makereport():
+    return fail_if_skipped_in_ci((yield))
+
+
+@pytest.hookimpl(wrapper=True, tryfirst=True)
+def pytest_make_collect_report():
+    return fail_if_skipped_in_ci((yield))
