@@ -43,6 +43,11 @@ def is_number(value: Any) -> bool:
     return type(value) in PYTHON_NUMBERS or (isinstance(value, Symbolic) and value.is_number)
 
 
+def is_known_zero(value: Any) -> bool:
+    """Whether `value` is a plain 0, so that work can be skipped without a guard on a tracer."""
+    return type(value) in PYTHON_NUMBERS and bool(value == 0)
+
+
 _libraries: dict[type, Any] = {np.ndarray: np, bool: None, int: None, float: None}
 
 
@@ -74,7 +79,8 @@ def device_of(array: Array) -> Any:
 
 def dtype_name(dtype: Any) -> str:
     """Return the name of any library's dtype, such as `float32`."""
-    return _dtype_name(type(dtype), dtype)
+    kind: type = type(dtype)
+    return _dtype_name(kind, dtype)
 
 
 @functools.cache
@@ -105,6 +111,16 @@ def astype(value: Array, dtype: Any) -> Array:
 def at_least_float32(value: Array) -> Array:
     """Widen a 16-bit array, whose squares and small sums would be lost."""
     return astype(value, library_of(value).float32) if is_16_bit(value) else value
+
+
+def dtype_beside(array: Array, dtype: Any) -> Any:
+    """Return `dtype`, a name or any library's dtype, as the library of `array` spells it."""
+    xp, name = library_of(array), dtype_name(dtype)
+    if xp is np:
+        return np.dtype(name)
+    if not hasattr(xp, name):
+        raise TypeError(f"the library of {type(array).__name__} arrays has no dtype {name}")
+    return getattr(xp, name)
 
 
 def widest_float(array: Array) -> Any:

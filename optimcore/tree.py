@@ -5,9 +5,9 @@ from typing import Any, TypeAlias
 
 import optree
 
-from optimcore.namespace import Array, device_of, is_number, library_of
+from optimcore.namespace import Array, astype, device_of, dtype_beside, is_number, library_of
 
-__all__ = ["Tree", "leaves", "map", "zeros_like"]
+__all__ = ["Tree", "cast_like", "leaves", "map", "zeros_like"]
 
 Tree: TypeAlias = Any
 
@@ -33,9 +33,13 @@ def zeros_like(tree: Tree, dtype: Any = None) -> Tree:
     def zeros(leaf: Array) -> Array:
         if is_number(leaf):
             return 0.0
+        wanted = leaf.dtype if dtype is None else dtype_beside(leaf, dtype)
         # NumPy's `zeros` touches no memory until it is used; its `zeros_like` writes all of it.
-        return library_of(leaf).zeros(
-            leaf.shape, dtype=leaf.dtype if dtype is None else dtype, device=device_of(leaf)
-        )
+        return library_of(leaf).zeros(leaf.shape, dtype=wanted, device=device_of(leaf))
 
     return map(zeros, tree)
+
+
+def cast_like(tree: Tree, other_tree: Tree) -> Tree:
+    """Return `tree` with the dtypes of `other_tree`. Leaves that have them are not copied."""
+    return map(lambda x, like: x if is_number(like) else astype(x, like.dtype), tree, other_tree)

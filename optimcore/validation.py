@@ -53,6 +53,15 @@ def decay_rate(name: str, value: Any) -> Scalar:
     return real(name, value, "a number in [0, 1)", lambda x: 0 <= x < 1)
 
 
+def decay_rates(name: str, value: Any, length: int = 2) -> tuple[Scalar, ...]:
+    """Check a tuple or list of decays, such as Adam's `betas`."""
+    if not isinstance(value, tuple | list):
+        raise TypeError(f"{name} must be a tuple of {length} numbers, not {value!r}")
+    if len(value) != length:
+        raise ValueError(f"{name} must be a tuple of {length} numbers, not {value!r}")
+    return tuple(decay_rate(f"{name}[{index}]", rate) for index, rate in enumerate(value))
+
+
 def fraction(name: str, value: Any) -> Scalar:
     """Check a share, which may be all or nothing."""
     return real(name, value, "a number in [0, 1]", lambda x: 0 <= x <= 1)
@@ -70,3 +79,13 @@ def scheduled_rate(schedule: Callable[[Scalar], Scalar], count: Scalar) -> Scala
     if type(rate) is float and 0 <= rate < math.inf:
         return rate
     return non_negative(f"the learning rate that the schedule gave at step {count}", rate)
+
+
+def scheduled_value(
+    name: str,
+    check: Callable[[str, Any], Scalar],
+    schedule: Callable[[Scalar], Scalar],
+    count: Scalar,
+) -> Scalar:
+    """Return what `schedule` gives for the argument `name` at step `count`, passed by `check`."""
+    return check(f"the {name} that the schedule gave at step {count}", schedule(count))

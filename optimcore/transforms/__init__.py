@@ -1,0 +1,1 @@
+"""The mathematics of the rules: pure array-API code, one family a file."""

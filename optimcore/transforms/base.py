@@ -49,6 +49,12 @@ def with_extra_args_support(tx: GradientTransformation) -> GradientTransformatio
     return GradientTransformationExtraArgs(tx.init, update)
 
 
+def require_params(params: Tree, rule: str) -> None:
+    """Refuse a call of `update` without the parameters, for a rule that reads them."""
+    if params is None:
+        raise ValueError(f"{rule} needs the parameters: call update(updates, state, params)")
+
+
 def apply_updates(params: Tree, updates: Tree) -> Tree:
     """Return `params + updates`, leaf by leaf. Each parameter keeps its dtype."""
 

@@ -1,0 +1,58 @@
+"""Schedules made of other schedules."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from optimcore import validation
+from optimcore.namespace import Scalar, array_namespace
+from optimcore.transforms.base import Schedule
+
+
+@dataclass(frozen=True)
+class Joined:
+    """What `join_schedules` returns."""
+
+    first: Schedule
+    later: tuple[tuple[Scalar, Schedule], ...]
+
+    def __call__(self, count: Scalar) -> Scalar:
+        if type(count) is int:
+            for start, schedule in reversed(self.later):
+                if count >= start:
+                    return schedule(count - start)
+            return self.first(count)
+        xp = array_namespace(count)
+        value = self.first(count)
+        for start, schedule in self.later:
+            value = xp.where(count < start, value, schedule(xp.maximum(count - start, 0)))
+        return value
+
+
+def join_schedules(schedules: Sequence[Schedule], boundaries: Sequence[int]) -> Schedule:
+    """Follow several schedules in turn. Each counts from 0 at the step where it takes over.
+
+    Args:
+        schedules: The schedules.
+        boundaries: The steps at which the second and the later ones take over, in order.
+    """
+    if len(boundaries) != len(schedules) - 1:
+        raise ValueError(
+            "boundaries must have one entry between each two schedules, "
+            f"not {len(boundaries)} for {len(schedules)} schedules"
+        )
+    for index, schedule in enumerate(schedules):
+        if not callable(schedule):
+            raise TypeError(
+                f"schedules[{index}] must be a function of the count, not {schedule!r}; "
+                "for a constant, use constant_schedule"
+            )
+    starts = [_step(f"boundaries[{index}]", step) for index, step in enumerate(boundaries)]
+    if starts != sorted(starts):
+        raise ValueError(f"boundaries must be in increasing order, not {list(boundaries)}")
+    return Joined(schedules[0], tuple(zip(starts, schedules[1:], strict=True)))
+
+
+def _step(name: str, value: Scalar) -> Scalar:
+    """Check a boundary, and keep a whole one an integer: a schedule may index by its count."""
+    step = validation.non_negative(name, value)
+    return int(step) if type(step) is float and step.is_integer() else step

@@ -1,0 +1,87 @@
+"""Adadelta."""
+
+from typing import NamedTuple
+
+from optimcore import tree, validation
+from optimcore.namespace import array_namespace, at_least_float32
+from optimcore.transforms.base import (
+    GradientTransformation,
+    GradientTransformationExtraArgs,
+    ScalarOrSchedule,
+)
+from optimcore.transforms.combining import chain
+from optimcore.transforms.masking import MaskOrFn
+from optimcore.transforms.moments import init_moment, moving_average
+from optimcore.transforms.scaling import scale_by_learning_rate
+from optimcore.transforms.weight_decay import add_decayed_weights
+from optimcore.tree import Tree
+
+
+class ScaleByAdaDeltaState(NamedTuple):
+    """The moving averages of the squares of the gradients, and of those of the steps."""
+
+    e_g: Tree
+    e_x: Tree
+
+
+def scale_by_adadelta(rho: float = 0.9, eps: float = 1e-6) -> GradientTransformation:
+    """Scale by the ratio of the size of recent steps to that of recent gradients.
+
+    ```
+    e_g = rho * e_g + (1 - rho) * g**2
+    u = g * sqrt(e_x + eps) / sqrt(e_g + eps)
+    e_x = rho * e_x + (1 - rho) * u**2
+    ```
+
+    From Zeiler, 2012, "ADADELTA: an adaptive learning rate method". As in optax, a complex number
+    is squared as it is, not by its magnitude.
+
+    Args:
+        rho: The decay of both averages.
+        eps: Added under both roots. It sets the size of the first steps.
+    """
+    rho = validation.fraction("rho", rho)
+    eps = validation.non_negative("eps", eps)
+
+    def init(params: Tree) -> ScaleByAdaDeltaState:
+        return ScaleByAdaDeltaState(init_moment(params), init_moment(params))
+
+    def update(
+        updates: Tree, state: ScaleByAdaDeltaState, params: Tree = None
+    ) -> tuple[Tree, ScaleByAdaDeltaState]:
+        xp = array_namespace(updates)
+        grads = tree.map(at_least_float32, updates)
+        e_g = moving_average(state.e_g, tree.map(lambda g: g * g, grads), rho)
+        steps = tree.map(
+            lambda g, x, v: xp.sqrt(x + eps) / xp.sqrt(v + eps) * g, grads, state.e_x, e_g
+        )
+        e_x = moving_average(state.e_x, tree.map(lambda u: u * u, steps), rho)
+        return steps, tree.cast_like(ScaleByAdaDeltaState(e_g, e_x), state)
+
+    return GradientTransformation(init, update)
+
+
+def adadelta(
+    learning_rate: ScalarOrSchedule | None = None,
+    rho: float = 0.9,
+    eps: float = 1e-6,
+    weight_decay: ScalarOrSchedule = 0.0,
+    weight_decay_mask: MaskOrFn = None,
+) -> GradientTransformationExtraArgs:
+    """Adadelta: `u = -learning_rate * scale_by_adadelta(g + weight_decay * p)`.
+
+    From Zeiler, 2012, "ADADELTA: an adaptive learning rate method".
+
+    Args:
+        learning_rate: A number or a schedule. `None` is the paper's rate of 1; in optax it would
+            go uphill.
+        rho: The decay of the averages.
+        eps: Added under both roots.
+        weight_decay: A number or a schedule.
+        weight_decay_mask: Which parameters decay, as for `masked`.
+    """
+    return chain(
+        add_decayed_weights(weight_decay, weight_decay_mask),
+        scale_by_adadelta(rho, eps),
+        scale_by_learning_rate(1.0 if learning_rate is None else learning_rate),
+    )

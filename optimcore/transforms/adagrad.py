@@ -1,0 +1,74 @@
+"""Adagrad."""
+
+from typing import NamedTuple
+
+from optimcore import tree, validation
+from optimcore.namespace import Array, array_namespace
+from optimcore.transforms.base import (
+    GradientTransformation,
+    GradientTransformationExtraArgs,
+    ScalarOrSchedule,
+)
+from optimcore.transforms.combining import chain
+from optimcore.transforms.moments import abs_square, init_magnitude
+from optimcore.transforms.scaling import scale_by_learning_rate
+from optimcore.tree import Tree
+
+
+class ScaleByRssState(NamedTuple):
+    """The sum of the squares of the updates."""
+
+    sum_of_squares: Tree
+
+
+def scale_by_rss(
+    initial_accumulator_value: float = 0.1, eps: float = 1e-7, *, eps_in_sqrt: bool = True
+) -> GradientTransformation:
+    """Divide by the root of the sum of all squares so far: `s += |g|**2`, `u = g / sqrt(s + eps)`.
+
+    From Duchi et al., 2011, "Adaptive subgradient methods for online learning and stochastic
+    optimization".
+
+    Args:
+        initial_accumulator_value: The first `s`.
+        eps: Keeps the denominator above zero. Even without it, a zero gradient gives zero.
+        eps_in_sqrt: If false, the denominator is `sqrt(s) + eps`, as in PyTorch.
+    """
+    initial = validation.non_negative("initial_accumulator_value", initial_accumulator_value)
+    eps = validation.non_negative("eps", eps)
+
+    def init(params: Tree) -> ScaleByRssState:
+        return ScaleByRssState(init_magnitude(params, initial))
+
+    def update(
+        updates: Tree, state: ScaleByRssState, params: Tree = None
+    ) -> tuple[Tree, ScaleByRssState]:
+        xp = array_namespace(updates)
+
+        def divided(g: Array, s: Array) -> Array:
+            root = xp.sqrt(s + eps) if eps_in_sqrt else xp.sqrt(s) + eps
+            return g / xp.where(root == 0, 1.0, root)
+
+        total = tree.map(lambda s, g: s + abs_square(g), state.sum_of_squares, updates)
+        updates = tree.map(divided, updates, total)
+        return updates, ScaleByRssState(tree.cast_like(total, state.sum_of_squares))
+
+    return GradientTransformation(init, update)
+
+
+def adagrad(
+    learning_rate: ScalarOrSchedule, initial_accumulator_value: float = 0.1, eps: float = 1e-7
+) -> GradientTransformationExtraArgs:
+    """Adagrad: `u = -learning_rate * scale_by_rss(g)`.
+
+    From Duchi et al., 2011, "Adaptive subgradient methods for online learning and stochastic
+    optimization".
+
+    Args:
+        learning_rate: A number or a schedule.
+        initial_accumulator_value: Where the sum of squares starts.
+        eps: Added under the root.
+    """
+    return chain(
+        scale_by_rss(initial_accumulator_value, eps), scale_by_learning_rate(learning_rate)
+    )

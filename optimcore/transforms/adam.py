@@ -1,0 +1,180 @@
+"""Adam, with Nesterov's momentum and with decoupled weight decay."""
+
+from typing import Any, NamedTuple
+
+from optimcore import tree, validation
+from optimcore.namespace import Scalar
+from optimcore.transforms.base import (
+    GradientTransformation,
+    GradientTransformationExtraArgs,
+    ScalarOrSchedule,
+)
+from optimcore.transforms.combining import chain
+from optimcore.transforms.masking import MaskOrFn
+from optimcore.transforms.moments import (
+    bias_correction,
+    divide_by_root,
+    init_magnitude,
+    init_moment,
+    moving_average,
+    moving_mean_square,
+    times,
+)
+from optimcore.transforms.scaling import scale_by_learning_rate
+from optimcore.transforms.weight_decay import add_decayed_weights
+from optimcore.tree import Tree
+
+
+class ScaleByAdamState(NamedTuple):
+    """The number of updates, and their first and second moments."""
+
+    count: Scalar
+    mu: Tree
+    nu: Tree
+
+
+class ScaleByNAdamState(NamedTuple):
+    """Adam's state, and the product of the momenta so far."""
+
+    count: Scalar
+    mu: Tree
+    nu: Tree
+    mu_product: Scalar
+
+
+def scale_by_adam(
+    b1: float = 0.9,
+    b2: float = 0.999,
+    eps: float = 1e-8,
+    eps_root: float = 0.0,
+    mu_dtype: Any = None,
+    *,
+    nesterov: bool = False,
+    momentum_decay: float | None = None,
+) -> GradientTransformation:
+    """Divide the gradients' moving average by the root of that of their squares.
+
+    ```
+    m = b1 * m + (1 - b1) * g
+    v = b2 * v + (1 - b2) * |g|**2
+    u = m / (1 - b1**t) / (sqrt(v / (1 - b2**t) + eps_root) + eps)
+    ```
+
+    From Kingma and Ba, 2015, "Adam: a method for stochastic optimization". Nesterov's form is from
+    Dozat, 2016, "Incorporating Nesterov momentum into Adam".
+
+    Args:
+        b1: The decay of `m`.
+        b2: The decay of `v`.
+        eps: Added to the root.
+        eps_root: Added under the root.
+        mu_dtype: The dtype of `m`.
+        nesterov: Whether to look ahead, with the numerator
+            `b1 * m / (1 - b1**(t + 1)) + (1 - b1) * g / (1 - b1**t)`.
+        momentum_decay: If given, that numerator warms its momentum up as PyTorch's does: `b1`
+            becomes `b1 * (1 - 0.5 * 0.96**(momentum_decay * t))`, and its powers become products.
+    """
+    b1 = validation.decay_rate("b1", b1)
+    b2 = validation.decay_rate("b2", b2)
+    eps = validation.non_negative("eps", eps)
+    eps_root = validation.non_negative("eps_root", eps_root)
+    if momentum_decay is not None:
+        momentum_decay = validation.non_negative("momentum_decay", momentum_decay)
+        if not nesterov:
+            raise ValueError("momentum_decay shapes Nesterov's momentum; also pass nesterov=True")
+
+    def init(params: Tree) -> ScaleByAdamState | ScaleByNAdamState:
+        state = ScaleByAdamState(0, init_moment(params, mu_dtype), init_magnitude(params))
+        return state if momentum_decay is None else ScaleByNAdamState(*state, mu_product=1.0)
+
+    def update(updates: Tree, state: Any, params: Tree = None) -> tuple[Tree, Any]:
+        count = state.count + 1
+        mu = moving_average(state.mu, updates, b1)
+        nu = moving_mean_square(state.nu, updates, b2)
+        if not nesterov:
+            mu_hat = bias_correction(mu, b1, count)
+        elif momentum_decay is None:
+            mu_hat = _look_ahead(mu, updates, b1, b1, b1**count)
+        else:
+            now, following = (
+                b1 * (1 - 0.5 * 0.96 ** (momentum_decay * t)) for t in (count, count + 1)
+            )
+            state = state._replace(mu_product=state.mu_product * now)
+            mu_hat = _look_ahead(mu, updates, now, following, state.mu_product)
+        updates = divide_by_root(mu_hat, bias_correction(nu, b2, count), eps, eps_root)
+        mu, nu = tree.cast_like((mu, nu), (state.mu, state.nu))
+        return updates, state._replace(count=count, mu=mu, nu=nu)
+
+    return GradientTransformation(init, update)
+
+
+def _look_ahead(
+    mu: Tree, grads: Tree, momentum: Scalar, next_momentum: Scalar, product: Scalar
+) -> Tree:
+    """Return Dozat's corrected numerator. `product` is that of the momenta up to this step's."""
+    mu_weight = next_momentum / (1 - product * next_momentum)
+    grad_weight = (1 - momentum) / (1 - product)
+    return tree.map(lambda m, g: times(mu_weight, m) + times(grad_weight, g), mu, grads)
+
+
+def adam(
+    learning_rate: ScalarOrSchedule,
+    b1: float = 0.9,
+    b2: float = 0.999,
+    eps: float = 1e-8,
+    eps_root: float = 0.0,
+    mu_dtype: Any = None,
+    *,
+    nesterov: bool = False,
+) -> GradientTransformationExtraArgs:
+    """Adam: `u = -learning_rate * scale_by_adam(g)`.
+
+    From Kingma and Ba, 2015, "Adam: a method for stochastic optimization".
+
+    Args:
+        learning_rate: A number or a schedule.
+        b1: The decay of the first moment.
+        b2: The decay of the second moment.
+        eps: Added to the root of the second moment.
+        eps_root: Added under that root.
+        mu_dtype: The dtype of the first moment.
+        nesterov: Whether to use Nesterov's momentum.
+    """
+    return chain(
+        scale_by_adam(b1, b2, eps, eps_root, mu_dtype, nesterov=nesterov),
+        scale_by_learning_rate(learning_rate),
+    )
+
+
+def adamw(
+    learning_rate: ScalarOrSchedule,
+    b1: float = 0.9,
+    b2: float = 0.999,
+    eps: float = 1e-8,
+    eps_root: float = 0.0,
+    mu_dtype: Any = None,
+    weight_decay: ScalarOrSchedule = 1e-4,
+    mask: MaskOrFn = None,
+    *,
+    nesterov: bool = False,
+) -> GradientTransformationExtraArgs:
+    """AdamW: `u = -learning_rate * (scale_by_adam(g) + weight_decay * p)`.
+
+    From Loshchilov and Hutter, 2019, "Decoupled weight decay regularization".
+
+    Args:
+        learning_rate: A number or a schedule.
+        b1: The decay of the first moment.
+        b2: The decay of the second moment.
+        eps: Added to the root of the second moment.
+        eps_root: Added under that root.
+        mu_dtype: The dtype of the first moment.
+        weight_decay: A number or a schedule. The class `AdamW` has PyTorch's default, 1e-2.
+        mask: Which parameters decay, as for `masked`.
+        nesterov: Whether to use Nesterov's momentum.
+    """
+    return chain(
+        scale_by_adam(b1, b2, eps, eps_root, mu_dtype, nesterov=nesterov),
+        add_decayed_weights(weight_decay, mask),
+        scale_by_learning_rate(learning_rate),
+    )

@@ -1,0 +1,77 @@
+"""Adamax: Adam with the infinity norm."""
+
+from optimcore import tree, validation
+from optimcore.namespace import Array, array_namespace, at_least_float32
+from optimcore.transforms.adam import ScaleByAdamState
+from optimcore.transforms.base import (
+    GradientTransformation,
+    GradientTransformationExtraArgs,
+    ScalarOrSchedule,
+)
+from optimcore.transforms.combining import chain
+from optimcore.transforms.moments import (
+    bias_correction,
+    init_magnitude,
+    init_moment,
+    moving_average,
+)
+from optimcore.transforms.scaling import scale_by_learning_rate
+from optimcore.tree import Tree
+
+
+def scale_by_adamax(
+    b1: float = 0.9, b2: float = 0.999, eps: float = 1e-8
+) -> GradientTransformation:
+    """Divide the gradients' moving average by a decaying maximum of their magnitudes.
+
+    ```
+    m = b1 * m + (1 - b1) * g
+    v = max(b2 * v, |g| + eps)
+    u = m / (1 - b1**t) / v
+    ```
+
+    From Kingma and Ba, 2015, "Adam: a method for stochastic optimization".
+
+    Args:
+        b1: The decay of `m`.
+        b2: The decay of `v`.
+        eps: Keeps `v` above zero.
+    """
+    b1 = validation.decay_rate("b1", b1)
+    b2 = validation.decay_rate("b2", b2)
+    eps = validation.non_negative("eps", eps)
+
+    def init(params: Tree) -> ScaleByAdamState:
+        return ScaleByAdamState(0, init_moment(params), init_magnitude(params))
+
+    def update(
+        updates: Tree, state: ScaleByAdamState, params: Tree = None
+    ) -> tuple[Tree, ScaleByAdamState]:
+        xp = array_namespace(updates)
+
+        def decaying_maximum(v: Array, g: Array) -> Array:
+            return xp.maximum(b2 * v, xp.abs(at_least_float32(g)) + eps)
+
+        count = state.count + 1
+        mu = moving_average(state.mu, updates, b1)
+        nu = tree.map(decaying_maximum, state.nu, updates)
+        updates = tree.map(lambda m, v: m / v, bias_correction(mu, b1, count), nu)
+        return updates, ScaleByAdamState(count, *tree.cast_like((mu, nu), (state.mu, state.nu)))
+
+    return GradientTransformation(init, update)
+
+
+def adamax(
+    learning_rate: ScalarOrSchedule, b1: float = 0.9, b2: float = 0.999, eps: float = 1e-8
+) -> GradientTransformationExtraArgs:
+    """Adamax: `u = -learning_rate * scale_by_adamax(g)`.
+
+    From Kingma and Ba, 2015, "Adam: a method for stochastic optimization".
+
+    Args:
+        learning_rate: A number or a schedule.
+        b1: The decay of the first moment.
+        b2: The decay of the largest magnitude.
+        eps: Keeps that magnitude above zero.
+    """
+    return chain(scale_by_adamax(b1, b2, eps), scale_by_learning_rate(learning_rate))

@@ -1,0 +1,123 @@
+"""AMSGrad: Adam with a denominator that never shrinks."""
+
+from typing import Any, NamedTuple
+
+from optimcore import tree, validation
+from optimcore.namespace import Scalar, array_namespace
+from optimcore.transforms.base import (
+    GradientTransformation,
+    GradientTransformationExtraArgs,
+    ScalarOrSchedule,
+)
+from optimcore.transforms.combining import chain
+from optimcore.transforms.moments import (
+    bias_correction,
+    divide_by_root,
+    init_magnitude,
+    init_moment,
+    moving_average,
+    moving_mean_square,
+)
+from optimcore.transforms.scaling import scale_by_learning_rate
+from optimcore.tree import Tree
+
+
+class ScaleByAmsgradState(NamedTuple):
+    """Adam's state, and the largest second moment so far."""
+
+    count: Scalar
+    mu: Tree
+    nu: Tree
+    nu_max: Tree
+
+
+def scale_by_amsgrad(
+    b1: float = 0.9,
+    b2: float = 0.999,
+    eps: float = 1e-8,
+    eps_root: float = 0.0,
+    mu_dtype: Any = None,
+    bias_correction_mu: bool = True,
+    bias_correction_nu: bool = True,
+    *,
+    correct_after_max: bool = False,
+) -> GradientTransformation:
+    """Scale as Adam does, but by the largest second moment so far.
+
+    ```
+    v_max = max(v_max, v / (1 - b2**t))
+    u = m / (1 - b1**t) / (sqrt(v_max + eps_root) + eps)
+    ```
+
+    From Reddi et al., 2018, "On the convergence of Adam and beyond".
+
+    Args:
+        b1: The decay of the first moment `m`.
+        b2: The decay of the second moment `v`.
+        eps: Added to the root.
+        eps_root: Added under the root.
+        mu_dtype: The dtype of `m`.
+        bias_correction_mu: Whether to divide by `1 - b1**t`.
+        bias_correction_nu: Whether to divide by `1 - b2**t`.
+        correct_after_max: Whether to keep the maximum of the raw `v` and correct that, as PyTorch
+            does.
+    """
+    b1 = validation.decay_rate("b1", b1)
+    b2 = validation.decay_rate("b2", b2)
+    eps = validation.non_negative("eps", eps)
+    eps_root = validation.non_negative("eps_root", eps_root)
+
+    def init(params: Tree) -> ScaleByAmsgradState:
+        mu = init_moment(params, mu_dtype)
+        return ScaleByAmsgradState(0, mu, init_magnitude(params), init_magnitude(params))
+
+    def update(
+        updates: Tree, state: ScaleByAmsgradState, params: Tree = None
+    ) -> tuple[Tree, ScaleByAmsgradState]:
+        xp = array_namespace(updates)
+        count = state.count + 1
+
+        def corrected(second_moment: Tree) -> Tree:
+            return (
+                bias_correction(second_moment, b2, count) if bias_correction_nu else second_moment
+            )
+
+        mu = moving_average(state.mu, updates, b1)
+        nu = moving_mean_square(state.nu, updates, b2)
+        nu_max = tree.map(xp.maximum, state.nu_max, nu if correct_after_max else corrected(nu))
+        mu_hat = bias_correction(mu, b1, count) if bias_correction_mu else mu
+        nu_hat = corrected(nu_max) if correct_after_max else nu_max
+        moments = tree.cast_like((mu, nu, nu_max), (state.mu, state.nu, state.nu_max))
+        return divide_by_root(mu_hat, nu_hat, eps, eps_root), ScaleByAmsgradState(count, *moments)
+
+    return GradientTransformation(init, update)
+
+
+def amsgrad(
+    learning_rate: ScalarOrSchedule,
+    b1: float = 0.9,
+    b2: float = 0.999,
+    eps: float = 1e-8,
+    eps_root: float = 0.0,
+    mu_dtype: Any = None,
+    bias_correction_mu: bool = True,
+    bias_correction_nu: bool = True,
+) -> GradientTransformationExtraArgs:
+    """AMSGrad: `u = -learning_rate * scale_by_amsgrad(g)`.
+
+    From Reddi et al., 2018, "On the convergence of Adam and beyond".
+
+    Args:
+        learning_rate: A number or a schedule.
+        b1: The decay of the first moment.
+        b2: The decay of the second moment.
+        eps: Added to the root of the second moment.
+        eps_root: Added under that root.
+        mu_dtype: The dtype of the first moment.
+        bias_correction_mu: Whether to correct the first moment for its start from zero.
+        bias_correction_nu: Whether to correct the second.
+    """
+    return chain(
+        scale_by_amsgrad(b1, b2, eps, eps_root, mu_dtype, bias_correction_mu, bias_correction_nu),
+        scale_by_learning_rate(learning_rate),
+    )

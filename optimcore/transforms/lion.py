@@ -1,0 +1,110 @@
+"""Lion: steps of one size, along the sign of the momentum."""
+
+from typing import Any, Literal, NamedTuple
+
+from optimcore import tree, validation
+from optimcore.namespace import Array, Scalar, array_namespace, is_complex
+from optimcore.transforms.base import (
+    GradientTransformation,
+    GradientTransformationExtraArgs,
+    ScalarOrSchedule,
+)
+from optimcore.transforms.combining import chain
+from optimcore.transforms.masking import MaskOrFn
+from optimcore.transforms.moments import init_moment, moving_average
+from optimcore.transforms.scaling import scale_by_learning_rate
+from optimcore.transforms.weight_decay import add_decayed_weights
+from optimcore.tree import Tree
+
+
+class ScaleByLionState(NamedTuple):
+    """The number of updates, and their moving average."""
+
+    count: Scalar
+    mu: Tree
+
+
+def sign(x: Array) -> Array:
+    """Return `x / |x|`, and keep zero and NaN. CuPy's own `sign` is several kernels."""
+    xp = array_namespace(x)
+    if is_complex(x):
+        magnitude = xp.abs(x)
+        return x / xp.where(magnitude == 0, 1.0, magnitude)
+    return xp.where(x > 0, 1.0, xp.where(x < 0, -1.0, x))
+
+
+def scale_by_lion(
+    b1: float = 0.9,
+    b2: float = 0.99,
+    mu_dtype: Any = None,
+    *,
+    mode: Literal["hard", "smooth", "refined"] = "hard",
+    smooth_beta: float = 1.0,
+) -> GradientTransformation:
+    """Take the sign of a blend of the gradient and its moving average.
+
+    ```
+    u = sign(b1 * m + (1 - b1) * g)
+    m = b2 * m + (1 - b2) * g
+    ```
+
+    From Chen et al., 2023, "Symbolic discovery of optimization algorithms".
+
+    Args:
+        b1: The share of `m` in the blend.
+        b2: The decay of `m`.
+        mu_dtype: The dtype of `m`.
+        mode: `"hard"` takes the sign of the blend `x`, `"smooth"` takes `tanh(smooth_beta * x)`,
+            and `"refined"` takes the sign only where `|x| >= 1`.
+        smooth_beta: The slope at zero, in the smooth mode.
+    """
+    b1 = validation.decay_rate("b1", b1)
+    b2 = validation.decay_rate("b2", b2)
+    smooth_beta = validation.non_negative("smooth_beta", smooth_beta)
+    if mode not in ("hard", "smooth", "refined"):
+        raise ValueError(f"mode must be 'hard', 'smooth' or 'refined', not {mode!r}")
+
+    def init(params: Tree) -> ScaleByLionState:
+        return ScaleByLionState(0, init_moment(params, mu_dtype))
+
+    def direction(x: Array) -> Array:
+        if mode == "hard":
+            return sign(x)
+        xp = array_namespace(x)
+        return xp.tanh(smooth_beta * x) if mode == "smooth" else xp.where(xp.abs(x) < 1, x, sign(x))
+
+    def update(
+        updates: Tree, state: ScaleByLionState, params: Tree = None
+    ) -> tuple[Tree, ScaleByLionState]:
+        blend = moving_average(state.mu, updates, b1)
+        mu = tree.cast_like(moving_average(state.mu, updates, b2), state.mu)
+        return tree.map(direction, blend), ScaleByLionState(state.count + 1, mu)
+
+    return GradientTransformation(init, update)
+
+
+def lion(
+    learning_rate: ScalarOrSchedule,
+    b1: float = 0.9,
+    b2: float = 0.99,
+    mu_dtype: Any = None,
+    weight_decay: ScalarOrSchedule = 1e-3,
+    mask: MaskOrFn = None,
+) -> GradientTransformationExtraArgs:
+    """Lion: `u = -learning_rate * (scale_by_lion(g) + weight_decay * p)`.
+
+    From Chen et al., 2023, "Symbolic discovery of optimization algorithms".
+
+    Args:
+        learning_rate: A number or a schedule; usually a third to a tenth of Adam's.
+        b1: The share of the moving average in the blend whose sign is taken.
+        b2: The decay of that average.
+        mu_dtype: Its dtype.
+        weight_decay: A number or a schedule.
+        mask: Which parameters decay, as for `masked`.
+    """
+    return chain(
+        scale_by_lion(b1, b2, mu_dtype),
+        add_decayed_weights(weight_decay, mask),
+        scale_by_learning_rate(learning_rate),
+    )

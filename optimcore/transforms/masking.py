@@ -1,0 +1,78 @@
+"""Transformations that reach only some of the parameters."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple, TypeAlias
+
+import optree
+
+from optimcore import tree
+from optimcore.transforms.base import (
+    GradientTransformation,
+    GradientTransformationExtraArgs,
+    with_extra_args_support,
+)
+from optimcore.tree import Tree
+
+MaskOrFn: TypeAlias = Tree | Callable[[Tree], Tree]
+"""A tree of booleans like the parameters or a prefix of them, or a function that returns one."""
+
+
+class MaskedNode(NamedTuple):
+    """An empty tree, in place of what a mask leaves out."""
+
+
+class MaskedState(NamedTuple):
+    """The inner rule's state, which holds nothing for the parameters that are left out."""
+
+    inner_state: Any
+
+
+def masked(
+    inner: GradientTransformation, mask: MaskOrFn, *, mask_compatible_extra_args: bool = False
+) -> GradientTransformationExtraArgs:
+    """Apply `inner` where `mask` is true. The other updates pass unchanged, rather than as zeros.
+
+    Args:
+        inner: The transformation.
+        mask: A tree of booleans like the parameters, in which one boolean may stand for a whole
+            subtree; or a function that makes one from the parameters' structure and shapes.
+        mask_compatible_extra_args: Whether to mask the keywords of `update` too, where they have
+            the structure of the updates.
+    """
+    inner = with_extra_args_support(inner)
+
+    def flags_for(values: Tree) -> Tree:
+        return mask(values) if callable(mask) else mask
+
+    def init(params: Tree) -> MaskedState:
+        return MaskedState(inner.init(_chosen(flags_for(params), params)))
+
+    def update(
+        updates: Tree, state: MaskedState, params: Tree = None, **extra_args: Any
+    ) -> tuple[Tree, MaskedState]:
+        flags = flags_for(updates)
+        if mask_compatible_extra_args:
+            structure = optree.tree_structure(updates)
+            extra_args = {
+                name: _chosen(flags, value) if optree.tree_structure(value) == structure else value
+                for name, value in extra_args.items()
+            }
+        changed, inner_state = inner.update(
+            _chosen(flags, updates),
+            state.inner_state,
+            None if params is None else _chosen(flags, params),
+            **extra_args,
+        )
+        merged = tree.map(lambda flag, new, old: new if flag else old, flags, changed, updates)
+        return merged, MaskedState(inner_state)
+
+    return GradientTransformationExtraArgs(init, update)
+
+
+def _chosen(flags: Tree, values: Tree) -> Tree:
+    try:
+        return tree.map(lambda flag, value: value if flag else MaskedNode(), flags, values)
+    except ValueError as error:
+        raise ValueError(
+            f"mask must be a tree of booleans like the parameters, or a prefix of them: {error}"
+        ) from None
