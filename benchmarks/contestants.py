@@ -1,0 +1,176 @@
+"""One AdamW, as a user of each library would write it for speed."""
+
+import itertools
+import math
+from collections.abc import Iterable
+from typing import Protocol
+
+import jax
+import numpy as np
+import optax
+import torch
+
+import optimcore as oc
+from benchmarks.workloads import Arrays
+
+# Where JAX has a GPU it would use it, and the others would not.
+jax.config.update("jax_platforms", "cpu")
+
+LR = 1e-3
+B1, B2 = 0.9, 0.999
+EPS = 1e-8
+WEIGHT_DECAY = 0.1
+
+
+class Timed(Protocol):
+    name: str
+
+    def next_gradients(self) -> None:
+        """Do what a backward pass would. Not timed."""
+
+    def step(self) -> None:
+        """Do the work, and return only when it is done."""
+
+
+class Contestant(Timed, Protocol):
+    def weights(self) -> Iterable[np.ndarray]: ...
+
+
+class Optimcore:
+    name = "optimcore"
+
+    def __init__(self, weights: Arrays, gradient_sets: list[Arrays], clip_norm: float | None):
+        self.params = [oc.Param(w.copy()) for w in weights]
+        self.gradient_sets = itertools.cycle(gradient_sets)
+        self.optimizer = oc.AdamW(
+            self.params,
+            lr=LR,
+            betas=(B1, B2),
+            eps=EPS,
+            weight_decay=WEIGHT_DECAY,
+            clip_norm=clip_norm,
+            fused=True,
+        )
+
+    def next_gradients(self) -> None:
+        for param, grad in zip(self.params, next(self.gradient_sets), strict=True):
+            param.grad = grad
+
+    def step(self) -> None:
+        self.optimizer.step()
+
+    def weights(self) -> Iterable[np.ndarray]:
+        return (param.data for param in self.params)
+
+
+class NumPyLoop:
+    name = "NumPy loop"
+
+    def __init__(self, weights: Arrays, gradient_sets: list[Arrays], clip_norm: float | None):
+        self.params = [w.copy() for w in weights]
+        self.gradient_sets = itertools.cycle(gradient_sets)
+        self.clip_norm = clip_norm
+        self.m = [np.zeros_like(w) for w in weights]
+        self.v = [np.zeros_like(w) for w in weights]
+        self.t = 0
+
+    def next_gradients(self) -> None:
+        self.grads = next(self.gradient_sets)
+
+    def step(self) -> None:
+        self.t += 1
+        scale = 1.0
+        if self.clip_norm is not None:
+            norm = math.sqrt(sum(float(np.sum(g * g)) for g in self.grads))
+            scale = min(1.0, self.clip_norm / norm)
+        for i, g in enumerate(self.grads):
+            if scale < 1:
+                g = g * scale
+            self.m[i] = B1 * self.m[i] + (1 - B1) * g
+            self.v[i] = B2 * self.v[i] + (1 - B2) * g * g
+            m_hat = self.m[i] / (1 - B1**self.t)
+            v_hat = self.v[i] / (1 - B2**self.t)
+            self.params[i] -= LR * (m_hat / (np.sqrt(v_hat) + EPS) + WEIGHT_DECAY * self.params[i])
+
+    def weights(self) -> Iterable[np.ndarray]:
+        return self.params
+
+
+class PyTorch:
+    name = "PyTorch"
+
+    def __init__(self, weights: Arrays, gradient_sets: list[Arrays], clip_norm: float | None):
+        self.params = [torch.nn.Parameter(torch.tensor(w)) for w in weights]
+        # Copies, because `clip_grad_norm_` scales gradients in place. Clipping them a second time
+        # does the same work and leaves the same values.
+        self.gradient_sets = itertools.cycle(
+            [[torch.tensor(g) for g in grads] for grads in gradient_sets]
+        )
+        self.clip_norm = clip_norm
+        self.optimizer = torch.optim.AdamW(
+            self.params, lr=LR, betas=(B1, B2), eps=EPS, weight_decay=WEIGHT_DECAY, fused=True
+        )
+
+    def next_gradients(self) -> None:
+        for param, grad in zip(self.params, next(self.gradient_sets), strict=True):
+            param.grad = grad
+
+    def step(self) -> None:
+        if self.clip_norm is not None:
+            torch.nn.utils.clip_grad_norm_(self.params, self.clip_norm, foreach=True)
+        self.optimizer.step()
+
+    def weights(self) -> Iterable[np.ndarray]:
+        return (param.detach().numpy() for param in self.params)
+
+
+class Optax:
+    name = "optax"
+
+    def __init__(self, weights: Arrays, gradient_sets: list[Arrays], clip_norm: float | None):
+        tx = optax.adamw(LR, b1=B1, b2=B2, eps=EPS, weight_decay=WEIGHT_DECAY)
+        if clip_norm is not None:
+            tx = optax.chain(optax.clip_by_global_norm(clip_norm), tx)
+
+        def update(params, state, grads):
+            updates, state = tx.update(grads, state, params)
+            return optax.apply_updates(params, updates), state
+
+        self.update = jax.jit(update, donate_argnames=("params", "state"))
+        self.params = [jax.numpy.array(w) for w in weights]
+        self.state = tx.init(self.params)
+        self.gradient_sets = itertools.cycle(
+            [[jax.numpy.array(g) for g in grads] for grads in gradient_sets]
+        )
+
+    def next_gradients(self) -> None:
+        self.grads = next(self.gradient_sets)
+
+    def step(self) -> None:
+        self.params, self.state = self.update(self.params, self.state, self.grads)
+        # A call's results become ready together, so waiting on each would only add Python time.
+        self.params[-1].block_until_ready()
+
+    def weights(self) -> Iterable[np.ndarray]:
+        # Copies: XLA will not donate a buffer that a NumPy array still views.
+        return (np.array(param) for param in self.params)
+
+
+class Stream:
+    """No optimizer, but the yardstick for one that memory bounds: it negates an array in place."""
+
+    name = "stream"
+
+    def __init__(self, elements: int):
+        # As much memory as AdamW's four arrays, up to a gigabyte, which is beyond any cache.
+        self.array = torch.ones(min(4 * elements, 2**28))
+        self.bytes_moved = 2 * self.array.nbytes
+
+    def next_gradients(self) -> None:
+        pass
+
+    def step(self) -> None:
+        self.array.neg_()
+
+
+PEERS = (NumPyLoop, PyTorch, Optax)
