@@ -1,0 +1,46 @@
+"""Every Python block of the README and the docs runs. A page's blocks share one namespace."""
+
+import re
+import sys
+import textwrap
+import types
+
+import pytest
+
+from tests.processes import CHECKOUT
+
+PYTHON_BLOCK = re.compile(r"^( *)```python\n(?P<code>.*?)^\1```$", re.MULTILINE | re.DOTALL)
+
+
+def python_blocks(text):
+    """Return each block, padded with blank lines so that a traceback gives the page's own line."""
+    return [
+        "\n" * text.count("\n", 0, match.start("code")) + textwrap.dedent(match["code"])
+        for match in PYTHON_BLOCK.finditer(text)
+    ]
+
+
+BLOCKS = {
+    page: blocks
+    for page in [CHECKOUT / "README.md", *sorted(CHECKOUT.glob("docs/**/*.md"))]
+    if (blocks := python_blocks(page.read_text(encoding="utf-8")))
+}
+
+
+def test_blocks_are_found_at_their_lines():
+    page = "Text\n```python\na = 1\n```\n```sh\nls\n```\n- Item\n  ```python\n  b = 2\n  ```\n"
+    assert python_blocks(page) == ["\n" * 2 + "a = 1\n", "\n" * 9 + "b = 2\n"]
+
+
+def test_the_readme_shows_code():
+    assert CHECKOUT / "README.md" in BLOCKS
+
+
+@pytest.mark.parametrize("page", BLOCKS, ids=lambda page: page.relative_to(CHECKOUT).as_posix())
+def test_blocks_run(page, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    # A real module, because dataclasses and pickle look a class's module up by its name.
+    module = types.ModuleType("documentation_page")
+    monkeypatch.setitem(sys.modules, module.__name__, module)
+    for block in BLOCKS[page]:
+        exec(compile(block, str(page), "exec"), vars(module))

@@ -1,0 +1,107 @@
+"""What a user gets from pip works away from the checkout, and imports no more than it must."""
+
+import os
+import shutil
+import sys
+import sysconfig
+import textwrap
+from importlib import metadata
+from pathlib import Path
+
+import pytest
+
+from tests.processes import CHECKOUT, output_of
+
+PACKAGES = {"optimcore", "optimcore_numpy"}
+PIP = (sys.executable, "-m", "pip", "--disable-pip-version-check")
+# The dependencies and the build tools are those of the test environment, so nothing is fetched.
+OFFLINE = ("--no-deps", "--no-index", "--no-build-isolation", "--no-cache-dir")
+
+
+@pytest.fixture(scope="module")
+def repository(tmp_path_factory):
+    """A git repository of the working tree as it is now, so that builds leave nothing in it."""
+    copy = tmp_path_factory.mktemp("source") / "optimcore"
+    by_products = shutil.ignore_patterns(".*", "__pycache__", "*.egg-info", "build", "dist")
+    shutil.copytree(CHECKOUT, copy, ignore=by_products)
+    # Neither a developer's settings nor a git hook's GIT_DIR may reach this repository.
+    env = {"PATH": os.environ["PATH"], "GIT_CONFIG_NOSYSTEM": "1"}
+    author = ("-c", "user.name=Test", "-c", "user.email=test@example.invalid")
+    output_of("git", "init", cwd=copy, env=env)
+    output_of("git", "add", ".", cwd=copy, env=env)
+    output_of("git", *author, "commit", "-m", "Snapshot", cwd=copy, env=env)
+    return copy
+
+
+@pytest.fixture(scope="module", params=["wheel", "git"])
+def installed(request, repository, tmp_path_factory):
+    """The folder that pip installed the package into."""
+    folder = tmp_path_factory.mktemp(request.param)
+    if request.param == "wheel":
+        output_of(*PIP, "wheel", *OFFLINE, repository, cwd=folder)
+        (source,) = folder.glob("*.whl")
+    else:
+        source = f"git+{repository.as_uri()}"
+    output_of(*PIP, "install", *OFFLINE, "--target", "site", source, cwd=folder)
+    return folder / "site"
+
+
+def run_python(code, cwd):
+    return output_of(sys.executable, "-c", textwrap.dedent(code), cwd=cwd)
+
+
+def test_an_installed_copy_runs_a_fused_step(installed, tmp_path):
+    code = """
+        import sys
+        import numpy as np
+        import optimcore as oc
+
+        w = np.ones(100, np.float32)
+        oc.Adam([w], lr=0.25, fused=True).step([np.ones_like(w)])
+        np.testing.assert_allclose(w, 0.75, rtol=1e-6)
+        print(oc.__file__, sys.modules["optimcore_numpy"].__file__, sep="\\n")
+    """
+    # With -S no .pth file is read, and those are how an editable install reaches the checkout.
+    path = [str(installed), sysconfig.get_path("purelib"), sysconfig.get_path("platlib")]
+    env = {**os.environ, "PYTHONPATH": os.pathsep.join(path)}
+    output = output_of(sys.executable, "-S", "-c", textwrap.dedent(code), cwd=tmp_path, env=env)
+    assert {Path(file).parent for file in output.splitlines()} == {
+        installed / package for package in PACKAGES
+    }
+
+
+def test_only_our_packages_are_installed(installed):
+    assert {path.name for path in installed.iterdir() if path.suffix != ".dist-info"} == PACKAGES
+
+
+def test_each_package_is_marked_as_typed(installed):
+    assert {marker.parent.name for marker in installed.glob("*/py.typed")} == PACKAGES
+
+
+def test_the_numpy_back_end_has_an_entry_point(installed):
+    (distribution,) = metadata.distributions(path=[str(installed)])
+    assert "numpy" in distribution.entry_points.select(group="optimcore.backends").names
+
+
+def test_importing_loads_no_compiler_and_no_framework(tmp_path):
+    loaded = set(run_python("import sys, optimcore; print(*sys.modules)", tmp_path).split())
+    assert "optimcore" in loaded
+    assert not loaded & {"cupy", "jax", "llvmlite", "optimcore_numpy", "torch"}
+
+
+def test_without_llvmlite_steps_are_eager_and_say_why(tmp_path):
+    code = """
+        import sys
+        sys.modules["llvmlite"] = None  # Makes its import fail.
+        import numpy as np
+        import optimcore as oc
+
+        w = np.ones(100, np.float32)
+        opt = oc.Adam([w], lr=0.25)
+        opt.step([np.ones_like(w)])
+        np.testing.assert_allclose(w, 0.75, rtol=1e-6)
+        print(opt.explain())
+    """
+    explanation = run_python(code, tmp_path)
+    assert "eager" in explanation.lower()
+    assert "llvmlite" in explanation
