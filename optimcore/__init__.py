@@ -6,6 +6,19 @@ Classes have PyTorch's names and numbers, and lower-case functions have optax's.
 from optimcore import schedules, tree
 from optimcore.control import call, cond
 from optimcore.namespace import array_namespace
+from optimcore.optimizers.classes import (
+    SGD,
+    Adadelta,
+    Adagrad,
+    Adam,
+    Adamax,
+    AdamW,
+    Momentum,
+    NAdam,
+    RMSprop,
+)
+from optimcore.optimizers.optimizer import Optimizer
+from optimcore.param import Param
 from optimcore.schedules import (
     constant_schedule,
     cosine_decay_schedule,
@@ -52,6 +65,12 @@ from optimcore.transforms.trust_ratio import lamb, scale_by_trust_ratio
 from optimcore.transforms.weight_decay import add_decayed_weights
 
 __all__ = [
+    "SGD",
+    "Adadelta",
+    "Adagrad",
+    "Adam",
+    "AdamW",
+    "Adamax",
     "EmaState",
     "EmptyState",
     "GradientTransformation",
@@ -59,6 +78,11 @@ __all__ = [
     "MaskOrFn",
     "MaskedNode",
     "MaskedState",
+    "Momentum",
+    "NAdam",
+    "Optimizer",
+    "Param",
+    "RMSprop",
     "ScalarOrSchedule",
     "ScaleByAdaDeltaState",
     "ScaleByAdamState",

@@ -1,0 +1,135 @@
+"""Every rule gives NumPy's numbers on the arrays of other libraries, and under `jax.jit`."""
+
+import array_api_strict
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+import torch
+
+import optimcore as oc
+from tests.rules import problem
+from tests.rules.cases import CLASSES, FUNCTIONS, SCHEDULES
+
+CONVERTERS = {
+    "numpy": np.array,
+    # This device refuses to mix with arrays that were made without regard to it.
+    "strict": lambda x: array_api_strict.asarray(x, device=array_api_strict.Device("device1")),
+    "torch": torch.tensor,
+    "jax": jnp.asarray,
+}
+
+
+@pytest.fixture(params=CONVERTERS)
+def convert(request):
+    return CONVERTERS[request.param]
+
+
+@pytest.fixture(params=["float32", "float64"])
+def dtype(request):
+    with jax.enable_x64(request.param == "float64"):
+        yield request.param
+
+
+def to_numpy(tree):
+    def converted(leaf):
+        if type(leaf).__module__.startswith("array_api_strict"):
+            leaf = leaf.to_device(array_api_strict.Device("CPU_DEVICE"))
+        return leaf.numpy() if isinstance(leaf, torch.Tensor) else np.asarray(leaf)
+
+    return oc.tree.map(converted, tree)
+
+
+@pytest.mark.parametrize("case", FUNCTIONS, ids=str)
+def test_functional(case, convert, dtype):
+    tx = case.call.make(oc)
+    params, state = problem.run_functional(tx, case.steps, dtype, convert)
+    problem.assert_close(
+        to_numpy((params, state)), problem.run_functional(tx, case.steps, dtype), dtype
+    )
+
+    updates, _ = tx.update(params, state, params)
+    assert problem.layout(updates) == problem.layout(params)
+    assert problem.layout(state) == problem.layout(tx.init(params))
+
+
+@pytest.mark.parametrize("case", FUNCTIONS + CLASSES, ids=str)
+def test_through_optimizer(case, convert):
+    params, _ = problem.run_optimizer(case, "float32", convert, missing=True, fused=False)
+    expected, _ = problem.run_optimizer(case, "float32", missing=True, fused=False)
+    problem.assert_close(to_numpy(params), expected, "float32")
+    assert problem.layout(params) == problem.layout(oc.tree.map(convert, expected))
+
+
+@pytest.mark.parametrize("case", FUNCTIONS, ids=str)
+def test_optimizer_equals_functional(case):
+    params, _ = problem.run_optimizer(case, "float64", fused=False)
+    expected, _ = problem.run_functional(case.call.make(oc), case.steps, "float64")
+    problem.assert_close(params, expected, "float64")
+
+
+@pytest.mark.parametrize("case", [case for case in FUNCTIONS if case.complex] + CLASSES, ids=str)
+def test_complex(case, convert):
+    with jax.enable_x64(True):
+        params, _ = problem.run_optimizer(case, "complex128", convert, fused=False)
+    expected, _ = problem.run_optimizer(case, "complex128", fused=False)
+    problem.assert_close(to_numpy(params), expected, "complex128")
+
+
+@pytest.mark.parametrize("case", FUNCTIONS, ids=str)
+def test_jit(case):
+    tx = case.call.make(oc)
+    jitted = oc.GradientTransformation(tx.init, jax.jit(tx.update))
+    result = problem.run_functional(jitted, case.steps, "float32", jnp.asarray)
+    problem.assert_close(result, problem.run_functional(tx, case.steps, "float32"), "float32")
+
+
+@pytest.mark.parametrize("case", SCHEDULES, ids=str)
+def test_schedule_under_jit_and_on_many_counts(case):
+    schedule = case.call.make(oc)
+    expected = [schedule(count) for count in range(case.steps)]
+    jitted = jax.jit(schedule)
+    problem.assert_close([jitted(count) for count in range(case.steps)], expected, "float32")
+    at_once = np.broadcast_to(schedule(np.arange(case.steps)), case.steps)
+    problem.assert_close(list(at_once), expected, "float64")
+
+
+def test_float32_stays_float32_under_jit_with_64_bit_scalars():
+    tx = oc.chain(oc.clip_by_global_norm(1.0), oc.lamb(lambda count: jnp.float64(0.1)))
+    with jax.enable_x64(True):
+        params = oc.tree.map(jnp.asarray, problem.parameters("float32"))
+        updates, _ = jax.jit(tx.update)(params, jax.jit(tx.init)(params), params)
+    assert problem.layout(updates) == problem.layout(params)
+
+
+@pytest.mark.parametrize("name", ["float16", np.float16, jnp.float16, torch.float16], ids=str)
+def test_dtype_argument_in_any_spelling(name, convert):
+    params = oc.tree.map(convert, problem.parameters("float32"))
+    # array-api-strict has nothing narrower than float32.
+    if type(params["gain"]).__module__.startswith("array_api_strict"):
+        with pytest.raises(TypeError, match="has no dtype float16"):
+            oc.scale_by_adam(mu_dtype=name).init(params)
+        return
+    tx = oc.scale_by_adam(mu_dtype=name)
+    updates, state = tx.update(params, tx.init(params))
+    assert to_numpy(state.mu)["weight"].dtype == np.float16
+    assert problem.layout(updates) == problem.layout(state.nu) == problem.layout(params)
+
+
+@pytest.mark.parametrize("max_norm", [1.0, 1e-12])
+@pytest.mark.parametrize("share_of_range", [1e-18, 0.25])
+def test_huge_gradients_are_clipped_to_the_limit(convert, dtype, share_of_range, max_norm):
+    huge = np.finfo(dtype).max * share_of_range
+    grads = {"huge": convert(np.full(4, huge, dtype)), "small": convert(np.ones((), "float32"))}
+    clipped, _ = oc.clip_by_global_norm(max_norm).update(grads, oc.EmptyState())
+    np.testing.assert_allclose(to_numpy(clipped["huge"]), max_norm / 2, rtol=1e-6)
+    np.testing.assert_allclose(to_numpy(oc.global_norm(grads)), 2 * huge, rtol=1e-6)
+    assert problem.layout(clipped) == problem.layout(grads)
+
+
+@pytest.mark.parametrize(
+    "tx", [oc.clip(1.0), oc.clip_by_global_norm(1.0), oc.scale_by_lion(), oc.scale_by_stddev()]
+)
+def test_nan_is_not_hidden(tx, convert, dtype):
+    grads = convert(np.array([np.nan, 2.0, 0.0, -1.0], dtype))
+    assert np.isnan(to_numpy(tx.update(grads, tx.init(grads))[0])[0])
