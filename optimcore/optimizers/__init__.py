@@ -1,0 +1,1 @@
+"""`Optimizer` and the classes: bookkeeping around a transformation."""

@@ -1,0 +1,254 @@
+"""Check arrays and record where they are, in generated code: Python would take most of a step."""
+
+import ctypes
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from optimcore.fusion import Buffer, Program
+from optimcore.memory import extent
+from optimcore_numpy import tables
+from optimcore_numpy.ir import Function, Module, Value
+from optimcore_numpy.jit import Compiler, Recipe, Target
+from optimcore_numpy.strides import write_mover
+from optimcore_numpy.tables import ABSENT, CONTIGUOUS, EXCLUSIVE, OTHER_DEVICE, SHARED, STRIDED
+
+# Offsets in CPython's and NumPy's structs, which `can_read_objects` verifies.
+_HEAD = object.__basicsize__
+_TYPE, _LENGTH, _ITEMS = _HEAD - 8, _HEAD, _HEAD + 8
+_DATA, _NDIM, _SHAPE, _STRIDES, _DTYPE, _FLAGS = (_HEAD + 8 * word for word in (0, 1, 2, 3, 5, 6))
+_BYTE_ORDER, _TYPE_NUMBER = _HEAD + 10, _HEAD + 12
+_C_CONTIGUOUS, _ALIGNED, _WRITABLE = 0x1, 0x100, 0x400
+_SWAPPED = ord(">" if np.little_endian else "<")
+
+_MOVED = -1
+
+
+@functools.cache
+def can_read_objects() -> bool:
+    """Whether lists and arrays are laid out in memory as the generated binder assumes."""
+    array = np.empty((2, 3), np.dtype(np.float32).newbyteorder()).T
+    items = [array]
+
+    def at(address: int, kind: Any = ctypes.c_int64) -> Any:
+        return kind.from_address(address).value
+
+    # In this order, no pointer is followed before its neighbours have shown it to be one.
+    return bool(
+        ctypes.sizeof(ctypes.c_void_p) == 8
+        and at(id(array) + _TYPE) == id(np.ndarray)
+        and at(id(array) + _DATA) == tables.address(array)
+        and at(id(array) + _NDIM, ctypes.c_int32) == 2
+        and at(id(array) + _DTYPE) == id(array.dtype)
+        and at(id(array) + _FLAGS, ctypes.c_int32) == array.flags.num
+        and at(at(id(array) + _SHAPE)) == array.shape[0]
+        and at(at(id(array) + _STRIDES) + 8) == array.strides[1]
+        and at(id(array.dtype) + _BYTE_ORDER, ctypes.c_uint8) == _SWAPPED
+        and at(id(array.dtype) + _TYPE_NUMBER, ctypes.c_int32) == array.dtype.num
+        and at(id(items) + _LENGTH) == 1
+        and at(at(id(items) + _ITEMS)) == id(array)
+    )
+
+
+def _write_inspect(module: Module) -> Function:
+    """`inspect(view, object, binding)`: fill in the view, or return 1 to refuse the object."""
+    f = module.function("inspect", 3)
+    view, item, binding = tables.View(f.args[0]), f.args[1], tables.Binding(f.args[2])
+
+    def refuse_if(condition: Value) -> None:
+        with f.when(condition):
+            f.leave(1)
+
+    def integer(address: Value) -> Value:
+        return f.load(address, "i32").to("sext", "i64")
+
+    with f.when(view.presence != 0):
+        f.store(view.presence, (item != id(None)).to("uitofp", "double"))
+        with f.when(item == id(None)):
+            view.layout, view.low, view.high = ABSENT, 0, 0
+            f.leave()
+    refuse_if(f.load(item + _TYPE) != id(np.ndarray))
+    dtype, flags, is_exclusive = (
+        f.load(item + _DTYPE),
+        integer(item + _FLAGS),
+        view.role == EXCLUSIVE,
+    )
+    needed = is_exclusive.choose(_ALIGNED | _WRITABLE, _ALIGNED)
+    refuse_if(
+        (integer(item + _NDIM) != view.ndim)
+        | (integer(dtype + _TYPE_NUMBER) != view.type_number)
+        | (f.load(dtype + _BYTE_ORDER, "i8") == _SWAPPED)
+        | (flags & needed != needed)
+    )
+    shape, strides, address = f.load(item + _SHAPE), f.load(item + _STRIDES), f.load(item + _DATA)
+    for axis in f.range(0, view.ndim * 8, 8):
+        refuse_if(f.load(shape + axis) != f.load(view.shape + axis))
+    is_contiguous = flags & _C_CONTIGUOUS != 0
+    low, high = f.variable(address), f.variable(address + view.nbytes)
+    with f.when(~is_contiguous):
+        high.set(address + view.itemsize)
+        for axis in f.range(0, view.ndim * 8, 8):
+            last, stride = f.load(shape + axis) - 1, f.load(strides + axis)
+            refuse_if(is_exclusive & (last > 0) & (stride == 0))
+            f.store(view.strides + axis, stride)
+            low.set(low + (stride < 0).choose(last * stride, 0))
+            high.set(high + (stride < 0).choose(0, last * stride))
+    with f.when(is_exclusive & ((low != view.low) | (high != view.high))):
+        binding.moved = 1
+    view.layout = is_contiguous.choose(CONTIGUOUS, STRIDED)
+    view.address, view.low, view.high = address, low, high
+    return f
+
+
+def write_bind(module: Module, target: Target) -> Function:
+    """`bind(binding, first, list)`: return the number refused, or `_MOVED`."""
+    inspect, check_overlaps = _write_inspect(module), write_check_overlaps(module, target)
+    f = module.function("bind", 3)
+    binding, first, items = tables.Binding(f.args[0]), f.args[1], f.args[2]
+    count = f.load(items + _LENGTH)
+    for index in f.range(0, count):
+        view = tables.View(binding.views, first + index)
+        with f.when(view.role != OTHER_DEVICE):
+            item = f.load(f.load(items + _ITEMS) + index * 8)
+            view.refused = f.call(inspect, view.at, item, binding.at)
+    with f.when(binding.moved != 0):
+        f.leave(_MOVED)
+    f.leave(f.call(check_overlaps, binding.at, first, count))
+    return f
+
+
+def write_check_overlaps(module: Module, target: Target) -> Function:
+    """`check(binding, first, count)`: refuse what overlaps an exclusive array; count refusals."""
+    f = module.function(f"check_overlaps{len(module.functions)}", 3)
+    binding, first, count = tables.Binding(f.args[0]), f.args[1], f.args[2]
+    refused = f.variable(0)
+    for index in f.range(first, first + count):
+        view = tables.View(binding.views, index)
+        with f.when((view.role == SHARED) & (view.low < view.high)):
+            # Find the last extent that starts below this one's end. A sentinel comes first.
+            found, size = f.variable(0), f.variable(binding.extent_count)
+            lows, high = binding.lows, view.high
+            with f.loop(lambda size=size: size > 1):  # type: ignore[misc]
+                half = size >> 1
+                found.set(found + (f.load(lows + (found + half) * 8) < high).choose(half, 0))
+                size.set(size - half)
+            with f.when(f.load(binding.highs + found * 8) > view.low):
+                view.refused = 1
+        refused.set(refused + view.refused)
+    f.leave(refused)
+    return f
+
+
+def recipes(program: Program) -> list[Recipe]:
+    """Return the functions that binding `program` needs."""
+    movers = {_mover(buffer) for buffer in program.buffers if buffer}
+    return [(write_bind,) if can_read_objects() else (write_check_overlaps,), *filter(None, movers)]
+
+
+def _mover(buffer: Buffer) -> Recipe | None:
+    is_moved = buffer.shape and buffer.dtype.itemsize <= 8 and buffer.dtype.kind != "c"
+    return (write_mover, buffer.dtype.itemsize) if is_moved else None
+
+
+class Binder:
+    """The views of a program's buffers."""
+
+    def __init__(self, program: Program, compiler: Compiler) -> None:
+        self._buffers, self._registers = program.buffers, program.registers
+        code = compiler.addresses(recipes(program))
+        self._shapes = np.array([n for b in program.buffers if b for n in b.shape], np.int64)
+        self._strides = np.zeros_like(self._shapes)
+        shapes, strides = tables.address(self._shapes), tables.address(self._strides)
+        registers = tables.address(program.registers)
+        records = []
+        for buffer in program.buffers:
+            if buffer is None:
+                records.append((OTHER_DEVICE, *[0] * 13))
+                continue
+            shape, dtype, exclusive, presence = buffer
+            nbytes = functools.reduce(int.__mul__, shape, dtype.itemsize)
+            presence = 0 if presence is None else registers + 8 * presence
+            mover = code.get(_mover(buffer) or (), 0)
+            wanted = (len(shape), shapes, dtype.num, dtype.itemsize, nbytes, presence, mover)
+            records.append((EXCLUSIVE if exclusive else SHARED, *wanted, 0, 0, 0, strides, 0, 0))
+            shapes, strides = shapes + 8 * len(shape), strides + 8 * len(shape)
+        self.views = np.array(records, tables.View.dtype)
+        self._exclusive = np.flatnonzero(self.views["role"] == EXCLUSIVE)
+        self._extents = np.zeros((2, len(self._exclusive) + 1), np.int64)
+        record = (tables.address(self.views), 0, *map(tables.address, self._extents), 1)
+        self._binding = np.array(record, tables.Binding.dtype)
+        self._address = tables.address(self._binding)
+        word = ctypes.c_int64
+        if can_read_objects():
+            self._bind = ctypes.PYFUNCTYPE(word, word, word, ctypes.py_object)(code[write_bind,])
+        else:
+            self._check = ctypes.PYFUNCTYPE(word, word, word, word)(code[write_check_overlaps,])
+            self._bind = None
+
+    def bind(self, first: int, arrays: list[Any]) -> Sequence[int]:
+        """As `Executable.bind`."""
+        if type(arrays) is not list or not 0 <= first <= len(self._buffers) - len(arrays):
+            raise ValueError("bind takes a list of arrays, and no more than there are buffers")
+        if self._bind is None:
+            outcome = self._bind_in_python(first, arrays)
+        else:
+            outcome = self._bind(self._address, first, arrays)
+        if not outcome:
+            return ()
+        refused = self.views["refused"][first : first + len(arrays)]
+        if outcome == _MOVED and not refused.any():
+            self._index_extents(first, len(arrays))
+            if not self._binding["moved"]:
+                return self.bind(first, arrays)
+        return np.flatnonzero(refused).tolist()  # type: ignore[no-any-return]
+
+    def _index_extents(self, first: int, count: int) -> None:
+        """Sort the exclusive arrays by address, or refuse those whose extents cross."""
+        lows, highs = self.views["low"], self.views["high"]
+        order = self._exclusive[lows[self._exclusive] < highs[self._exclusive]]
+        order = order[np.argsort(lows[order])]
+        low, high = lows[order], highs[order]
+        crossing = np.flatnonzero(low[1:] < np.maximum.accumulate(high)[:-1])
+        if len(crossing):
+            self.views["refused"][order[crossing]] = self.views["refused"][order[crossing + 1]] = 1
+            if not self.views["refused"][first : first + count].any():
+                raise RuntimeError("the state's own arrays overlap")
+            return
+        self._extents[:, 1 : len(order) + 1] = low, high
+        self._binding["extent_count"], self._binding["moved"] = len(order) + 1, 0
+
+    def _bind_in_python(self, first: int, arrays: list[Any]) -> int:
+        """What the generated `bind` does, through NumPy's public attributes."""
+        for index, array in enumerate(arrays, first):
+            buffer, view = self._buffers[index], self.views[index]
+            if buffer is None:
+                continue
+            if buffer.presence is not None:
+                self._registers[buffer.presence] = array is not None
+                if array is None:
+                    view["refused"], view["layout"], view["low"], view["high"] = 0, ABSENT, 0, 0
+                    continue
+            view["refused"] = refused = not _suits(array, buffer)
+            if not refused:
+                low, high = extent(array) or (0, 0)
+                if buffer.exclusive and (low, high) != (view["low"], view["high"]):
+                    self._binding["moved"] = 1
+                view["layout"] = CONTIGUOUS if array.flags.c_contiguous else STRIDED
+                view["address"], view["low"], view["high"] = tables.address(array), low, high
+                start = (view["strides"] - tables.address(self._strides)) // 8
+                self._strides[start : start + array.ndim] = array.strides
+        return (
+            _MOVED
+            if self._binding["moved"]
+            else int(self._check(self._address, first, len(arrays)))
+        )
+
+
+def _suits(array: Any, buffer: Buffer) -> bool:
+    if type(array) is not np.ndarray or array.shape != buffer.shape or array.dtype != buffer.dtype:
+        return False
+    is_broadcast = any(n > 1 and not s for n, s in zip(array.shape, array.strides, strict=True))
+    can_be_written = array.flags.writeable and not (is_broadcast and array.size)
+    return bool(array.flags.aligned and (can_be_written or not buffer.exclusive))

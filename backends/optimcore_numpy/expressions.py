@@ -1,0 +1,150 @@
+"""The operations of a kernel, on one value or on a vector of them."""
+
+import operator
+from collections.abc import Callable
+
+from optimcore.fusion import Kernel
+from optimcore_numpy.ir import Value, vector
+from optimcore_numpy.jit import Target
+
+TYPES = {"bool": "i1", "int32": "i32", "int64": "i64", "float32": "float", "float64": "double"}
+TYPES |= {"float16": "i16", "bfloat16": "i16"}  # As bits: they are only moved and converted.
+SIZES = {"bool": 1, "float16": 2, "bfloat16": 2, "int32": 4, "float32": 4, "int64": 8, "float64": 8}
+
+
+def _intrinsic(name: str, x: Value) -> Value:
+    suffix = (f"v{x.lanes}" if x.lanes > 1 else "") + ("f32" if x.element == "float" else "f64")
+    return x.function.call(f"llvm.{name}.{suffix}", x, returns=x.type)
+
+
+def _from_libm(name: str) -> Callable[..., Value]:
+    def lane_by_lane(*args: Value) -> Value:
+        x = args[0]
+        symbol = f"{name}f" if x.element == "float" else name
+        lanes = ([arg.lane(index) for arg in args] for index in range(x.lanes))
+        return x.function.pack([x.function.call(symbol, *a, returns=x.element) for a in lanes])
+
+    return lane_by_lane
+
+
+def _negative(x: Value) -> Value:
+    return x.function.emit(x.type, f"fneg {x}") if x.is_float else x.like(0) - x
+
+
+OPERATIONS: dict[str, Callable[..., Value]] = {
+    "add": operator.add,
+    "subtract": operator.sub,
+    "multiply": operator.mul,
+    "divide": operator.truediv,
+    "less": operator.lt,
+    "less_equal": operator.le,
+    "equal": operator.eq,
+    "logical_and": operator.and_,
+    "logical_or": operator.or_,
+    "logical_not": operator.invert,
+    "negative": _negative,
+    "where": Value.choose,
+    "abs": lambda x: _intrinsic("fabs", x) if x.is_float else (x < 0).choose(_negative(x), x),
+    "sqrt": lambda x: _intrinsic("sqrt", x),
+    "floor": lambda x: _intrinsic("floor", x),
+    # The processor's own instructions drop a NaN.
+    "maximum": lambda x, y: (x != x).choose(x, (x > y).choose(x, y)),
+    "minimum": lambda x, y: (x != x).choose(x, (x < y).choose(x, y)),
+    **{n: _from_libm(n) for n in ("exp", "expm1", "log", "log1p", "sin", "cos", "tanh", "pow")},
+}
+
+
+def evaluate(
+    kernel: Kernel, target: Target, load: Callable[[int], Value], scalars: dict[int, Value]
+) -> list[Value]:
+    """Write a kernel's operations. `scalars` has the value of each `scalar` one, by position."""
+    values: list[Value] = []
+    for position, (name, dtype, args) in enumerate(kernel.operations):
+        if name == "load":
+            value = load(args[0])
+        elif name == "scalar":
+            value = scalars[position]
+        elif name == "astype":
+            value = convert(values[args[0]], kernel.operations[args[0]].dtype, dtype, target)
+        else:
+            value = OPERATIONS[name](*(values[arg] for arg in args))
+        values.append(value)
+    return values
+
+
+def load_element(address: Value, dtype: str, lanes: int) -> Value:
+    """Read `lanes` elements of an array."""
+    if dtype == "bool":
+        return address.function.load(address, vector("i8", lanes)) != 0
+    return address.function.load(address, vector(TYPES[dtype], lanes))
+
+
+def store_element(address: Value, value: Value) -> None:
+    """Write elements of an array."""
+    address.function.store(address, value.to("zext", "i8") if value.element == "i1" else value)
+
+
+def convert(x: Value, source: str, dtype: str, target: Target) -> Value:
+    """Convert between dtypes as NumPy's `astype` does."""
+    if source == dtype:
+        return x
+    if SIZES[source] == 2:
+        wide = _from_bfloat16(x) if source == "bfloat16" else _from_float16(x, target)
+        return convert(wide, "float32", dtype, target)
+    if SIZES[dtype] == 2:
+        wide = convert(x, source, "float32", target)
+        return _to_bfloat16(wide) if dtype == "bfloat16" else _to_float16(wide, target)
+    if dtype == "bool":
+        return x != 0
+    widens, to_float = SIZES[dtype] > SIZES[source], dtype.startswith("float")
+    if source == "bool":
+        return x.to("uitofp" if to_float else "zext", TYPES[dtype])
+    if not x.is_float:
+        return x.to("sitofp" if to_float else "sext" if widens else "trunc", TYPES[dtype])
+    if to_float:
+        return x.to("fpext" if widens else "fptrunc", TYPES[dtype])
+    whole = x.to("fptosi", TYPES[dtype])
+    return x.function.emit(whole.type, f"freeze {whole}")  # Out of range, it is poison to LLVM.
+
+
+def _from_bfloat16(x: Value) -> Value:
+    return (x.to("zext", "i32") << 16).to("bitcast", "float")
+
+
+def _to_bfloat16(x: Value) -> Value:
+    bits = x.to("bitcast", "i32")
+    to_even = (bits + 0x7FFF + ((bits >> 16) & 1)) >> 16
+    return (x != x).choose(0x7FC0, to_even).to("trunc", "i16")
+
+
+# Without these instructions, LLVM would call helpers that the process may not have.
+def _converts_float16(target: Target) -> bool:
+    return target.is_arm or target.has("f16c")
+
+
+_EXPONENT_GAP = (127 - 15) << 23
+
+
+def _from_float16(x: Value, target: Target) -> Value:
+    if _converts_float16(target):
+        return x.to("bitcast", "half").to("fpext", "float")
+    bits = x.to("zext", "i32")
+    magnitude = bits & 0x7FFF
+    normal = (magnitude << 13) + _EXPONENT_GAP
+    subnormal = (magnitude.to("sitofp", "float") * 2.0**-24).to("bitcast", "i32")
+    finite = (magnitude < 0x400).choose(subnormal, normal)
+    unsigned = (magnitude < 0x7C00).choose(finite, normal + _EXPONENT_GAP)
+    return (unsigned | ((bits & 0x8000) << 16)).to("bitcast", "float")
+
+
+def _to_float16(x: Value, target: Target) -> Value:
+    if _converts_float16(target):
+        return x.to("fptrunc", "half").to("bitcast", "i16")
+    bits = x.to("bitcast", "i32")
+    magnitude, size = bits & 0x7FFFFFFF, _intrinsic("fabs", x)
+    normal = (magnitude - _EXPONENT_GAP + 0xFFF + ((magnitude >> 13) & 1)) >> 13
+    # The last place of 0.5 is float16's smallest step, so this sum does the rounding.
+    subnormal = (size + 0.5).to("bitcast", "i32") & 0xFFFF
+    finite = (size < 2.0**-14).choose(subnormal, normal)
+    unsigned = (size < 2.0**16).choose(finite, (x != x).choose(bits.like(0x7E00), 0x7C00))
+    return (unsigned | ((bits >> 16) & 0x8000)).to("trunc", "i16")

@@ -1,0 +1,63 @@
+"""The records that Python fills in and generated code follows."""
+
+from typing import Any
+
+from numpy.typing import NDArray
+
+from optimcore_numpy.ir import Struct
+
+CONTIGUOUS, STRIDED, ABSENT = range(3)
+"""The layouts of a bound array."""
+
+OTHER_DEVICE, SHARED, EXCLUSIVE = range(3)
+"""The roles of a buffer."""
+
+View = Struct(
+    # What an array must be.
+    *("role", "ndim", "shape", "type_number", "itemsize", "nbytes"),
+    "presence",  # The address of a register, or 0 if it may not be absent.
+    "mover",  # The function that copies its elements when they are strided.
+    # What is bound now.
+    *("refused", "layout", "address", "strides", "low", "high"),
+)
+
+Binding = Struct(
+    "views",
+    "moved",  # Whether an exclusive array has moved since the index below was made.
+    *("lows", "highs", "extent_count"),  # Their extents, sorted.
+)
+
+Command = Struct("function", "table", "count")
+"""A part of a segment: `function(command)` returns nonzero to stop the segment."""
+
+Row = Struct(
+    *("kernel", "stream_count"),
+    *("loaded", "stored"),  # A bit for each stream.
+    *("views", "scalars"),  # Arrays of addresses.
+    "when",  # The address of a register.
+)
+
+Task = Struct("row", "start", "count", "results")
+"""Consecutive elements of a row, counted in C order."""
+
+Sweep = Struct(
+    "tasks",
+    *("bounds", "batch_count"),  # Threads take tasks in batches; this is where each one starts.
+    "next_batch",
+    *("threads", "pool"),
+    "zeros",  # What an absent array reads.
+    *("staging", "staging_per_thread", "staging_per_stream"),  # Room for strided elements.
+)
+"""An array pass."""
+
+Fold = Struct("result", "first", "end", "stride")
+
+Pool = Struct("busy", "sweep", "inside", "workers")
+
+Worker = Struct("pool", "number", "lock", "ticket", "asleep", *(f"unused{i}" for i in range(11)))
+"""Each is padded to have cache lines of its own."""
+
+
+def address(array: NDArray[Any]) -> int:
+    """Return where an array's elements are."""
+    return int(array.__array_interface__["data"][0])

@@ -1,0 +1,87 @@
+"""Python that runs between the kernels: schedules, and the array library's own functions."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import optree
+
+from optimcore.fusion import operations
+from optimcore.fusion.graph import BOOL, NUMBER_DTYPES, Graph, Node, Untraceable
+from optimcore.memory import place_of
+from optimcore.namespace import PYTHON_NUMBERS, Symbolic, is_array
+
+
+class ClosesOverTracer(Exception):
+    """The function holds a traced value, so it cannot be called once tracing is over."""
+
+
+@dataclass(eq=False)
+class Call:
+    """A function, and its arguments with gaps for the traced ones."""
+
+    function: Callable[..., Any]
+    structure: optree.PyTreeSpec
+    leaves: list[Any]
+    gaps: list[int]
+
+    def __call__(self, values: list[Any]) -> Any:
+        leaves = self.leaves.copy()
+        for gap, value in zip(self.gaps, values, strict=True):
+            leaves[gap] = value
+        args, kwargs = self.structure.unflatten(leaves)  # type: ignore[misc]
+        return self.function(*args, **kwargs)
+
+    def run(self, values: list[Any]) -> list[Any]:
+        """Call the function, and return the leaves of its result."""
+        return optree.tree_leaves(self(values))
+
+
+def record(graph: Graph, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+    """Record a call whose arguments hold nodes, and return its result with nodes for leaves."""
+    leaves, structure = optree.tree_flatten((args, kwargs))
+    gaps = [position for position, leaf in enumerate(leaves) if isinstance(leaf, Node)]
+    nodes = tuple(
+        leaves[gap] if leaves[gap].place is None else operations.as_array(graph, leaves[gap])
+        for gap in gaps
+    )
+    call = Call(function, structure, [None if isinstance(x, Node) else x for x in leaves], gaps)
+    node = graph.node("call", nodes, None, BOOL, None, call)
+
+    # Running it is the only way to learn the shapes of its results; once serves all like calls.
+    key = (
+        function,
+        structure,
+        *((type(leaf), leaf) if _is_hashable(leaf) else id(leaf) for leaf in call.leaves),
+        *((arg.shape, arg.dtype, arg.place) for arg in nodes),
+    )
+    if not _is_hashable(key):
+        key = (node,)  # type: ignore[assignment]
+    if key not in graph.call_results:
+        with np.errstate(all="ignore"):
+            results, shape = optree.tree_flatten(call([graph.evaluate(arg) for arg in nodes]))
+        graph.call_results[key] = [_describe(result) for result in results], shape
+    descriptions, shape = graph.call_results[key]
+    return shape.unflatten(
+        operations.as_operand(graph, graph.node("result", (node,), *description, position))
+        for position, description in enumerate(descriptions)
+    )
+
+
+def _is_hashable(value: Any) -> bool:
+    try:
+        hash(value)
+    except TypeError:
+        return False
+    return True
+
+
+def _describe(result: Any) -> tuple[Any, Any, Any]:
+    if isinstance(result, Symbolic):
+        raise ClosesOverTracer
+    if type(result) in PYTHON_NUMBERS:
+        return None, NUMBER_DTYPES[type(result)], None
+    if is_array(result):
+        return tuple(result.shape), result.dtype, place_of(result)
+    raise Untraceable(f"a call returned a {type(result).__name__}, not numbers or arrays")

@@ -1,0 +1,167 @@
+"""What a back end is given, and what it must do."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple, Protocol
+
+import numpy as np
+from numpy.typing import NDArray
+
+
+class Buffer(NamedTuple):
+    """What an array must be, to be bound.
+
+    Attributes:
+        shape: Its shape.
+        dtype: Its NumPy dtype.
+        exclusive: It is a parameter or state. It must be writable, and no other bound array may
+            overlap it.
+        presence: For a gradient, the register that binding sets to 1, or to 0 if it is `None`. An
+            absent gradient reads as zeros.
+    """
+
+    shape: tuple[int, ...]
+    dtype: np.dtype[Any]
+    exclusive: bool = False
+    presence: int | None = None
+
+
+class Operation(NamedTuple):
+    """One value of a kernel.
+
+    Attributes:
+        name: `load` (an element of stream `args[0]`), `scalar` (scalar operand `args[0]`, converted
+            from float64), `astype`, `where`, or an elementwise function of the array API.
+        dtype: The name of the result's dtype. float16 and bfloat16 are only loaded, selected,
+            converted and stored.
+        args: Positions of earlier operations. Arithmetic operands all have one dtype.
+    """
+
+    name: str
+    dtype: str
+    args: tuple[int, ...]
+
+
+class Kernel(NamedTuple):
+    """What to compute for each element, whatever the shape. Equal kernels can share their code.
+
+    Attributes:
+        operations: The values, in an order in which they can be computed.
+        streams: The dtype of each array operand.
+        stores: `(stream, operation)` pairs, to be written after all of an element's loads.
+        reductions: `("sum" | "max" | "min", operation)` pairs, over float64 values. NaN propagates.
+    """
+
+    operations: tuple[Operation, ...]
+    streams: tuple[str, ...] = ()
+    stores: tuple[tuple[int, int], ...] = ()
+    reductions: tuple[tuple[str, int], ...] = ()
+
+    @property
+    def loaded(self) -> list[int]:
+        """The streams that are read."""
+        return [operation.args[0] for operation in self.operations if operation.name == "load"]
+
+    @property
+    def stored(self) -> list[int]:
+        """The streams that are written."""
+        return [stream for stream, _ in self.stores]
+
+
+class Row(NamedTuple):
+    """One use of a kernel, on arrays of one shape.
+
+    Attributes:
+        shape: That shape.
+        buffers: The buffer of each stream.
+        scalars: The register of each scalar operand.
+        results: The register that receives each reduction.
+        when: A register; where it holds 0 the row is skipped. Rows that reduce have none.
+    """
+
+    shape: tuple[int, ...]
+    buffers: tuple[int, ...]
+    scalars: tuple[int, ...]
+    results: tuple[int, ...]
+    when: int | None
+
+
+class ArrayPass(NamedTuple):
+    """One sweep over memory. Its rows are independent, and may run in any order."""
+
+    rows: dict[Kernel, list[Row]]
+
+
+class ScalarBatch(NamedTuple):
+    """Independent uses of one scalar kernel, whose result is its last operation.
+
+    Attributes:
+        kernel: A kernel without streams.
+        registers: One line for each use: the result's register, then those of the operands.
+    """
+
+    kernel: Kernel
+    registers: NDArray[np.int64]
+
+
+class ScalarPass(NamedTuple):
+    """Batches to run in order, then registers that must not hold 0. Only the host has `guards`."""
+
+    batches: list[ScalarBatch]
+    guards: tuple[int, ...] = ()
+
+
+class Segment(NamedTuple):
+    """Passes that run in order with no Python between them.
+
+    Attributes:
+        passes: The work.
+        imports: Registers that it reads and whose values are on the host.
+        exports: Registers that it computes and whose values must be on the host afterwards.
+    """
+
+    passes: list[ArrayPass | ScalarPass]
+    imports: list[int]
+    exports: list[int]
+
+
+class Program(NamedTuple):
+    """The part of a plan that falls to one device.
+
+    Attributes:
+        buffers: Every array of the plan, with `None` for those on other devices.
+        segments: The work, which the runtime starts one segment at a time.
+        registers: The host's copy of every scalar, as float64. The array is never reallocated.
+        device: The array library's own device object.
+    """
+
+    buffers: list[Buffer | None]
+    segments: list[Segment]
+    registers: NDArray[np.float64]
+    device: Any
+
+
+class Executable(Protocol):
+    """A compiled program."""
+
+    def bind(self, first: int, arrays: list[Any]) -> Sequence[int]:
+        """Check `arrays` and take them as the buffers from `first` on.
+
+        Return the positions in `arrays` of those that cannot be used as they are. `arrays` may hold
+        any objects at all. The caller keeps them alive, and runs nothing until all are accepted.
+        """
+
+    def run(self, segment: int) -> int:
+        """Run a segment. Return 0, or the register of the first guard that failed."""
+
+    def source(self) -> str:
+        """Return the generated code, for people to read."""
+
+
+class Backend(Protocol):
+    """What an entry point in the group `optimcore.backends` names, under its library's name."""
+
+    def describe(self) -> str:
+        """Return one line for `explain`."""
+
+    def compile(self, program: Program) -> Executable:
+        """Generate code for `program`."""

@@ -1,0 +1,198 @@
+"""Run plans: bind the arrays, follow the guards to the right plan, and call between segments."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from optimcore.fusion import tracing
+from optimcore.fusion.graph import LARGEST_EXACT_INTEGER, NUMBER_TYPES, Node, Untraceable
+from optimcore.fusion.planner import Assignment, Launch, PythonCall, Step, make_plan
+from optimcore.fusion.registry import backend_for
+from optimcore.fusion.timetable import IN_MEMORY
+from optimcore.interrupts import uninterrupted
+from optimcore.memory import HOST
+
+MOST_PLANS = 16
+
+
+class Memory:
+    """What lasts from step to step: the last arrays of a signature, and its first numbers.
+
+    `numbers` is rebound to the registers of whichever plan runs, which updates it in place.
+    """
+
+    arrays: list[Any]
+    numbers: NDArray[np.float64]
+
+
+class CompiledPlan:
+    """A plan, and the code that its back ends made of it."""
+
+    def __init__(self, traced: tracing.Trace, memory: Memory) -> None:
+        self.outcomes = tuple(traced.graph.outcomes)
+        self.plan = plan = make_plan(traced)
+        self.executables = {
+            place: backend_for(place.library).compile(program)
+            for place, program in plan.programs.items()
+        }
+        self.binders = [
+            self.executables[place].bind
+            for place, program in plan.programs.items()
+            if any(program.buffers[: len(traced.inputs)])
+        ]
+        self.registers = plan.programs[HOST].registers
+        self.numbers = self.registers[: len(memory.numbers)]
+        self.settings: list[float] | None = None
+        self._state = memory.arrays
+        for bind in self.binders:
+            if bind(len(traced.inputs) - len(self._state), self._state):
+                raise Untraceable("the state holds an array that the back end cannot use")
+
+        steps = (*plan.decide, *plan.commit)
+        last_use = {node: position for position, step in enumerate(steps) for node in _uses(step)}
+        self._expiring: list[list[Node]] = [[] for _ in steps]
+        for node, position in last_use.items():
+            self._expiring[position].append(node)
+        only = steps[0] if len(steps) == 1 else None
+        self.is_one_call = isinstance(only, Launch) and only.place is HOST and not only.temporaries
+        self.run_on_host = self.executables[HOST].run
+
+    def run(self, arrays: list[Any]) -> int:
+        """Run every step. Return 0, or the register of a guard that failed."""
+        values = self.plan.captured.copy()
+        inputs = arrays + self._state
+        for step, expiring in zip(self.plan.decide, self._expiring, strict=False):
+            if isinstance(step, PythonCall):
+                self._call(step, values, inputs)
+            elif isinstance(step, Launch):
+                held = self._bind(step, values)
+                if failed := self.executables[step.place].run(step.segment):
+                    return failed
+                del held
+            for node in expiring:
+                values.pop(node, None)
+
+        held = [self._bind(step, values) for step in self.plan.commit if isinstance(step, Launch)]
+        if len(self.plan.commit) == 1:
+            return self._commit(values, inputs)
+        with uninterrupted():
+            return self._commit(values, inputs)
+
+    def _commit(self, values: dict[Node, Any], inputs: list[Any]) -> int:
+        for step in self.plan.commit:
+            if isinstance(step, Assignment):
+                inputs[step.target.detail][...] = values[step.value]
+            elif isinstance(step, Launch) and (
+                failed := self.executables[step.place].run(step.segment)
+            ):
+                return failed
+        return 0
+
+    def _bind(self, launch: Launch, values: dict[Node, Any]) -> list[Any]:
+        if not launch.temporaries:
+            return []
+        for node in launch.temporaries:
+            if node.op not in IN_MEMORY and node not in values:
+                values[node] = launch.place.empty(node.shape or (), node.dtype)
+        arrays = [values[node] for node in launch.temporaries]
+        bind = self.executables[launch.place].bind
+        if refused := bind(launch.first_buffer, arrays):
+            # Mostly views of a parameter or of state, which the commit would change under a kernel.
+            for position in refused:
+                arrays[position] = launch.place.copy(arrays[position])
+            if bind(launch.first_buffer, arrays):
+                raise Untraceable("a call gave an array of another shape or dtype than before")
+        return arrays
+
+    def _call(self, call: PythonCall, values: dict[Node, Any], inputs: list[Any]) -> None:
+        register_of = self.plan.register_of
+        args = []
+        for arg in call.node.args:
+            if arg.shape is None:
+                args.append(NUMBER_TYPES[arg.dtype](self.registers[register_of[arg]]))
+            elif arg.op == "buffer":
+                array = inputs[arg.detail]
+                args.append(tracing.absent(arg) if array is None else array)
+            else:
+                args.append(values[arg])
+        with np.errstate(all="ignore"):
+            results = call.node.detail.run(args)
+        for node in call.results:
+            result = results[node.detail]
+            if node.shape is not None:
+                if getattr(result, "shape", None) != node.shape or result.dtype != node.dtype:
+                    raise Untraceable("a call gave an array of another shape or dtype than before")
+                values[node] = result
+            elif type(result) is NUMBER_TYPES[node.dtype] and (
+                type(result) is float or abs(result) <= LARGEST_EXACT_INTEGER
+            ):
+                self.registers[register_of[node]] = result
+            else:
+                raise Untraceable(f"a call gave {result!r}, which is not the kind it gave before")
+
+
+def _uses(step: Step) -> Sequence[Node]:
+    if isinstance(step, Launch):
+        return step.temporaries
+    return step.node.args if isinstance(step, PythonCall) else [step.value]
+
+
+class FusedStep:
+    """A pure function, run in place by plans that are traced as its branches are met."""
+
+    def __init__(self, signature: tracing.Signature, memory: Memory) -> None:
+        for library in {HOST.library, *(array.place.library for array in signature.arrays)}:
+            backend_for(library)
+        self.signature = signature
+        self.plans: list[CompiledPlan] = []
+        self.current: CompiledPlan | None = None
+        self._memory = memory
+
+    def plan_for(
+        self, arrays: list[Any], settings: list[float], outcomes: tuple[bool, ...] = ()
+    ) -> CompiledPlan:
+        """Return a plan whose first guards expect `outcomes`, tracing it if there is none."""
+        for plan in self.plans:
+            if plan.outcomes[: len(outcomes)] == outcomes:
+                return plan
+        if len(self.plans) == MOST_PLANS:
+            raise Untraceable(
+                f"its branches need more than {MOST_PLANS} plans; use optimcore.cond or xp.where "
+                "in place of an if on each parameter's own values"
+            )
+        memory = self._memory
+        numbers = [*memory.numbers.tolist(), *settings]
+        traced = tracing.trace(self.signature, arrays + memory.arrays, numbers, outcomes)
+        self.plans.append(CompiledPlan(traced, memory))
+        return self.plans[-1]
+
+    def run(self, arrays: list[Any], settings: list[float]) -> Sequence[int]:
+        """Take the step, or change nothing and return the positions of the arrays in its way.
+
+        `arrays` and `settings` are the signature's arrays and numbers, less those of the memory.
+        Only the first call needs arrays that are known to be right. A list of settings is read
+        once: pass a new one when they change.
+        """
+        plan = self.current or self.plan_for(arrays, settings)
+        memory = self._memory
+        for _ in range(2 * MOST_PLANS):
+            self.current = plan
+            for bind in plan.binders:
+                if refused := bind(0, arrays):
+                    others = (other(0, arrays) for other in plan.binders if other is not bind)
+                    return [*refused, *(position for more in others for position in more)]
+            if memory.numbers is not plan.numbers:
+                plan.numbers[:] = memory.numbers
+                memory.numbers = plan.numbers
+            if settings is not plan.settings:
+                plan.registers[len(plan.numbers) : len(plan.numbers) + len(settings)] = settings
+                plan.settings = settings
+            failed = plan.run_on_host(0) if plan.is_one_call else plan.run(arrays)
+            if not failed:
+                return ()
+            position = plan.plan.guards.index(failed)
+            outcomes = (*plan.outcomes[:position], not plan.outcomes[position])
+            plan = self.plan_for(arrays, settings, outcomes)
+        raise Untraceable("its branches depend on something outside its arguments")

@@ -1,0 +1,109 @@
+"""Hand an optimizer's step to the engine, as a function of flat lists."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import optree
+
+from optimcore.fusion.graph import SHARED, Untraceable
+from optimcore.fusion.runtime import FusedStep
+from optimcore.fusion.tracing import DoesNotFit, Input, Signature
+from optimcore.optimizers.checks import Spec, spec_of
+from optimcore.optimizers.state import State, kind_of
+from optimcore.optimizers.update import Update
+
+
+class Extras(NamedTuple):
+    """The keywords of a step, taken apart as the state is.
+
+    Attributes:
+        form: All about them that a trace depends on.
+        arrays: The arrays among them.
+        numbers: The numbers among them.
+    """
+
+    form: Any
+    arrays: list[Any]
+    numbers: list[Any]
+
+
+NO_EXTRAS = Extras(None, [], [])
+
+
+def split_extras(extra: dict[str, Any]) -> Extras:
+    """Take the keywords of a step apart."""
+    leaves, structure = optree.tree_flatten(extra)  # type: ignore[arg-type]
+    arrays, numbers = [], []
+    parts: list[tuple[Any, Any]] = []
+    for leaf in leaves:
+        kind = kind_of(leaf)
+        if kind is np.ndarray:
+            arrays.append(np.asarray(leaf) if isinstance(leaf, np.generic) else leaf)
+        elif kind:
+            numbers.append(leaf)
+        parts.append((kind, spec_of(leaf) if kind is np.ndarray else None if kind else leaf))
+    return Extras((structure, parts), arrays, numbers)
+
+
+def fuse(
+    update: Update,
+    state: State,
+    specs: Sequence[Spec | None],
+    gradient_dtypes: list[Any],
+    form: Any,
+) -> FusedStep:
+    """Return the step over the parameters that have data, their gradients, and extras of `form`."""
+    live = {position: spec for position, spec in enumerate(specs) if spec is not None}
+    structure, parts = form or (optree.tree_structure({}), [])
+    array_owners, number_owners, _ = state.split(state.owners)
+    _, number_kinds, _ = state.split(state.kinds)
+    settings_end = len(number_kinds) + len(update.hyperparameters.settings)
+    inputs = [Input(*spec, owner, writable=True) for owner, spec in live.items()]
+    inputs += [
+        Input(spec.shape, gradient_dtypes[owner], spec.place, owner, optional=True)
+        for owner, spec in live.items()
+    ]
+    inputs += [Input(*spec) for kind, spec in parts if kind is np.ndarray]
+    state_start = len(inputs)
+    inputs += [
+        Input(*spec_of(array), owner, writable=True)
+        for array, owner in zip(state.arrays, array_owners, strict=True)
+    ]
+    numbers = list(zip(number_kinds, number_owners, strict=True))
+    numbers += [(float, SHARED)] * len(update.hyperparameters.settings)
+    numbers += [(kind, SHARED) for kind, _ in parts if kind not in (np.ndarray, None)]
+    if foreign := [spec for spec in inputs if not isinstance(spec.dtype, np.dtype)]:
+        raise Untraceable(f"{foreign[0].place} arrays have no NumPy dtype")
+
+    def spread(values: list[Any]) -> list[Any]:
+        by_position = dict(zip(live, values, strict=False))
+        return [by_position.get(position) for position in range(len(specs))]
+
+    def function(arrays: list[Any], present: list[Any], numbers: list[Any]) -> Any:
+        extra_arrays, extra_numbers = iter(arrays[2 * len(live) :]), iter(numbers[settings_end:])
+        extra = structure.unflatten(
+            next(extra_arrays) if kind is np.ndarray else next(extra_numbers) if kind else leaf
+            for kind, leaf in parts
+        )
+        new_arrays, new_state = update.apply(
+            state,
+            state.whole(state.join(arrays[state_start:], numbers)),
+            spread(arrays),
+            spread(arrays[len(live) :]),
+            spread(present),
+            numbers[len(number_kinds) : settings_end],
+            extra,
+        )
+        leaves, new_structure = optree.tree_flatten(new_state)  # type: ignore[arg-type]
+        if new_structure != state.structure:
+            raise DoesNotFit
+        state_arrays, state_numbers, others = state.split(leaves)
+        if any(new is not old for new, old in zip(others, state.others, strict=True)):
+            raise DoesNotFit
+        return (
+            [*(new_arrays[i] for i in live), *arrays[len(live) : state_start], *state_arrays],
+            [*state_numbers, *numbers[len(number_kinds) :]],
+        )
+
+    return FusedStep(Signature(function, inputs, numbers), state)

@@ -1,0 +1,215 @@
+"""`Optimizer`: any rule, applied in place."""
+
+import dataclasses
+import math
+import reprlib
+import warnings
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from optimcore import validation
+from optimcore.namespace import is_array
+from optimcore.optimizers import snapshot
+from optimcore.optimizers.hyperparameters import Hyperparameters, ParamGroup
+from optimcore.optimizers.parameters import Parameters, split_groups
+from optimcore.optimizers.rule import Rule, unknown_argument
+from optimcore.optimizers.stepper import Stepper
+from optimcore.optimizers.update import Options
+from optimcore.transforms.base import GradientTransformation
+from optimcore.tree import Tree, zeros_like
+
+_OPTIONS = [field.name for field in dataclasses.fields(Options)]
+
+
+class Optimizer:
+    """Update parameters in place by any rule, as fused kernels where the arrays allow it.
+
+    Args:
+        params: A tree of plain arrays or of objects with `.data` and `.grad`; any other iterable of
+            them; `(name, parameter)` pairs; a model; or a list of groups, each a dict with
+            `"params"` and its own hyperparameters.
+        rule: A transformation, or a function that returns one when called with `hyperparams`.
+        hyperparams: The function's arguments. The learning rate, and any argument whose default is
+            a number, may be a schedule: a function of `steps`.
+        **options: `clip_value` limits each element of the gradients. `clip_norm` then limits their
+            norm, taken over all groups. `fused` is `None` to fuse what can be fused, `True` to
+            raise rather than run eagerly, and `False` to run eagerly.
+    """
+
+    def __init__(
+        self,
+        params: Any,
+        rule: GradientTransformation | Callable[..., GradientTransformation],
+        hyperparams: Mapping[str, Any] | None = None,
+        **options: Any,
+    ) -> None:
+        described = self._describe(rule)
+        for name in options:
+            if name in described.arguments or (name == "lr" and described.state_keys is None):
+                raise TypeError(f"{name!r} belongs to the rule; pass it in the dict hyperparams")
+            if name not in _OPTIONS:
+                known = [*described.arguments, *_OPTIONS]
+                raise unknown_argument(type(self).__name__, name, known)
+        if not isinstance(hyperparams, Mapping | None):
+            raise TypeError(f"hyperparams must be a dict of arguments, not {hyperparams!r}")
+        checked_options = Options(**options)
+        trees, overrides = split_groups(params)
+        self._hyperparameters = Hyperparameters(described, hyperparams or {})
+        for group in overrides or [{}]:
+            self._hyperparameters.add_group(group, 0)
+        parameters = Parameters(trees, grouped=overrides is not None)
+        self._stepper = Stepper(parameters, self._hyperparameters, checked_options)
+        self._groups = [ParamGroup(self._stepper, group) for group in range(len(trees))]
+
+    def _describe(self, rule: Any) -> Rule:
+        return Rule(rule)
+
+    def step(
+        self,
+        grads: Tree = None,
+        *,
+        closure: Callable[..., Any] | None = None,
+        value: Any = None,
+        extra: Mapping[str, Any] | None = None,
+    ) -> Any:
+        """Apply one update. After an error, nothing has changed.
+
+        Args:
+            grads: A tree like `params`, with one entry a group if there are groups. Without it,
+                each parameter's `.grad` is read. A gradient of `None` leaves its parameter, and
+                that parameter's own state, as they are. A function here is taken as `closure`.
+            closure: For parameter objects, `closure()` fills `.grad` and returns the loss. For
+                plain arrays, `closure(params)` returns the loss and the gradients.
+            value: The loss, for rules that take it. The default is the closure's.
+            extra: More keywords for the rule's `update`.
+
+        Returns:
+            The closure's loss, or `None`.
+        """
+        stepper = self._stepper
+        loss = keywords = None
+        if closure is not None or callable(grads):
+            loss, grads = self._call_closure(grads, closure)
+            value = loss if value is None else value
+        if value is not None or extra is not None:
+            keywords = self._keywords(value, extra)
+        values = stepper.parameters.read(grads)
+        if values[-1] is None and all(grad is None for grad in values[len(values) // 2 :]):
+            message = "step() found no gradient, and changed nothing; was backward() called?"
+            warnings.warn(message, RuntimeWarning, stacklevel=2)
+            return loss
+        if self._hyperparameters.schedules:
+            self._hyperparameters.follow_schedules(stepper.steps)
+        stepper.step(values, keywords)
+        return loss
+
+    def _call_closure(self, grads: Any, closure: Any) -> tuple[Any, Tree]:
+        if closure is None:
+            closure = grads
+        elif grads is not None:
+            raise TypeError("step() takes gradients or a closure that computes them, not both")
+        parameters = self._stepper.parameters
+        if parameters.objects is not None:
+            return closure(), None
+        result = closure(parameters.trees if parameters.grouped else parameters.trees[0])
+        if not isinstance(result, tuple | list) or len(result) != 2:
+            raise TypeError(
+                "for plain arrays, closure(params) must return (loss, grads), "
+                f"not a {type(result).__name__}"
+            )
+        return result[0], result[1]
+
+    def _keywords(self, value: Any, extra: Any) -> dict[str, Any] | None:
+        if not isinstance(extra, Mapping | None):
+            raise TypeError(f"extra must be a dict of keywords for the rule, not {extra!r}")
+        keywords = dict(extra or {})
+        if value is not None:
+            if hasattr(value, "grad") or not (is_array(value) or isinstance(value, int | float)):
+                value = getattr(value, "data", value)  # A framework's own tensor.
+            keywords["value"] = float(value) if type(value) is int else value
+        return keywords
+
+    def zero_grad(self, set_to_none: bool = True) -> None:
+        """Clear each parameter's `.grad`: to `None`, or to new zeros. Plain arrays have none."""
+        for parameter in self._stepper.parameters.objects or ():
+            if set_to_none:
+                parameter.grad = None
+            elif parameter.grad is not None:
+                parameter.grad = zeros_like(parameter.data)
+
+    @property
+    def lr(self) -> Any:
+        """The first group's learning rate for the next step.
+
+        Assign a number or a schedule to set it for all groups.
+        """
+        hyperparameters = self._hyperparameters
+        rate = hyperparameters.value(0, hyperparameters.argument_for("lr") or "lr")
+        return validation.scheduled_rate(rate, self.steps) if callable(rate) else rate
+
+    @lr.setter
+    def lr(self, value: Any) -> None:
+        self._hyperparameters.assign_rate(range(len(self._groups)), value, self._stepper.steps)
+
+    @property
+    def param_groups(self) -> list[ParamGroup]:
+        """A dict for each group. An assignment to it is checked, and holds from the next step."""
+        return list(self._groups)
+
+    @property
+    def steps(self) -> int:
+        """The number of updates applied so far."""
+        return self._stepper.steps
+
+    @property
+    def grad_norm(self) -> float | None:
+        """The norm of the last step's gradients before `clip_norm`, if it was computed."""
+        norm = self._stepper.state.grad_norm()
+        return None if norm is None or not self.steps else float(norm)
+
+    @property
+    def state(self) -> Any:
+        """The rule's state, or a list of them if there are groups. It is only to be read."""
+        states = self._stepper.current_state().whole().rule
+        return states if self._stepper.parameters.grouped else states[0]
+
+    def state_dict(self) -> dict[str, Any]:
+        """Return a copy of the state and the numeric hyperparameters, without the parameters."""
+        return snapshot.state_dict(self._stepper)
+
+    def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
+        """Take over a copy of what `state_dict` returned, matching parameters by name.
+
+        Schedules stay as they are. If anything does not fit, nothing is loaded.
+        """
+        snapshot.load_state_dict(self._stepper, state_dict)
+
+    def explain(self, source: bool = False) -> str:
+        """Say how a step runs: its back end, passes and traffic, or why it is eager.
+
+        Args:
+            source: Also show the generated kernels.
+        """
+        return f"{self._hyperparameters.rule.name}: {self._stepper.explain(source)}"
+
+    def __repr__(self) -> str:
+        stepper, rule = self._stepper, self._hyperparameters.rule
+        elements = sum(math.prod(spec.shape) for spec in stepper.specs if spec)
+        parts = [] if rule.name == type(self).__name__ else [rule.name]
+        parts.append(f"{len(stepper.parameters.names)} tensors, {elements:,} elements")
+        groups = [
+            ", ".join(f"{key}={_brief(value)}" for key, value in {**notes, **given}.items())
+            for given, notes in zip(
+                self._hyperparameters.given, self._hyperparameters.notes, strict=True
+            )
+        ]
+        parts += groups if len(groups) == 1 else [f"group {i}: ({g})" for i, g in enumerate(groups)]
+        unset = vars(Options())
+        parts += [f"{k}={v!r}" for k, v in vars(stepper.options).items() if v != unset[k]]
+        return f"{type(self).__name__}({', '.join(filter(None, parts))}, steps={self.steps})"
+
+
+def _brief(value: Any) -> str:
+    if callable(value):
+        return f"<{getattr(value, '__qualname__', type(value).__name__).partition('.<')[0]}>"
+    return reprlib.repr(value)

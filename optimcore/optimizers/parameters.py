@@ -1,0 +1,258 @@
+"""The forms that `params` may take, reduced to one flat, named list."""
+
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import optree
+
+from optimcore.namespace import is_array
+from optimcore.param import Param, is_parameter, named_parameters
+from optimcore.tree import Tree
+
+Path = tuple[Any, ...]
+
+
+def split_groups(params: Any) -> tuple[list[Tree], list[dict[str, Any]] | None]:
+    """Return the tree of each group, and the groups' other keys if `params` was in groups."""
+    tree = as_tree(params)
+    if not (isinstance(tree, list | tuple) and tree and all(map(_is_group, tree))):
+        return [tree], None
+    options = [{key: value for key, value in group.items() if key != "params"} for group in tree]
+    return [as_tree(group["params"]) for group in tree], options
+
+
+def _is_group(value: Any) -> bool:
+    return isinstance(value, Mapping) and "params" in value
+
+
+def as_tree(params: Any) -> Tree:
+    """Turn a model, an iterable or `(name, parameter)` pairs into a tree."""
+    if is_parameter(params) or is_array(params):
+        return params
+    if isinstance(params, set | frozenset):
+        raise TypeError(
+            "params is a set, whose order changes from run to run; use a list or a dict"
+        )
+    if not isinstance(params, dict | list | tuple):
+        if (named := named_parameters(params)) is not None:
+            return named
+        if isinstance(params, Mapping):
+            return dict(params)
+        if not isinstance(params, Iterable) or isinstance(params, str | bytes):
+            return params
+        params = list(params)
+    if isinstance(params, dict) or not params or not all(map(_is_pair, params)):
+        return params
+    named = {}
+    for name, parameter in params:
+        if named.setdefault(name, parameter) is not parameter:
+            raise ValueError(f"two parameters are named {name!r}; give each a name of its own")
+    return named
+
+
+def _is_pair(value: Any) -> bool:
+    return isinstance(value, tuple | list) and len(value) == 2 and isinstance(value[0], str)
+
+
+def path_of(accessor: optree.PyTreeAccessor) -> Path:
+    """Return the keys, positions and field names that lead to a leaf."""
+    return tuple([getattr(entry, "field", entry.entry) for entry in accessor])
+
+
+def dotted(path: Path) -> str:
+    """Write a path as a name."""
+    return ".".join(map(str, path))
+
+
+class Parameters:
+    """The distinct parameters of all groups, in a fixed order.
+
+    Attributes:
+        trees: What the caller gave, one tree a group.
+        grouped: Whether `grads` has one entry a group.
+        objects: The parameter objects, or `None` for plain arrays.
+        names: Each parameter's name.
+        paths: Its path in its group's tree.
+        group_of: Its group.
+    """
+
+    def __init__(self, trees: list[Tree], grouped: bool) -> None:
+        self.trees, self.grouped = trees, grouped
+        self.names: list[str] = []
+        self.paths: list[Path] = []
+        self.group_of: list[int] = []
+        self._structures = [optree.tree_structure(tree) for tree in trees]
+        self._listed: list[int] = []  # For each leaf of the trees, the parameter that it is.
+        self._taken: set[str] = set()
+        distinct: list[Any] = []
+        position_of: dict[int, int] = {}
+        for group, tree in enumerate(trees):
+            accessors, leaves, _ = optree.tree_flatten_with_accessor(tree)
+            offset = len(self._listed)
+            for accessor, leaf in zip(accessors, leaves, strict=True):
+                position = position_of.get(id(leaf)) if is_parameter(leaf) else None
+                if position is None:
+                    position_of[id(leaf)] = position = len(distinct)
+                    distinct.append(leaf)
+                    self._add(leaf, path_of(accessor), group, offset)
+                elif self.group_of[position] != group:
+                    raise ValueError(
+                        f"parameter {self.names[position]!r} is in groups {self.group_of[position]} "
+                        f"and {group}; keep it in one"
+                    )
+                self._listed.append(position)
+        self.objects = distinct if self._are_objects(distinct) else None
+        self._is_simple = not grouped and len(distinct) == len(self._listed)
+        self._flatten = self._structures[0].flatten_up_to
+
+    def _add(self, leaf: Any, path: Path, group: int, offset: int) -> None:
+        by_position = not path or (type(path[0]) is int and not isinstance(self.trees[group], dict))
+        if not by_position:
+            name = dotted(path)
+        elif isinstance(leaf, Param) and leaf.name and leaf.name not in self._taken:
+            name = leaf.name
+        else:
+            # Positions run on through the groups, as PyTorch's do.
+            name = dotted((offset + (path[0] if path else 0), *path[1:]))
+        while name in self._taken:
+            name = f"{group}.{name}"
+        self._taken.add(name)
+        self.names.append(name)
+        self.paths.append(path)
+        self.group_of.append(group)
+
+    def _are_objects(self, leaves: list[Any]) -> bool:
+        if not leaves:
+            raise ValueError(
+                "there are no parameters to optimize; if params is a generator, it may already "
+                "be used up"
+            )
+        objects = list(map(is_parameter, leaves))
+        for name, leaf, is_object in zip(self.names, leaves, objects, strict=True):
+            if isinstance(leaf, set | frozenset):
+                raise TypeError(f"{name!r} in params is a set, which has no order; use a list")
+            if not is_object and not is_array(leaf):
+                raise TypeError(
+                    f"parameter {name!r} is a {type(leaf).__name__}, which cannot change in place; "
+                    "pass an array, or wrap it in optimcore.Param"
+                )
+        if any(objects) and not all(objects):
+            raise TypeError(
+                f"parameter {self.names[objects.index(False)]!r} is a plain array, but "
+                f"{self.names[objects.index(True)]!r} has .data and .grad; wrap the plain arrays "
+                "in optimcore.Param"
+            )
+        return objects[0]
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {key: value for key, value in vars(self).items() if key != "_flatten"}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        self._flatten = self._structures[0].flatten_up_to
+
+    def read(self, grads: Tree) -> list[Any]:
+        """Return what every parameter holds now, and then every gradient, all unchecked."""
+        objects = self.objects
+        if objects is not None:
+            arrays = [parameter.data for parameter in objects]
+            if grads is None:
+                return arrays + [parameter.grad for parameter in objects]
+        elif grads is None:
+            raise TypeError(
+                "plain arrays have no .grad; call step(grads), or wrap them in optimcore.Param"
+            )
+        else:
+            arrays = self.data()
+        return arrays + self._leaves(grads, "grads")
+
+    def data(self) -> list[Any]:
+        """Return what every parameter holds now, unchecked."""
+        if self.objects is not None:
+            return [parameter.data for parameter in self.objects]
+        return self._leaves(self.trees if self.grouped else self.trees[0], "params")
+
+    def as_trees(self, values: list[Any]) -> list[Tree]:
+        """Arrange one value a parameter as one tree a group. A repeated object gets `None`."""
+        remaining = dict(enumerate(values))
+        leaves = iter([remaining.pop(position, None) for position in self._listed])
+        return [
+            structure.unflatten([next(leaves) for _ in range(structure.num_leaves)])
+            for structure in self._structures
+        ]
+
+    def from_trees(self, trees: list[Tree]) -> list[Any]:
+        """The inverse of `as_trees`."""
+        return self._merge(self._flatten_groups(trees, "the updates"))
+
+    def _leaves(self, tree: Tree, what: str) -> list[Any]:
+        if self._is_simple:
+            try:
+                return self._flatten(tree)
+            except ValueError:
+                pass
+        if not self.grouped:
+            tree = [tree]
+        elif not isinstance(tree, list | tuple) or len(tree) != len(self.trees):
+            raise ValueError(
+                f"grads must be a list with one entry for each of the {len(self.trees)} groups, "
+                f"not {_sketch(tree)}"
+            )
+        return self._merge(self._flatten_groups(tree, what))
+
+    def _flatten_groups(self, trees: Iterable[Tree], what: str) -> list[Any]:
+        leaves: list[Any] = []
+        for structure, tree in zip(self._structures, trees, strict=True):
+            try:
+                leaves += structure.flatten_up_to(tree)
+            except ValueError:
+                leaves += _match(structure, tree, what, ())
+        return leaves
+
+    def _merge(self, leaves: list[Any]) -> list[Any]:
+        if len(leaves) == len(self.names):
+            return leaves
+        merged: list[Any] = [None] * len(self.names)
+        for position, leaf in zip(self._listed, leaves, strict=True):
+            if merged[position] is None:
+                merged[position] = leaf
+            elif leaf is not None and leaf is not merged[position]:
+                raise ValueError(
+                    f"parameter {self.names[position]!r} is listed twice and got two gradients; "
+                    "pass their sum in one place and None in the other"
+                )
+        return merged
+
+
+def _match(structure: optree.PyTreeSpec, tree: Tree, what: str, path: Path) -> list[Any]:
+    """Flatten leniently (a list for a tuple, `None` for a whole subtree), or say what differs."""
+    if structure.is_leaf():
+        return [tree]
+    if tree is None or not structure.num_leaves:
+        return [None] * structure.num_leaves
+    keys = structure.entries()
+    if issubclass(structure.type, dict):  # type: ignore[arg-type]
+        expected = f"a dict with the keys {keys}"
+        matches = isinstance(tree, Mapping) and set(tree) == set(keys)
+    else:
+        expected = f"a list or tuple of {len(keys)}"
+        matches = isinstance(tree, list | tuple) and len(tree) == len(keys)
+    if not matches:
+        where = f" at {dotted(path)!r}" if path else ""
+        raise ValueError(
+            f"{what} must have the structure that params was given in: expected {expected}{where}, "
+            f"found {_sketch(tree)}. Use None for a missing gradient."
+        )
+    return [
+        leaf
+        for key, child in zip(keys, structure.children(), strict=True)
+        for leaf in _match(child, tree[key], what, (*path, key))
+    ]
+
+
+def _sketch(tree: Tree) -> str:
+    if isinstance(tree, Mapping):
+        return f"a dict with the keys {list(tree)}"
+    if isinstance(tree, list | tuple):
+        return f"a {type(tree).__name__} of {len(tree)}"
+    return "an array" if is_array(tree) else f"a {type(tree).__name__}"

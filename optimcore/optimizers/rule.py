@@ -1,0 +1,111 @@
+"""The `rule` of an optimizer: a transformation, or a function of hyperparameters that makes one."""
+
+import difflib
+import inspect
+import numbers
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any
+
+from optimcore.namespace import is_array
+from optimcore.transforms.base import GradientTransformation, with_extra_args_support
+
+_SAME_MEANING = [
+    {"lr", "learning_rate", "step_size", "stepsize", "eta", "rate"},
+    {"betas", "b1", "b2", "beta1", "beta2", "beta_1", "beta_2"},
+    {"eps", "epsilon"},
+    {"weight_decay", "wd", "l2", "weightdecay"},
+    {"alpha", "rho", "decay"},
+    {"clip_norm", "clipnorm", "global_clipnorm", "max_norm", "max_grad_norm"},
+    {"clip_value", "clipvalue"},
+]
+
+
+def synonym(name: str, known: Iterable[str]) -> str | None:
+    """Return what `known` calls the argument that another library calls `name`."""
+    names = next((names for names in _SAME_MEANING if name in names), set())
+    matches = sorted(names.intersection(known))
+    return min(matches, key=lambda match: match[-1] != name[-1]) if matches else None
+
+
+def unknown_argument(owner: str, name: str, known: list[str]) -> TypeError:
+    """Return the error for a keyword that `owner` does not take."""
+    guess = synonym(name, known) or next(iter(difflib.get_close_matches(name, known, 1)), None)
+    advice = f"did you mean {guess!r}?" if guess else f"it takes {', '.join(known)}"
+    return TypeError(f"{owner} has no argument {name!r}; {advice}")
+
+
+def is_real(value: Any) -> bool:
+    """Whether `value` is one real number of any type, other than a bool."""
+    if is_array(value):
+        return value.ndim == 0 and any(kind in str(value.dtype) for kind in ("float", "int"))
+    return isinstance(value, numbers.Real) and not isinstance(value, bool)
+
+
+class Rule:
+    """Builds the transformation, and knows what kind of thing each of its arguments is.
+
+    Args:
+        source: A transformation, or a function that returns one.
+        name: What messages and checkpoints call it, if not by the function's name.
+        wrap: Applied to what the function returns.
+        state_keys: Public names for the last fields of the state, in a class.
+
+    Attributes:
+        rate: The name of the learning rate's argument, if there is one.
+    """
+
+    def __init__(
+        self,
+        source: Any,
+        name: str | None = None,
+        wrap: Callable[[Any], GradientTransformation] = with_extra_args_support,
+        state_keys: Mapping[str, str] | None = None,
+    ) -> None:
+        self.source, self.state_keys, self._wrap = source, state_keys, wrap
+        self.is_ready = _is_transformation(source)
+        self.arguments: dict[str, inspect.Parameter] = {}
+        self.takes_any_keyword = False
+        if not self.is_ready:
+            if not callable(source):
+                raise TypeError(
+                    f"rule must be a transformation or a function that returns one, not {source!r}"
+                )
+            for argument in inspect.signature(source).parameters.values():
+                if argument.kind is argument.VAR_KEYWORD:
+                    self.takes_any_keyword = True
+                elif argument.kind is not argument.VAR_POSITIONAL:
+                    self.arguments[argument.name] = argument
+        function = getattr(source, "func", source)
+        self.name: str = name or getattr(function, "__name__", "transformation")
+        self.rate = next((key for key in ("lr", "learning_rate") if key in self.arguments), None)
+
+    def build(self, arguments: Mapping[str, Any]) -> GradientTransformation:
+        """Return the transformation for these values, which the function may refuse."""
+        built = self.source if self.is_ready else self.source(**arguments)
+        if not _is_transformation(built):
+            raise TypeError(f"{self.name} must return a transformation, not {built!r}")
+        return self._wrap(built)
+
+    def default(self, name: str) -> Any:
+        """Return an argument's default, or `inspect.Parameter.empty`."""
+        return self.arguments[name].default if name in self.arguments else inspect.Parameter.empty
+
+    def is_schedule(self, name: str, value: Any) -> bool:
+        """Whether `value` is to be called with the step, rather than passed on as a function."""
+        return callable(value) and (name == self.rate or is_real(self.default(name)))
+
+    def is_traced(self, name: str, value: Any) -> bool:
+        """Whether `value` is a number that can change without a new trace."""
+        if not is_real(value):
+            return False
+        if name == self.rate:
+            return True
+        annotation = self.arguments[name].annotation if name in self.arguments else ""
+        declared = annotation if isinstance(annotation, str) else repr(annotation)
+        if "float" in declared or isinstance(self.default(name), float):
+            return True
+        return "int" not in declared and not isinstance(value, numbers.Integral)
+
+
+def _is_transformation(value: Any) -> bool:
+    return callable(getattr(value, "init", None)) and callable(getattr(value, "update", None))

@@ -1,0 +1,210 @@
+"""All that an optimizer remembers: its storage, its names, and the parameter each part is for."""
+
+import copy
+import functools
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+import optree
+
+from optimcore.fusion.graph import LARGEST_EXACT_INTEGER, SHARED
+from optimcore.fusion.runtime import Memory
+from optimcore.memory import native_dtype, place_of
+from optimcore.namespace import PYTHON_NUMBERS, is_array
+from optimcore.optimizers.parameters import Parameters, Path, dotted, path_of
+from optimcore.tree import Tree
+
+
+class Whole(NamedTuple):
+    """The state of an optimizer.
+
+    Attributes:
+        steps: The number of updates applied.
+        grad_norm: The last norm of the gradients, if the options compute one.
+        rule: For each group, the state of its transformation.
+        residual: For each group, a tree of what rounding took from its 16-bit parameters.
+    """
+
+    steps: Any
+    grad_norm: Any
+    rule: list[Any]
+    residual: list[Tree]
+
+
+class Address(NamedTuple):
+    """A name for a leaf of the state that does not depend on the order of the parameters.
+
+    Attributes:
+        parameter: The name of the parameter whose own state it is, or `None`.
+        group: If it is shared within a group, that group.
+        key: Its name among those.
+    """
+
+    parameter: str | None
+    group: int | None
+    key: str
+
+
+class _Owner(NamedTuple):
+    position: int
+
+
+class _Marked:
+    """A tree node around one parameter, which `tree.map` carries over to the state made from it."""
+
+    def __init__(self, owner: _Owner, child: Any) -> None:
+        self.owner, self.child = owner, child
+
+
+optree.register_pytree_node(
+    _Marked,  # type: ignore[arg-type]
+    lambda node: ((node.child,), node.owner, (node.owner,)),  # type: ignore[attr-defined]
+    lambda owner, children: _Marked(owner, *children),  # type: ignore[arg-type]
+    # Rules map over trees without naming a namespace.
+    namespace=vars(optree.registry)["__GLOBAL_NAMESPACE"],
+)
+
+
+def find_owners(init: Callable[[list[Any]], Whole], arrays: list[Any]) -> dict[Path, int]:
+    """Return the owner of each leaf of the state, as far as `init` shows it."""
+    marked = [None if x is None else _Marked(_Owner(i), x) for i, x in enumerate(arrays)]
+    try:
+        state: Any = init(marked)
+    except Exception:  # It reads the arrays without tree.map; the paths will have to tell.
+        return {}
+    owners = {}
+    for accessor in optree.tree_accessors(state):
+        path = path_of(accessor)
+        marks = [entry for entry in path if type(entry) is _Owner]
+        unmarked = tuple(entry for entry in path if type(entry) is not _Owner)
+        owners[unmarked] = marks[0].position if marks else SHARED
+    return owners
+
+
+def kind_of(leaf: Any) -> Any:
+    """Return the type of a number that a register can hold, `Array`'s stand-in, or `None`."""
+    if type(leaf) in PYTHON_NUMBERS:
+        return None if type(leaf) is int and abs(leaf) > LARGEST_EXACT_INTEGER else type(leaf)
+    return np.ndarray if is_array(leaf) else None
+
+
+class State(Memory):
+    """A `Whole`, taken apart into arrays, numbers and other leaves. It takes the arrays over.
+
+    Attributes:
+        owners: For each leaf, the position of the parameter whose own state it is, or `SHARED`.
+    """
+
+    def __init__(
+        self,
+        whole: Whole,
+        parameters: Parameters,
+        shapes: list[Any],
+        known_owners: dict[Path, int],
+        state_keys: Mapping[str, str] | None,
+    ) -> None:
+        accessors, leaves, self.structure = optree.tree_flatten_with_accessor(whole)  # type: ignore[arg-type]
+        self.parameters, self.known_owners, self._state_keys = parameters, known_owners, state_keys
+        self.paths = list(map(path_of, accessors))
+        self.owners = [
+            known_owners[path] if path in known_owners else self._guess_owner(path, leaf, shapes)
+            for path, leaf in zip(self.paths, leaves, strict=True)
+        ]
+        self._hold(leaves)
+
+    def _hold(self, leaves: list[Any]) -> None:
+        self.kinds = list(map(kind_of, leaves))
+        self.arrays, numbers, self.others = self.split(leaves)
+        self.numbers = np.array(numbers, np.float64)
+
+    def holding(self, leaves: list[Any]) -> "State":
+        """Return a state of the same structure that takes `leaves` over."""
+        state = copy.copy(self)
+        state._hold(leaves)
+        return state
+
+    def _guess_owner(self, path: Path, leaf: Any, shapes: list[Any]) -> int:
+        """Take an array for a parameter's own if it has its shape, and its path ends alike."""
+        for start in range(2, len(path) + 1):
+            position = self._by_path.get((path[1], *path[start:]))
+            if position is not None and getattr(leaf, "shape", None) == shapes[position]:
+                return position
+        return SHARED
+
+    @functools.cached_property
+    def _by_path(self) -> dict[Path, int]:
+        pairs = zip(self.parameters.group_of, self.parameters.paths, strict=True)
+        return {(group, *path): position for position, (group, path) in enumerate(pairs)}
+
+    @functools.cached_property
+    def addresses(self) -> list[Address]:
+        """The name of each leaf."""
+        return list(map(self._address, self.paths, self.owners))
+
+    def _address(self, path: Path, owner: int) -> Address:
+        field, group, *rest = path if len(path) > 1 else (*path, None)
+        if owner != SHARED:
+            own = list(self.parameters.paths[owner])
+            starts = (i for i in range(len(rest), -1, -1) if rest[i : i + len(own)] == own)
+            if (start := next(starts, None)) is not None:
+                del rest[start : start + len(own)]
+        if field != "rule":
+            key = dotted((field, *rest))
+        elif self._state_keys is not None:
+            key = self._state_keys.get(rest[-1], rest[-1])
+        else:
+            key = dotted(tuple(rest))
+        if owner == SHARED:
+            return Address(None, group, key)
+        return Address(self.parameters.names[owner], None, key)
+
+    def split(self, leaves: list[Any]) -> tuple[list[Any], list[Any], list[Any]]:
+        """Sort values, one a leaf, into those of the arrays, of the numbers and of the rest."""
+        arrays: list[Any] = []
+        numbers: list[Any] = []
+        others: list[Any] = []
+        for leaf, kind in zip(leaves, self.kinds, strict=True):
+            (arrays if kind is np.ndarray else numbers if kind else others).append(leaf)
+        return arrays, numbers, others
+
+    def join(self, arrays: list[Any], numbers: list[Any]) -> list[Any]:
+        """The inverse of `split`."""
+        sources = {np.ndarray: iter(arrays), None: iter(self.others)}
+        rest = iter(numbers)
+        return [next(sources.get(kind, rest)) for kind in self.kinds]
+
+    def leaves(self) -> list[Any]:
+        """Return the leaves as they are now. The arrays are the live ones."""
+        leaves = self.join(self.arrays, self.numbers.tolist())
+        pairs = zip(leaves, self.kinds, strict=True)
+        return [kind(leaf) if kind in PYTHON_NUMBERS else leaf for leaf, kind in pairs]
+
+    def whole(self, leaves: list[Any] | None = None) -> Whole:
+        """Return the state as a tree, or a tree like it of other leaves."""
+        return self.structure.unflatten(self.leaves() if leaves is None else leaves)  # type: ignore[return-value]
+
+    def grad_norm(self) -> Any:
+        """Return that field alone, which loops read at every step."""
+        return self.arrays[0] if self.paths[1:2] == [("grad_norm",)] else None
+
+    def keep_absent(self, new: Whole, old: Whole, choose: Callable[[int, Any, Any], Any]) -> Whole:
+        """Replace each leaf that a parameter owns by `choose(owner, new leaf, old leaf)`."""
+        leaves, structure = optree.tree_flatten(new)  # type: ignore[arg-type]
+        before = list(zip(self.owners, optree.tree_leaves(old), strict=True))  # type: ignore[arg-type]
+        if structure != self.structure:
+            by_path = dict(zip(self.paths, before, strict=True))
+            before = [by_path.get(path_of(a), (SHARED, None)) for a in structure.accessors()]
+        return structure.unflatten(  # type: ignore[return-value]
+            leaf if owner == SHARED else choose(owner, leaf, old_leaf)
+            for leaf, (owner, old_leaf) in zip(leaves, before, strict=True)
+        )
+
+
+def own_copy(leaf: Any, like: Any = None) -> Any:
+    """Return a leaf that shares memory with nothing, in the dtype and place of the array `like`."""
+    if not is_array(like):
+        if not is_array(leaf):
+            return leaf
+        like = leaf
+    return place_of(like).copy(leaf, native_dtype(like))

@@ -1,0 +1,285 @@
+"""Take a step: fused if it can be, eagerly if not, and with nothing changed if it fails."""
+
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import optree
+
+from optimcore import memory
+from optimcore.fusion import report
+from optimcore.fusion.graph import Untraceable
+from optimcore.fusion.registry import NoBackend, backend_for
+from optimcore.fusion.runtime import MOST_PLANS, FusedStep
+from optimcore.fusion.tracing import DoesNotFit
+from optimcore.interrupts import uninterrupted
+from optimcore.namespace import Array, dtype_name, is_array, is_number
+from optimcore.optimizers import checks, fusing
+from optimcore.optimizers.checks import Spec
+from optimcore.optimizers.fusing import NO_EXTRAS, Extras
+from optimcore.optimizers.hyperparameters import Hyperparameters
+from optimcore.optimizers.parameters import Parameters
+from optimcore.optimizers.state import State, Whole, find_owners, own_copy
+from optimcore.optimizers.update import Options, Update
+
+
+class Stepper:
+    """Holds the state, and keeps it and the fused step in line with the parameters."""
+
+    def __init__(
+        self, parameters: Parameters, hyperparameters: Hyperparameters, options: Options
+    ) -> None:
+        self.parameters, self.hyperparameters, self.options = parameters, hyperparameters, options
+        self.specs: list[Spec | None] = []
+        self._templates: Any = None
+        self._fused: FusedStep | None = None
+        self._form: Any = None
+        self._gradient_dtypes: list[Any] = []
+        self._why_eager: str | None = None
+        self._misfits = 0
+        self._warned = False
+        arrays = checks.checked_parameters(parameters, parameters.data())
+        self.state = self.state_for(arrays, hyperparameters, None)
+        self.adopt(self.state, arrays)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_fused": None, "specs": []}
+
+    @property
+    def steps(self) -> int:
+        """The number of updates applied."""
+        return int(self.state.numbers[0])
+
+    def step(self, values: list[Any], extra: dict[str, Any] | None) -> None:
+        """Take a step, given each parameter's data and then each gradient, all unchecked."""
+        fused, hyperparameters = self._fused, self.hyperparameters
+        extras = fusing.split_extras(extra) if extra else NO_EXTRAS
+        # The back end checks all that it binds, so the usual step needs no checks in Python.
+        if fused and hyperparameters.templates is self._templates and extras.form == self._form:
+            try:
+                settings = hyperparameters.settings
+                if extra:
+                    refused = fused.run(values + extras.arrays, settings + extras.numbers)
+                else:
+                    refused = fused.run(values, settings)
+                if not refused:
+                    return
+            except (Untraceable, DoesNotFit):
+                pass
+        self._step_carefully(values, extra or {}, extras)
+
+    def current_state(self) -> State:
+        """Return the state, brought in line with the parameters and hyperparameters of now."""
+        self.adopt(*self._inspect(self.parameters.data()))
+        return self.state
+
+    def state_for(
+        self, arrays: list[Array], hyperparameters: Hyperparameters, old: State | None
+    ) -> State:
+        """Make a first state, and carry over to it whatever of `old` has a place in it."""
+        init = Update(self.parameters, hyperparameters, self.options).init
+        arrays = list(map(_read_only, arrays))
+        state = self._as_state(init(arrays), arrays, find_owners(init, arrays))
+        kept = dict(zip(old.addresses, old.leaves(), strict=True)) if old else {}
+        leaves = state.leaves()
+        state.arrays = []
+        for position, leaf in enumerate(leaves):
+            before = kept.get(state.addresses[position], leaf) if old else leaf
+            if np.shape(before) != np.shape(leaf):
+                before = leaf
+            is_ready = before is not leaf and is_array(before) and is_array(leaf)
+            is_ready = is_ready and checks.spec_of(before) == checks.spec_of(leaf)
+            leaves[position] = before if is_ready else own_copy(before, like=leaf)
+        return state.holding(leaves)
+
+    def adopt(self, state: State, arrays: list[Array]) -> None:
+        """Make `state`, which is for parameters like `arrays`, the current one."""
+        if state is not self.state or not self.specs:
+            self.specs = [None if array is None else checks.spec_of(array) for array in arrays]
+            self.state, self._templates, self._fused = state, self.hyperparameters.templates, None
+            self._gradient_dtypes = [spec and spec.dtype for spec in self.specs]
+            self._why_eager = None
+
+    def explain(self, source: bool) -> str:
+        """Say how the next step will run."""
+        state, arrays = self._inspect(self.parameters.data())
+        self.adopt(state, arrays)
+        reason = self._reason_not_to_fuse()
+        if reason is None:
+            try:
+                fused = self._fused or self._fuse(None)
+                live = [array for array in arrays if array is not None]
+                plan = fused.current or fused.plan_for(
+                    live + [None] * len(live), self.hyperparameters.settings
+                )
+                return report.describe(plan, sum(array.size for array in live), source)
+            except DoesNotFit:
+                reason = "the next step changes the form of the state; later ones are traced"
+            except Untraceable as error:
+                reason = f"the rule could not be traced: {error}"
+        return f"eager, because {reason}"
+
+    def _as_state(self, whole: Whole, arrays: list[Array], owners: dict[Any, int]) -> State:
+        shapes = [None if array is None else tuple(array.shape) for array in arrays]
+        return State(whole, self.parameters, shapes, owners, self.hyperparameters.rule.state_keys)
+
+    def _inspect(self, data: list[Any]) -> tuple[State, list[Array]]:
+        """Check the parameters, and return them with the state that suits them."""
+        arrays = checks.checked_parameters(self.parameters, data)
+        specs = [None if array is None else checks.spec_of(array) for array in arrays]
+        for name, now, before in zip(self.parameters.names, specs, self.specs, strict=False):
+            if before is not None and (now is None or now.shape != before.shape):
+                raise ValueError(
+                    f"parameter {name!r} had shape {before.shape}, and now "
+                    f"{f'has shape {now.shape}' if now else 'is None'}; make a new optimizer for it"
+                )
+        if self.hyperparameters.templates is self._templates and self.specs in (specs, []):
+            return self.state, arrays
+        return self.state_for(arrays, self.hyperparameters, self.state), arrays
+
+    def _step_carefully(self, values: list[Any], extra: dict[str, Any], extras: Extras) -> None:
+        names = self.parameters.names
+        state, arrays = self._inspect(values[: len(names)])
+        specs = [None if array is None else checks.spec_of(array) for array in arrays]
+        gradients = list(map(checks.checked_gradient, names, values[len(names) :], specs))
+        self.adopt(state, arrays)
+        reason = self._reason_not_to_fuse()
+        failure: Exception | None = None
+        if reason is None:
+            try:
+                self._step_fused(arrays, gradients, extras)
+                self._misfits = 0
+                return
+            except DoesNotFit:
+                self._misfits += 1
+                if self._misfits > MOST_PLANS:
+                    failure = Untraceable("its state changes form at every step")
+            except Untraceable as error:
+                failure = error
+        # A rule's own error comes before any complaint about tracing it.
+        commit = self._step_eagerly(arrays, gradients, extra)
+        if failure is not None:
+            reason = f"the rule could not be traced: {failure}"
+        if reason is not None and self.options.fused:
+            raise ValueError(
+                f"fused=True, but {reason}; pass fused=None to run eagerly"
+            ) from failure
+        if failure is not None and not self._warned:
+            warnings.warn(f"running eagerly, because {reason}", RuntimeWarning, stacklevel=4)
+            self._warned = True
+        with uninterrupted():
+            commit()
+            self._why_eager, self._fused = reason, None
+
+    def _reason_not_to_fuse(self) -> str | None:
+        if self.options.fused is not None and not self.options.fused:
+            return "fused=False"
+        if self._why_eager is not None:
+            return self._why_eager
+        if not any(self.specs):
+            return "no parameter has data yet"
+        try:
+            for library in {"numpy", *(spec.place.library for spec in self.specs if spec)}:
+                backend_for(library)
+        except NoBackend as error:
+            return str(error)
+        return None
+
+    def _fuse(self, form: Any) -> FusedStep:
+        update = Update(self.parameters, self.hyperparameters, self.options)
+        self._fused = fusing.fuse(update, self.state, self.specs, self._gradient_dtypes, form)
+        self._form = form
+        return self._fused
+
+    def _step_fused(self, arrays: list[Array], gradients: list[Array], extras: Extras) -> None:
+        for position, gradient in enumerate(gradients):
+            planned = self._gradient_dtypes[position]
+            # A wider gradient is converted while it is loaded; a narrower one loses nothing.
+            is_float = gradient is not None and dtype_name(gradient.dtype) in _LOADABLE
+            if is_float and planned.kind != "c" and not np.can_cast(gradient.dtype, planned):
+                wider = np.float64 if gradient.dtype.itemsize == 8 else np.float32
+                self._gradient_dtypes[position], self._fused = np.dtype(wider), None
+        fused = (
+            self._fused if self._fused and extras.form == self._form else self._fuse(extras.form)
+        )
+        live = [position for position, array in enumerate(arrays) if array is not None]
+        values = [*(arrays[i] for i in live), *(gradients[i] for i in live), *extras.arrays]
+        settings = self.hyperparameters.settings + extras.numbers
+        staged: set[int] = set()
+        refused = fused.run(values, settings)
+        while refused:
+            if staged.issuperset(refused):
+                raise Untraceable("the back end refused a contiguous copy of an array")
+            for position in set(refused) - staged:
+                wanted = fused.signature.arrays[position]
+                values[position] = wanted.place.copy(values[position], wanted.dtype)
+            staged.update(refused)
+            with uninterrupted():
+                if not (refused := fused.run(values, settings)):
+                    for position in staged.intersection(range(len(live))):
+                        self._write(live[position], arrays[live[position]], values[position])
+
+    def _step_eagerly(
+        self, arrays: list[Array], gradients: list[Array], extra: dict[str, Any]
+    ) -> Callable[[], None]:
+        """Compute a step, and return the function that makes it happen."""
+        state = self.state
+        present = [gradient is not None for gradient in gradients]
+        filled = [
+            _read_only(gradient) if gradient is not None else spec and _zeros(spec)
+            for gradient, spec in zip(gradients, self.specs, strict=True)
+        ]
+        old_leaves, given = state.leaves(), list(map(_read_only, arrays))
+        given_leaves = list(map(_read_only, old_leaves))
+        update = Update(self.parameters, self.hyperparameters, self.options)
+        settings = self.hyperparameters.settings
+        with np.errstate(all="ignore"):
+            new_arrays, whole = update.apply(
+                state, state.whole(given_leaves), given, filled, present, settings, extra
+            )
+        leaves, structure = optree.tree_flatten(whole)  # type: ignore[arg-type]
+        if structure == state.structure:
+            leaves = list(map(_successor, leaves, given_leaves, old_leaves))
+        else:
+            state = self._as_state(whole, arrays, state.known_owners)
+            leaves = list(map(own_copy, leaves))
+
+        def commit() -> None:
+            self.state = state.holding(leaves)
+            for position, new in enumerate(new_arrays):
+                if new is not given[position]:
+                    self._write(position, arrays[position], new)
+
+        return commit
+
+    def _write(self, position: int, array: Array, new: Array) -> None:
+        if memory.is_writable(array):
+            array[...] = new
+        else:
+            assert self.parameters.objects is not None
+            self.parameters.objects[position].data = own_copy(new)
+
+
+_LOADABLE = ("float16", "bfloat16", "float32", "float64")
+
+
+def _zeros(spec: Spec) -> Array:
+    return spec.place.zeros(spec.shape, spec.dtype)
+
+
+def _read_only(value: Any) -> Any:
+    """Stop a rule that is not pure before it changes anything, where the library lets us."""
+    if type(value) is not np.ndarray:
+        return value
+    view = value.astype(memory.native_dtype(value), copy=False).view()
+    view.flags.writeable = False
+    return view
+
+
+def _successor(new: Any, given: Any, old: Any) -> Any:
+    """Return what the state keeps of a new leaf. A 0-d array stays one when it gets a number."""
+    if new is given:
+        return old
+    keeps_form = is_number(new) and is_array(old) and not old.shape and "bool" not in str(old.dtype)
+    return own_copy(new, like=old if keeps_form else None)
