@@ -30,21 +30,22 @@ def cond(pred: Scalar, if_true: Callable[[], T], if_false: Callable[[], T]) -> T
 def select(pred: Scalar, if_true: T, if_false: T) -> T:
     """Choose between two trees, leaf by leaf, without branching."""
     xp = array_namespace(pred)
-    choose: Any = optree.tree_map
-    return choose(lambda a, b: a if a is b else xp.where(pred, a, b), if_true, if_false)  # type: ignore[no-any-return]
+    return optree.tree_map(lambda a, b: a if a is b else xp.where(pred, a, b), if_true, if_false)  # type: ignore[no-any-return]
 
 
 def call(function: Callable[..., Any], *args: Any) -> Any:
     """Return `function(*args)`; in a fused step, call it again at each step, between the kernels.
 
     This is how a rule uses a schedule, or any other Python that cannot be traced. `function` must
-    be pure, and return a number, or an array whose shape and dtype stay the same. A NumPy scalar
-    made from numbers alone is returned as a Python number, so that it promotes no array.
+    be pure, and return a number, or an array whose shape and dtype stay the same. An integer,
+    or a NumPy scalar made from numbers alone, comes back as a float, which promotes no array.
     """
     for arg in args:
         if isinstance(arg, Symbolic):
             return arg.trace_call(function, args)
     result = function(*args)
-    if library_of(result) is np and result.ndim == 0:
-        return result.item() if all(type(arg) in PYTHON_NUMBERS for arg in args) else result
-    return result
+    is_numpy_scalar = library_of(result) is np and result.ndim == 0
+    if is_numpy_scalar and all(type(arg) in PYTHON_NUMBERS for arg in args):
+        result = result.item()
+    # A schedule may give 0 at one step and 0.5 at the next, and a plan holds one type.
+    return float(result) if type(result) is int else result

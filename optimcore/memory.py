@@ -76,7 +76,7 @@ def numpy_dtype(name: str) -> np.dtype[Any]:
     if name == "bfloat16":
         import ml_dtypes
 
-        return np.dtype(ml_dtypes.bfloat16)
+        name = ml_dtypes.bfloat16.__name__  # The import has taught NumPy the name.
     return np.dtype(name)
 
 
@@ -89,6 +89,15 @@ def native_dtype(array: Array) -> Any:
 def is_writable(array: Array) -> bool:
     """Whether `array` can be changed in place."""
     return not isinstance(array, np.generic) and bool(array_api_compat.is_writeable_array(array))
+
+
+def is_broadcast(array: Array) -> bool:
+    """Whether several elements of `array` are one and the same in memory."""
+    strides = array.stride() if hasattr(array, "stride") else getattr(array, "strides", ())
+    repeats = (
+        length > 1 and not stride for length, stride in zip(array.shape, strides, strict=False)
+    )
+    return 0 in strides and 0 not in array.shape and any(repeats)
 
 
 def extent(array: Array) -> tuple[int, int] | None:

@@ -24,7 +24,7 @@ def map(
 
 def leaves(tree: Tree, is_leaf: Callable[[Any], bool] | None = None) -> list[Any]:
     """Return the leaves of `tree`, with the keys of dicts in sorted order."""
-    return optree.tree_leaves(tree, is_leaf)
+    return list(optree.tree_leaves(tree, is_leaf))
 
 
 def zeros_like(tree: Tree, dtype: Any = None) -> Tree:

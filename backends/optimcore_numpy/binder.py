@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from optimcore.fusion import Buffer, Program
-from optimcore.memory import extent
+from optimcore.memory import extent, is_broadcast
 from optimcore_numpy import tables
 from optimcore_numpy.ir import Function, Module, Value
 from optimcore_numpy.jit import Compiler, Recipe, Target
@@ -181,11 +181,11 @@ class Binder:
         self._binding = np.array(record, tables.Binding.dtype)
         self._address = tables.address(self._binding)
         word = ctypes.c_int64
+        self._bind: Any = None
         if can_read_objects():
             self._bind = ctypes.PYFUNCTYPE(word, word, word, ctypes.py_object)(code[write_bind,])
         else:
             self._check = ctypes.PYFUNCTYPE(word, word, word, word)(code[write_check_overlaps,])
-            self._bind = None
 
     def bind(self, first: int, arrays: list[Any]) -> Sequence[int]:
         """As `Executable.bind`."""
@@ -202,7 +202,7 @@ class Binder:
             self._index_extents(first, len(arrays))
             if not self._binding["moved"]:
                 return self.bind(first, arrays)
-        return np.flatnonzero(refused).tolist()  # type: ignore[no-any-return]
+        return np.flatnonzero(refused).tolist()
 
     def _index_extents(self, first: int, count: int) -> None:
         """Sort the exclusive arrays by address, or refuse those whose extents cross."""
@@ -249,6 +249,5 @@ class Binder:
 def _suits(array: Any, buffer: Buffer) -> bool:
     if type(array) is not np.ndarray or array.shape != buffer.shape or array.dtype != buffer.dtype:
         return False
-    is_broadcast = any(n > 1 and not s for n, s in zip(array.shape, array.strides, strict=True))
-    can_be_written = array.flags.writeable and not (is_broadcast and array.size)
+    can_be_written = array.flags.writeable and not is_broadcast(array)
     return bool(array.flags.aligned and (can_be_written or not buffer.exclusive))

@@ -53,7 +53,8 @@ class Sweep:
         rows_at, operands_at = tables.address(self._rows), tables.address(self._operands)
         always = tables.address(_ALWAYS)
         operands: list[int] = []
-        records, tasks = [], []
+        records: list[tuple[int, ...]] = []
+        tasks = []
         folds = defaultdict(list)
         partials = largest = 0
         for kernel, group in work.rows.items():

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 import optree
 
+from optimcore import tree
 from optimcore.fusion import operations
 from optimcore.fusion.graph import BOOL, NUMBER_DTYPES, Graph, Node, Untraceable
 from optimcore.memory import place_of
@@ -30,12 +31,12 @@ class Call:
         leaves = self.leaves.copy()
         for gap, value in zip(self.gaps, values, strict=True):
             leaves[gap] = value
-        args, kwargs = self.structure.unflatten(leaves)  # type: ignore[misc]
+        args, kwargs = self.structure.unflatten(leaves)
         return self.function(*args, **kwargs)
 
     def run(self, values: list[Any]) -> list[Any]:
         """Call the function, and return the leaves of its result."""
-        return optree.tree_leaves(self(values))
+        return tree.leaves(self(values))
 
 
 def record(graph: Graph, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
@@ -57,15 +58,15 @@ def record(graph: Graph, function: Callable[..., Any], args: Any, kwargs: Any) -
         *((arg.shape, arg.dtype, arg.place) for arg in nodes),
     )
     if not _is_hashable(key):
-        key = (node,)  # type: ignore[assignment]
+        key = (node,)
     if key not in graph.call_results:
         with np.errstate(all="ignore"):
-            results, shape = optree.tree_flatten(call([graph.evaluate(arg) for arg in nodes]))
-        graph.call_results[key] = [_describe(result) for result in results], shape
-    descriptions, shape = graph.call_results[key]
-    return shape.unflatten(
-        operations.as_operand(graph, graph.node("result", (node,), *description, position))
-        for position, description in enumerate(descriptions)
+            results, nesting = optree.tree_flatten(call([graph.evaluate(arg) for arg in nodes]))
+        graph.call_results[key] = [_describe(result) for result in results], nesting
+    descriptions, nesting = graph.call_results[key]
+    return nesting.unflatten(
+        operations.as_operand(graph, graph.node("result", (node,), shape, dtype, place, position))
+        for position, (shape, dtype, place) in enumerate(descriptions)
     )
 
 

@@ -24,6 +24,11 @@ class Untraceable(Exception):
     """The step does something that a plan cannot hold."""
 
 
+def fits_register(number: float) -> bool:
+    """Whether a Python number is unchanged by being kept as float64."""
+    return type(number) is not int or abs(number) <= LARGEST_EXACT_INTEGER
+
+
 class Node:
     """A value of the step.
 
@@ -112,7 +117,7 @@ class Graph:
 
     def constant(self, value: bool | int | float) -> Node:
         """Return the node of a Python number."""
-        if type(value) is int and abs(value) > LARGEST_EXACT_INTEGER:
+        if not fits_register(value):
             raise Untraceable(f"the integer {value} is too large for a register")
         # By its text, since 0.0 equals -0.0 and NaN equals nothing.
         node = self.node("constant", (), None, NUMBER_DTYPES[type(value)], None, repr(value))

@@ -96,8 +96,8 @@ def _remainder(x: Tracer, y: Any) -> Any:
 
 
 @_lowers("sign")
-def _sign(x: Tracer) -> Any:
-    one = _converted(x == x, x.dtype)
+def _sign(x: Any) -> Any:
+    one: Any = _converted(x == x, x.dtype)
     return apply("where", x > 0, one, apply("where", x < 0, -one, abs(x)))
 
 
@@ -145,7 +145,7 @@ def _whole(reduction: Callable[..., Any]) -> Callable[..., Any]:
     return lowered
 
 
-def _reduced(name: str, x: Tracer) -> Tracer:
+def _reduced(name: str, x: Tracer) -> Any:
     return Tracer(x.graph, operations.reduce(x.graph, name, x.node))
 
 
@@ -170,7 +170,7 @@ def _any(x: Tracer) -> Any:
     return truth if x.node.shape is None else _reduced("sum", truth) > 0
 
 
-def _vector_norm(x: Tracer, ord: Any = 2) -> Any:
+def _vector_norm(x: Any, ord: Any = 2) -> Any:
     if not operations.is_float(x.node):
         return None
     if ord == 2:

@@ -3,7 +3,7 @@
 import functools
 from collections import defaultdict
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -24,7 +24,7 @@ class Output(NamedTuple):
 def scalar_batches(nodes: list[Node], register: Callable[[Node], int]) -> list[ScalarBatch]:
     """Batch scalars, given in order, by their depth and their operation."""
     depth: dict[Node, int] = {}
-    lines = defaultdict(list)
+    lines: dict[tuple[Any, ...], list[list[int]]] = defaultdict(list)
     for node in nodes:
         depth[node] = 1 + max([depth.get(arg, 0) for arg in node.args])
         form = (depth[node], node.op, node.dtype, *[arg.dtype for arg in node.args])
@@ -36,7 +36,7 @@ def scalar_batches(nodes: list[Node], register: Callable[[Node], int]) -> list[S
 
 
 @functools.cache
-def scalar_kernel(op: str, dtype: np.dtype, *operands: np.dtype) -> Kernel:  # type: ignore[type-arg]
+def scalar_kernel(op: str, dtype: np.dtype, *operands: np.dtype) -> Kernel:
     """Return the kernel of one scalar operation."""
     loads = [Operation("scalar", operand.name, (i,)) for i, operand in enumerate(operands)]
     return Kernel((*loads, Operation(op, dtype.name, tuple(range(len(operands))))))
@@ -68,7 +68,7 @@ def array_pass(
                 tuple(map(buffer, streams)),
                 tuple(map(register, scalars)),
                 tuple(results),
-                when and register(when),
+                None if when is None else register(when),
             )
         )
     return ArrayPass(dict(rows))

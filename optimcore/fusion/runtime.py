@@ -7,8 +7,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from optimcore.fusion import tracing
-from optimcore.fusion.graph import LARGEST_EXACT_INTEGER, NUMBER_TYPES, Node, Untraceable
-from optimcore.fusion.planner import Assignment, Launch, PythonCall, Step, make_plan
+from optimcore.fusion.graph import NUMBER_DTYPES, NUMBER_TYPES, Node, Untraceable, fits_register
+from optimcore.fusion.planner import Assignment, Launch, PythonCall, Step, Trace, make_plan
 from optimcore.fusion.registry import backend_for
 from optimcore.fusion.timetable import IN_MEMORY
 from optimcore.interrupts import uninterrupted
@@ -30,7 +30,7 @@ class Memory:
 class CompiledPlan:
     """A plan, and the code that its back ends made of it."""
 
-    def __init__(self, traced: tracing.Trace, memory: Memory) -> None:
+    def __init__(self, traced: Trace, memory: Memory) -> None:
         self.outcomes = tuple(traced.graph.outcomes)
         self.plan = plan = make_plan(traced)
         self.executables = {
@@ -120,14 +120,12 @@ class CompiledPlan:
         with np.errstate(all="ignore"):
             results = call.node.detail.run(args)
         for node in call.results:
-            result = results[node.detail]
+            result: Any = results[node.detail]
             if node.shape is not None:
                 if getattr(result, "shape", None) != node.shape or result.dtype != node.dtype:
                     raise Untraceable("a call gave an array of another shape or dtype than before")
                 values[node] = result
-            elif type(result) is NUMBER_TYPES[node.dtype] and (
-                type(result) is float or abs(result) <= LARGEST_EXACT_INTEGER
-            ):
+            elif NUMBER_DTYPES.get(type(result)) is node.dtype and fits_register(result):
                 self.registers[register_of[node]] = result
             else:
                 raise Untraceable(f"a call gave {result!r}, which is not the kind it gave before")

@@ -212,8 +212,9 @@ def call_python(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     tracer = _first_tracer(args, kwargs)
     assert tracer is not None
     graph = tracer.graph
-    traced: Any = (args, kwargs)
-    args, kwargs = optree.tree_map(lambda x: to_node(graph, x) if type(x) is Tracer else x, traced)  # type: ignore[misc]
+    args, kwargs = optree.tree_map(
+        lambda x: to_node(graph, x) if type(x) is Tracer else x, (args, kwargs)
+    )
     results = calls.record(graph, function, args, kwargs)
     return optree.tree_map(lambda node: Tracer(graph, node), results)
 
@@ -273,7 +274,7 @@ def _library(name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         raise Untraceable(f"the shape that {name} gives depends on the data")
     if name.startswith(_IN_PLACE) or kwargs.get("out") is not None:
         raise Untraceable(f"{name} writes in place")
-    leaves = optree.tree_leaves((args, kwargs))  # type: ignore[arg-type]
+    leaves = optree.tree_leaves((args, kwargs))
     arrays = [leaf for leaf in leaves if is_array(leaf)]
     if not arrays and name in ELEMENTWISE:
         return call_python(on_numbers, name, *args, **kwargs)

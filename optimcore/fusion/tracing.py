@@ -5,7 +5,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from optimcore.fusion import lowerings, operations  # noqa: F401 (it registers itself)
+from optimcore.fusion import lowerings, operations  # noqa: F401 (lowerings registers itself)
 from optimcore.fusion.graph import BOOL, NUMBER_DTYPES, SHARED, Graph, Node, Untraceable
 from optimcore.fusion.passes import Output
 from optimcore.fusion.planner import Trace
@@ -38,8 +38,8 @@ class Signature(NamedTuple):
     """A pure function, and what it is given.
 
     Attributes:
-        function: `function(arrays, present, numbers)` returns the lists `arrays` and `numbers`, with
-            new values in some places. `present` has a bool for each optional array.
+        function: `function(arrays, present, numbers)` returns the lists `arrays` and `numbers`,
+            with new values in some places. `present` has a bool for each optional array.
         arrays: The arrays.
         numbers: The type and the owner of each Python number.
     """

@@ -45,8 +45,8 @@ def checked_parameters(parameters: Parameters, data: list[Any]) -> list[Array]:
     if overlap := memory.find_overlap(arrays):
         first, second = (parameters.names[position] for position in overlap)
         raise ValueError(
-            f"parameters {first!r} and {second!r} overlap in memory, and must be distinct; copy one "
-            "of them, or for tied weights list one optimcore.Param twice"
+            f"parameters {first!r} and {second!r} overlap in memory, and must be distinct; copy "
+            "one of them, or for tied weights list one optimcore.Param twice"
         )
     return arrays
 
@@ -70,9 +70,8 @@ def _parameter(name: str, value: Any, can_rebind: bool) -> Array:
                 f"{what} is read-only or immutable, and cannot change in place; pass a writable "
                 "copy, or wrap it in optimcore.Param"
             )
-    elif 0 in getattr(array, "strides", ()) and array.size:
-        if any(n > 1 and not stride for n, stride in zip(array.shape, array.strides, strict=True)):
-            raise ValueError(f"{what} is broadcast, so its elements overlap; pass a copy")
+    elif memory.is_broadcast(array):
+        raise ValueError(f"{what} is broadcast, so its elements overlap; pass a copy")
     return array
 
 

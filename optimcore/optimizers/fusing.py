@@ -33,7 +33,7 @@ NO_EXTRAS = Extras(None, [], [])
 
 def split_extras(extra: dict[str, Any]) -> Extras:
     """Take the keywords of a step apart."""
-    leaves, structure = optree.tree_flatten(extra)  # type: ignore[arg-type]
+    leaves, structure = optree.tree_flatten(extra)
     arrays, numbers = [], []
     parts: list[tuple[Any, Any]] = []
     for leaf in leaves:
@@ -95,7 +95,7 @@ def fuse(
             numbers[len(number_kinds) : settings_end],
             extra,
         )
-        leaves, new_structure = optree.tree_flatten(new_state)  # type: ignore[arg-type]
+        leaves, new_structure = optree.tree_flatten(new_state)
         if new_structure != state.structure:
             raise DoesNotFit
         state_arrays, state_numbers, others = state.split(leaves)

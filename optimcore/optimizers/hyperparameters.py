@@ -36,6 +36,7 @@ class Hyperparameters:
         self.settings: list[float] = []
         self.templates: list[dict[str, Any]] = []
         self.current: list[dict[str, Any]] = []
+        self._zeros: list[list[str]] = []
         self.defaults = {}
         for key, value in defaults.items():
             name = self.argument_for(key)
@@ -182,8 +183,6 @@ class Hyperparameters:
             for name, value in given.items()
             if self.rule.is_schedule(name, value)
         ]
-
-    _zeros: list[list[str]] | None = None
 
 
 def _is_zero(value: Any) -> bool:

@@ -7,6 +7,8 @@ import warnings
 from collections.abc import Callable, Mapping
 from typing import Any
 
+import numpy as np
+
 from optimcore import validation
 from optimcore.namespace import is_array
 from optimcore.optimizers import snapshot
@@ -19,6 +21,14 @@ from optimcore.transforms.base import GradientTransformation
 from optimcore.tree import Tree, zeros_like
 
 _OPTIONS = [field.name for field in dataclasses.fields(Options)]
+
+
+def _option(name: str, description: str) -> Any:
+    return property(
+        lambda self: getattr(self._stepper.options, name),
+        lambda self, value: self._stepper.set_option(name, value),
+        doc=f"{description} It can be assigned, at the cost of a new trace.",
+    )
 
 
 class Optimizer:
@@ -151,6 +161,9 @@ class Optimizer:
     def lr(self, value: Any) -> None:
         self._hyperparameters.assign_rate(range(len(self._groups)), value, self._stepper.steps)
 
+    clip_norm = _option("clip_norm", "The limit on the norm of all gradients, or `None`.")
+    clip_value = _option("clip_value", "The limit on each element of a gradient, or `None`.")
+
     @property
     def param_groups(self) -> list[ParamGroup]:
         """A dict for each group. An assignment to it is checked, and holds from the next step."""
@@ -194,7 +207,7 @@ class Optimizer:
 
     def __repr__(self) -> str:
         stepper, rule = self._stepper, self._hyperparameters.rule
-        elements = sum(math.prod(spec.shape) for spec in stepper.specs if spec)
+        elements = sum(math.prod(np.shape(x)) for x in stepper.parameters.data() if x is not None)
         parts = [] if rule.name == type(self).__name__ else [rule.name]
         parts.append(f"{len(stepper.parameters.names)} tensors, {elements:,} elements")
         groups = [

@@ -97,8 +97,8 @@ class Parameters:
                     self._add(leaf, path_of(accessor), group, offset)
                 elif self.group_of[position] != group:
                     raise ValueError(
-                        f"parameter {self.names[position]!r} is in groups {self.group_of[position]} "
-                        f"and {group}; keep it in one"
+                        f"parameter {self.names[position]!r} is in groups "
+                        f"{self.group_of[position]} and {group}; keep it in one"
                     )
                 self._listed.append(position)
         self.objects = distinct if self._are_objects(distinct) else None
@@ -188,7 +188,7 @@ class Parameters:
     def _leaves(self, tree: Tree, what: str) -> list[Any]:
         if self._is_simple:
             try:
-                return self._flatten(tree)
+                return self._flatten(tree)  # type: ignore[no-any-return]
             except ValueError:
                 pass
         if not self.grouped:
@@ -231,7 +231,7 @@ def _match(structure: optree.PyTreeSpec, tree: Tree, what: str, path: Path) -> l
     if tree is None or not structure.num_leaves:
         return [None] * structure.num_leaves
     keys = structure.entries()
-    if issubclass(structure.type, dict):  # type: ignore[arg-type]
+    if issubclass(structure.type, dict):
         expected = f"a dict with the keys {keys}"
         matches = isinstance(tree, Mapping) and set(tree) == set(keys)
     else:

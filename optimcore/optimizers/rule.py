@@ -92,7 +92,11 @@ class Rule:
 
     def is_schedule(self, name: str, value: Any) -> bool:
         """Whether `value` is to be called with the step, rather than passed on as a function."""
-        return callable(value) and (name == self.rate or is_real(self.default(name)))
+        if not callable(value):
+            return False
+        # A class keeps its defaults in its own signature.
+        in_class = self.state_keys is not None and self.arguments[name].annotation is float
+        return name == self.rate or in_class or is_real(self.default(name))
 
     def is_traced(self, name: str, value: Any) -> bool:
         """Whether `value` is a number that can change without a new trace."""

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import optree
 
-from optimcore.fusion.graph import LARGEST_EXACT_INTEGER, SHARED
+from optimcore.fusion.graph import SHARED, fits_register
 from optimcore.fusion.runtime import Memory
 from optimcore.memory import native_dtype, place_of
 from optimcore.namespace import PYTHON_NUMBERS, is_array
@@ -58,9 +58,9 @@ class _Marked:
 
 
 optree.register_pytree_node(
-    _Marked,  # type: ignore[arg-type]
-    lambda node: ((node.child,), node.owner, (node.owner,)),  # type: ignore[attr-defined]
-    lambda owner, children: _Marked(owner, *children),  # type: ignore[arg-type]
+    _Marked,
+    lambda node: ((node.child,), node.owner, (node.owner,)),
+    lambda owner, children: _Marked(owner, *children),
     # Rules map over trees without naming a namespace.
     namespace=vars(optree.registry)["__GLOBAL_NAMESPACE"],
 )
@@ -83,9 +83,9 @@ def find_owners(init: Callable[[list[Any]], Whole], arrays: list[Any]) -> dict[P
 
 
 def kind_of(leaf: Any) -> Any:
-    """Return the type of a number that a register can hold, `Array`'s stand-in, or `None`."""
+    """Return a number's type if a register can hold it, `np.ndarray` for any array, or `None`."""
     if type(leaf) in PYTHON_NUMBERS:
-        return None if type(leaf) is int and abs(leaf) > LARGEST_EXACT_INTEGER else type(leaf)
+        return type(leaf) if fits_register(leaf) else None
     return np.ndarray if is_array(leaf) else None
 
 
@@ -104,7 +104,7 @@ class State(Memory):
         known_owners: dict[Path, int],
         state_keys: Mapping[str, str] | None,
     ) -> None:
-        accessors, leaves, self.structure = optree.tree_flatten_with_accessor(whole)  # type: ignore[arg-type]
+        accessors, leaves, self.structure = optree.tree_flatten_with_accessor(whole)
         self.parameters, self.known_owners, self._state_keys = parameters, known_owners, state_keys
         self.paths = list(map(path_of, accessors))
         self.owners = [
@@ -152,7 +152,7 @@ class State(Memory):
         if field != "rule":
             key = dotted((field, *rest))
         elif self._state_keys is not None:
-            key = self._state_keys.get(rest[-1], rest[-1])
+            key = self._state_keys.get(str(rest[-1]), str(rest[-1]))
         else:
             key = dotted(tuple(rest))
         if owner == SHARED:
@@ -182,7 +182,7 @@ class State(Memory):
 
     def whole(self, leaves: list[Any] | None = None) -> Whole:
         """Return the state as a tree, or a tree like it of other leaves."""
-        return self.structure.unflatten(self.leaves() if leaves is None else leaves)  # type: ignore[return-value]
+        return self.structure.unflatten(self.leaves() if leaves is None else leaves)  # type: ignore[no-any-return]
 
     def grad_norm(self) -> Any:
         """Return that field alone, which loops read at every step."""
@@ -190,12 +190,12 @@ class State(Memory):
 
     def keep_absent(self, new: Whole, old: Whole, choose: Callable[[int, Any, Any], Any]) -> Whole:
         """Replace each leaf that a parameter owns by `choose(owner, new leaf, old leaf)`."""
-        leaves, structure = optree.tree_flatten(new)  # type: ignore[arg-type]
-        before = list(zip(self.owners, optree.tree_leaves(old), strict=True))  # type: ignore[arg-type]
+        leaves, structure = optree.tree_flatten(new)
+        before = list(zip(self.owners, optree.tree_leaves(old), strict=True))
         if structure != self.structure:
             by_path = dict(zip(self.paths, before, strict=True))
             before = [by_path.get(path_of(a), (SHARED, None)) for a in structure.accessors()]
-        return structure.unflatten(  # type: ignore[return-value]
+        return structure.unflatten(  # type: ignore[no-any-return]
             leaf if owner == SHARED else choose(owner, leaf, old_leaf)
             for leaf, (owner, old_leaf) in zip(leaves, before, strict=True)
         )

@@ -1,11 +1,10 @@
 """Take a step: fused if it can be, eagerly if not, and with nothing changed if it fails."""
 
+import dataclasses
 import warnings
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
-import optree
 
 from optimcore import memory
 from optimcore.fusion import report
@@ -14,13 +13,13 @@ from optimcore.fusion.registry import NoBackend, backend_for
 from optimcore.fusion.runtime import MOST_PLANS, FusedStep
 from optimcore.fusion.tracing import DoesNotFit
 from optimcore.interrupts import uninterrupted
-from optimcore.namespace import Array, dtype_name, is_array, is_number
-from optimcore.optimizers import checks, fusing
+from optimcore.namespace import Array, dtype_name, is_array
+from optimcore.optimizers import checks, eager, fusing
 from optimcore.optimizers.checks import Spec
 from optimcore.optimizers.fusing import NO_EXTRAS, Extras
 from optimcore.optimizers.hyperparameters import Hyperparameters
 from optimcore.optimizers.parameters import Parameters
-from optimcore.optimizers.state import State, Whole, find_owners, own_copy
+from optimcore.optimizers.state import State, find_owners, own_copy
 from optimcore.optimizers.update import Options, Update
 
 
@@ -35,6 +34,7 @@ class Stepper:
         self._templates: Any = None
         self._fused: FusedStep | None = None
         self._form: Any = None
+        self._all_have_data = False
         self._gradient_dtypes: list[Any] = []
         self._why_eager: str | None = None
         self._misfits = 0
@@ -56,7 +56,8 @@ class Stepper:
         fused, hyperparameters = self._fused, self.hyperparameters
         extras = fusing.split_extras(extra) if extra else NO_EXTRAS
         # The back end checks all that it binds, so the usual step needs no checks in Python.
-        if fused and hyperparameters.templates is self._templates and extras.form == self._form:
+        is_current = hyperparameters.templates is self._templates and extras.form == self._form
+        if fused and is_current and self._all_have_data:
             try:
                 settings = hyperparameters.settings
                 if extra:
@@ -69,6 +70,10 @@ class Stepper:
                 pass
         self._step_carefully(values, extra or {}, extras)
 
+    def set_option(self, name: str, value: Any) -> None:
+        """Change an option from the next step on."""
+        self.options, self._templates = dataclasses.replace(self.options, **{name: value}), None
+
     def current_state(self) -> State:
         """Return the state, brought in line with the parameters and hyperparameters of now."""
         self.adopt(*self._inspect(self.parameters.data()))
@@ -78,9 +83,9 @@ class Stepper:
         self, arrays: list[Array], hyperparameters: Hyperparameters, old: State | None
     ) -> State:
         """Make a first state, and carry over to it whatever of `old` has a place in it."""
-        init = Update(self.parameters, hyperparameters, self.options).init
-        arrays = list(map(_read_only, arrays))
-        state = self._as_state(init(arrays), arrays, find_owners(init, arrays))
+        update = Update(self.parameters, hyperparameters, self.options)
+        arrays = list(map(eager.read_only, arrays))
+        state = update.lay_out(update.init(arrays), arrays, find_owners(update.init, arrays))
         kept = dict(zip(old.addresses, old.leaves(), strict=True)) if old else {}
         leaves = state.leaves()
         state.arrays = []
@@ -120,10 +125,6 @@ class Stepper:
                 reason = f"the rule could not be traced: {error}"
         return f"eager, because {reason}"
 
-    def _as_state(self, whole: Whole, arrays: list[Array], owners: dict[Any, int]) -> State:
-        shapes = [None if array is None else tuple(array.shape) for array in arrays]
-        return State(whole, self.parameters, shapes, owners, self.hyperparameters.rule.state_keys)
-
     def _inspect(self, data: list[Any]) -> tuple[State, list[Array]]:
         """Check the parameters, and return them with the state that suits them."""
         arrays = checks.checked_parameters(self.parameters, data)
@@ -158,7 +159,7 @@ class Stepper:
             except Untraceable as error:
                 failure = error
         # A rule's own error comes before any complaint about tracing it.
-        commit = self._step_eagerly(arrays, gradients, extra)
+        changed, state = eager.compute_step(self._update(), self.state, arrays, gradients, extra)
         if failure is not None:
             reason = f"the rule could not be traced: {failure}"
         if reason is not None and self.options.fused:
@@ -169,8 +170,12 @@ class Stepper:
             warnings.warn(f"running eagerly, because {reason}", RuntimeWarning, stacklevel=4)
             self._warned = True
         with uninterrupted():
-            commit()
-            self._why_eager, self._fused = reason, None
+            self.state, self._why_eager, self._fused = state, reason, None
+            for position, new in changed.items():
+                self._write(position, arrays[position], new)
+
+    def _update(self) -> Update:
+        return Update(self.parameters, self.hyperparameters, self.options)
 
     def _reason_not_to_fuse(self) -> str | None:
         if self.options.fused is not None and not self.options.fused:
@@ -187,9 +192,9 @@ class Stepper:
         return None
 
     def _fuse(self, form: Any) -> FusedStep:
-        update = Update(self.parameters, self.hyperparameters, self.options)
-        self._fused = fusing.fuse(update, self.state, self.specs, self._gradient_dtypes, form)
-        self._form = form
+        dtypes = self._gradient_dtypes
+        self._fused = fusing.fuse(self._update(), self.state, self.specs, dtypes, form)
+        self._form, self._all_have_data = form, all(self.specs)
         return self._fused
 
     def _step_fused(self, arrays: list[Array], gradients: list[Array], extras: Extras) -> None:
@@ -220,39 +225,6 @@ class Stepper:
                     for position in staged.intersection(range(len(live))):
                         self._write(live[position], arrays[live[position]], values[position])
 
-    def _step_eagerly(
-        self, arrays: list[Array], gradients: list[Array], extra: dict[str, Any]
-    ) -> Callable[[], None]:
-        """Compute a step, and return the function that makes it happen."""
-        state = self.state
-        present = [gradient is not None for gradient in gradients]
-        filled = [
-            _read_only(gradient) if gradient is not None else spec and _zeros(spec)
-            for gradient, spec in zip(gradients, self.specs, strict=True)
-        ]
-        old_leaves, given = state.leaves(), list(map(_read_only, arrays))
-        given_leaves = list(map(_read_only, old_leaves))
-        update = Update(self.parameters, self.hyperparameters, self.options)
-        settings = self.hyperparameters.settings
-        with np.errstate(all="ignore"):
-            new_arrays, whole = update.apply(
-                state, state.whole(given_leaves), given, filled, present, settings, extra
-            )
-        leaves, structure = optree.tree_flatten(whole)  # type: ignore[arg-type]
-        if structure == state.structure:
-            leaves = list(map(_successor, leaves, given_leaves, old_leaves))
-        else:
-            state = self._as_state(whole, arrays, state.known_owners)
-            leaves = list(map(own_copy, leaves))
-
-        def commit() -> None:
-            self.state = state.holding(leaves)
-            for position, new in enumerate(new_arrays):
-                if new is not given[position]:
-                    self._write(position, arrays[position], new)
-
-        return commit
-
     def _write(self, position: int, array: Array, new: Array) -> None:
         if memory.is_writable(array):
             array[...] = new
@@ -262,24 +234,3 @@ class Stepper:
 
 
 _LOADABLE = ("float16", "bfloat16", "float32", "float64")
-
-
-def _zeros(spec: Spec) -> Array:
-    return spec.place.zeros(spec.shape, spec.dtype)
-
-
-def _read_only(value: Any) -> Any:
-    """Stop a rule that is not pure before it changes anything, where the library lets us."""
-    if type(value) is not np.ndarray:
-        return value
-    view = value.astype(memory.native_dtype(value), copy=False).view()
-    view.flags.writeable = False
-    return view
-
-
-def _successor(new: Any, given: Any, old: Any) -> Any:
-    """Return what the state keeps of a new leaf. A 0-d array stays one when it gets a number."""
-    if new is given:
-        return old
-    keeps_form = is_number(new) and is_array(old) and not old.shape and "bool" not in str(old.dtype)
-    return own_copy(new, like=old if keeps_form else None)

@@ -17,7 +17,7 @@ from optimcore.namespace import (
     widest_float,
 )
 from optimcore.optimizers.hyperparameters import Hyperparameters
-from optimcore.optimizers.parameters import Parameters
+from optimcore.optimizers.parameters import Parameters, Path
 from optimcore.optimizers.state import State, Whole
 from optimcore.transforms.clipping import clip, scale_to_norm, wide_norm
 
@@ -63,6 +63,11 @@ class Update:
             arrays,
         )
         return Whole(0, norm, rule, self.parameters.as_trees(residual))
+
+    def lay_out(self, whole: Whole, arrays: list[Array], owners: dict[Path, int]) -> State:
+        """Return the storage for a state of these parameters."""
+        shapes = [None if array is None else tuple(array.shape) for array in arrays]
+        return State(whole, self.parameters, shapes, owners, self.hyperparameters.rule.state_keys)
 
     def apply(
         self,

@@ -1,0 +1,56 @@
+"""Compute a step with the array library itself. This is the reference for the fused one."""
+
+from typing import Any
+
+import numpy as np
+import optree
+
+from optimcore import memory
+from optimcore.namespace import Array, dtype_name, is_array, is_number
+from optimcore.optimizers.state import State, own_copy
+from optimcore.optimizers.update import Update
+
+
+def compute_step(
+    update: Update, state: State, arrays: list[Array], gradients: list[Array], extra: dict[str, Any]
+) -> tuple[dict[int, Array], State]:
+    """Return the parameters that change, by position, and the next state. Nothing is written."""
+    given = list(map(read_only, arrays))
+    present = [gradient is not None for gradient in gradients]
+    filled = [
+        memory.place_of(array).zeros(array.shape, array.dtype)
+        if gradient is None and array is not None
+        else read_only(gradient)
+        for gradient, array in zip(gradients, given, strict=True)
+    ]
+    old_leaves = state.leaves()
+    given_leaves = list(map(read_only, old_leaves))
+    settings = update.hyperparameters.settings
+    with np.errstate(all="ignore"):  # Kernels do not warn, and both must behave alike.
+        new_arrays, whole = update.apply(
+            state, state.whole(given_leaves), given, filled, present, settings, extra
+        )
+    changed = {i: new for i, new in enumerate(new_arrays) if new is not given[i]}
+    leaves, structure = optree.tree_flatten(whole)
+    if structure == state.structure:
+        return changed, state.holding(list(map(_successor, leaves, given_leaves, old_leaves)))
+    return changed, update.lay_out(whole, arrays, state.known_owners).holding(
+        list(map(own_copy, leaves))
+    )
+
+
+def read_only(value: Any) -> Any:
+    """Stop a rule that is not pure before it changes anything, where the library lets us."""
+    if type(value) is not np.ndarray:
+        return value
+    view = value.astype(memory.native_dtype(value), copy=False).view()
+    view.flags.writeable = False
+    return view
+
+
+def _successor(new: Any, given: Any, old: Any) -> Any:
+    """Return what the state keeps of a new leaf. A 0-d array stays one when it gets a number."""
+    if new is given:
+        return old
+    is_scalar_slot = is_array(old) and not old.shape and dtype_name(old.dtype) != "bool"
+    return own_copy(new, like=old if is_scalar_slot and is_number(new) else None)

@@ -1,0 +1,118 @@
+"""What users write is fused, with NumPy's numbers and dtypes."""
+
+import ml_dtypes
+import numpy as np
+import pytest
+
+import optimcore as oc
+from tests.engine.formulas import BETWEEN_KERNELS, IN_KERNELS, LINEAR_ALGEBRA
+from tests.engine.helpers import assert_fuses_to_eager, leafwise
+
+DTYPES = pytest.mark.parametrize("dtype", ["float32", "float64"])
+
+
+def rule_of(formula):
+    return leafwise(lambda xp, g, p, m: (-0.1 * m, 0.5 * m + formula(xp, g, p).astype(m.dtype)))
+
+
+@DTYPES
+@pytest.mark.parametrize("name", IN_KERNELS)
+def test_formulas_that_need_no_library_call(name, dtype):
+    optimizer = assert_fuses_to_eager(rule_of(IN_KERNELS[name]), dtype=dtype)
+    assert "calls" not in optimizer.explain()
+
+
+@DTYPES
+@pytest.mark.parametrize("name", BETWEEN_KERNELS | LINEAR_ALGEBRA)
+def test_formulas_with_library_calls(name, dtype):
+    rule = rule_of((BETWEEN_KERNELS | LINEAR_ALGEBRA)[name])
+    optimizer = assert_fuses_to_eager(rule, [(5, 7), (5, 7), (3, 2)], dtype)
+    assert "calls" in optimizer.explain()
+
+
+@pytest.mark.parametrize("name", ["maximum", "minimum", "max", "min", "sum", "sign", "clip"])
+def test_nan_is_never_dropped(name):
+    def formula(xp, g, p, m):
+        function = getattr(xp, name)
+        if name.endswith("imum"):
+            return function(g, p), function(p, g)
+        result = function(g, -1.0, 1.0) if name == "clip" else function(g)
+        return result + m, result + m
+
+    for position in (0, 9, 36):
+        gradient = np.ones(37, np.float32)
+        gradient[position] = np.nan
+        params = [np.zeros(37, np.float32)]
+        optimizer = oc.Optimizer(params, leafwise(formula), fused=True)
+        optimizer.step([gradient])
+        assert np.isnan(params[0][position])
+        assert np.isnan(optimizer.state["m"][0][position])
+
+
+@pytest.mark.parametrize("dtype", [np.float16, ml_dtypes.bfloat16])
+def test_16_bit_conversions_round_as_numpy_does(dtype):
+    every = np.arange(2**16, dtype=np.uint16).view(dtype).astype(np.float32)
+    with np.errstate(all="ignore"):
+        values = np.concatenate([every, every / 2 + np.roll(every, 1) / 2, every * 1.0001])
+        expected = values.astype(dtype).astype(np.float32)
+    rule = leafwise(lambda xp, g, p, m: (m, g.astype(dtype).astype(np.float32)))
+    optimizer = oc.Optimizer([np.zeros_like(values)], rule, fused=True)
+    optimizer.step([values])
+    np.testing.assert_array_equal(optimizer.state["m"][0], expected)
+
+
+def test_state_slots_may_swap_and_hold_the_inputs():
+    def init(params):
+        return {"a": params, "b": params, "last": params, "x": 1, "y": 2}
+
+    def update(grads, state, params):
+        updates = oc.tree.map(lambda g, a: 0.1 * (g - a) * state["x"], grads, state["last"])
+        return updates, {
+            "a": state["b"],
+            "b": params,
+            "last": grads,
+            "x": state["y"],
+            "y": state["x"],
+        }
+
+    assert_fuses_to_eager(oc.GradientTransformation(init, update), steps=5)
+
+
+def test_tensors_may_depend_on_each_other():
+    def update(grads, state, params):
+        return [params[1] - params[0], params[0] - params[1] + grads[0]], state
+
+    assert_fuses_to_eager(oc.GradientTransformation(lambda params: (), update), [(9,), (9,)])
+
+
+def test_a_temporary_may_be_changed_in_place():
+    def formula(xp, g, p, m):
+        step = alias = g * 0.1
+        step -= p
+        step *= 0.5
+        return alias, m
+
+    assert_fuses_to_eager(leafwise(formula), [(9,), (2, 3)])
+
+
+@pytest.mark.parametrize("start", [0, 2**24, 2**31, 2**52])
+def test_integer_arithmetic_is_exact(start):
+    def update(grads, state, params):
+        count = state[0] + 1
+        return grads, (count, count % 3, -count // 7, count % 2 == 0, count / 2)
+
+    rule = oc.GradientTransformation(lambda params: (start, 0, 0, False, 0.0), update)
+    count = start + 4
+    state = assert_fuses_to_eager(rule, steps=4).state
+    assert state == (count, count % 3, -count // 7, True, count / 2)
+
+
+def test_integers_beyond_a_register_stay_exact():
+    def update(grads, seed, params):
+        return grads, seed * 1103515245 % 2**31
+
+    optimizer = oc.Optimizer([np.ones(2)], oc.GradientTransformation(lambda params: 1, update))
+    optimizer.step([np.ones(2)])
+    with pytest.warns(RuntimeWarning, match="too large"):
+        optimizer.step([np.ones(2)])
+    assert optimizer.state == 1103515245**2 % 2**31
