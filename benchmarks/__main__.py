@@ -1,4 +1,7 @@
-"""Time optimcore's AdamW step beside a NumPy loop, fused PyTorch and jitted optax."""
+"""Time optimcore's AdamW step beside a NumPy loop, fused PyTorch and jitted optax.
+
+Run it on an idle machine: with one core busy, PyTorch's threads can take many times as long.
+"""
 
 import argparse
 import sys
