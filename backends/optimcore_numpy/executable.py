@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from optimcore import get_num_threads
+from optimcore.threads import get_num_threads
 from optimcore.fusion import ArrayPass, Program, ScalarPass
 from optimcore_numpy import binder, driver, jit, kernels, tables
 from optimcore_numpy.jit import Compiler, Recipe
