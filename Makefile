@@ -1,13 +1,24 @@
 # Each target sets up the virtual environment that it needs.
 PYTHON ?= python3
 
-.PHONY: demo test lint bench clean
+# The GPU targets can instead use an interpreter that has what they need, and then install nothing:
+#   make bench-gpu GPU_PYTHON=python3
+GPU_PYTHON ?=
+GPU_EXTRA ?= cuda13
+GPU_SETUP = $(if $(GPU_PYTHON),,.venv-$(GPU_EXTRA)/.installed)
+GPU_RUN = PYTHONPATH="$(CURDIR):$(CURDIR)/backends$${PYTHONPATH:+:$$PYTHONPATH}" \
+	$(or $(GPU_PYTHON),.venv-$(GPU_EXTRA)/bin/python)
+
+.PHONY: demo test test-gpu lint bench bench-gpu clean
 
 demo: .venv-demo/.installed
 	.venv-demo/bin/python examples/digits.py
 
 test: lint
 	.venv/bin/python -m pytest -n 2
+
+test-gpu: $(GPU_SETUP)
+	OPTIMCORE_TEST_GPU=1 $(GPU_RUN) -m pytest tests/cupy_suite
 
 lint: .venv/.installed
 	.venv/bin/ruff check
@@ -19,10 +30,13 @@ lint: .venv/.installed
 bench: .venv/.installed
 	.venv/bin/python -m benchmarks $(ARGS)
 
-clean:
-	rm -rf .venv .venv-demo build dist digits.png benchmarks/results
+bench-gpu: $(GPU_SETUP)
+	$(GPU_RUN) -m benchmarks.gpu $(ARGS)
 
-.venv/bin/python .venv-demo/bin/python:
+clean:
+	rm -rf .venv .venv-demo .venv-cuda12 .venv-cuda13 build dist digits.png benchmarks/results
+
+.venv/bin/python .venv-demo/bin/python .venv-$(GPU_EXTRA)/bin/python:
 	$(PYTHON) -m venv $(@:/bin/python=)
 
 # The demo has an environment of its own, so that it does not wait for PyTorch and JAX.
@@ -32,4 +46,11 @@ clean:
 
 .venv/.installed: pyproject.toml tests/requirements.txt | .venv/bin/python
 	.venv/bin/python -m pip install --quiet --editable ".[examples]" -r tests/requirements.txt
+	touch $@
+
+# Only some of the tests' requirements: the rest would pin CuPy to the stand-in's CUDA version.
+.venv-$(GPU_EXTRA)/.installed: pyproject.toml tests/requirements.txt | .venv-$(GPU_EXTRA)/bin/python
+	grep -E '^(torch|array-api-strict|hypothesis|ml_dtypes|pytest)[=>]' tests/requirements.txt \
+		> $(@D)/requirements.txt
+	$(@D)/bin/python -m pip install --quiet --editable ".[$(GPU_EXTRA)]" -r $(@D)/requirements.txt
 	touch $@

@@ -43,7 +43,7 @@ def parse_arguments(argv: Sequence[str] | None) -> argparse.Namespace:
 
 def main(argv: Sequence[str] | None = None) -> None:
     arguments = parse_arguments(argv)
-    # These import PyTorch and JAX, which takes seconds that `--help` should not wait for.
+    # These import Matplotlib and optimcore, which `--help` should not wait for.
     from benchmarks import report, timing
 
     effort = timing.QUICK if arguments.quick else timing.FULL

@@ -1,20 +1,18 @@
-"""One AdamW, as a user of each library would write it for speed."""
+"""One AdamW, as a user of each library would write it for speed.
+
+PyTorch and JAX are imported by the contestants that use them, so that the others run without them.
+"""
 
 import itertools
 import math
-from collections.abc import Iterable
-from typing import Protocol
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, Protocol
 
-import jax
 import numpy as np
-import optax
-import torch
 
 import optimcore as oc
 from benchmarks.workloads import Arrays
-
-# Where JAX has a GPU it would use it, and the others would not.
-jax.config.update("jax_platforms", "cpu")
+from optimcore.memory import to_numpy
 
 LR = 1e-3
 B1, B2 = 0.9, 0.999
@@ -29,19 +27,25 @@ class Timed(Protocol):
         """Do what a backward pass would. Not timed."""
 
     def step(self) -> None:
-        """Do the work, and return only when it is done."""
+        """Do the work, and return only when it is done or, on a GPU, enqueued."""
 
 
 class Contestant(Timed, Protocol):
     def weights(self) -> Iterable[np.ndarray]: ...
 
 
+def cycle_of(gradient_sets: list[Arrays], convert: Callable[[np.ndarray], Any]) -> Iterator[list]:
+    return itertools.cycle([[convert(g) for g in grads] for grads in gradient_sets])
+
+
 class Optimcore:
     name = "optimcore"
 
-    def __init__(self, weights: Arrays, gradient_sets: list[Arrays], clip_norm: float | None):
-        self.params = [oc.Param(w.copy()) for w in weights]
-        self.gradient_sets = itertools.cycle(gradient_sets)
+    def __init__(
+        self, weights: Arrays, gradient_sets: list[Arrays], clip_norm: float | None, xp=np
+    ):
+        self.params = [oc.Param(xp.array(w)) for w in weights]
+        self.gradient_sets = cycle_of(gradient_sets, xp.asarray)
         self.optimizer = oc.AdamW(
             self.params,
             lr=LR,
@@ -60,28 +64,34 @@ class Optimcore:
         self.optimizer.step()
 
     def weights(self) -> Iterable[np.ndarray]:
-        return (param.data for param in self.params)
+        return (to_numpy(param.data) for param in self.params)
 
 
 class NumPyLoop:
+    """The textbook loop. `xp` may be any module with NumPy's functions."""
+
     name = "NumPy loop"
 
-    def __init__(self, weights: Arrays, gradient_sets: list[Arrays], clip_norm: float | None):
-        self.params = [w.copy() for w in weights]
-        self.gradient_sets = itertools.cycle(gradient_sets)
+    def __init__(
+        self, weights: Arrays, gradient_sets: list[Arrays], clip_norm: float | None, xp=np
+    ):
+        self.xp = xp
+        self.params = [xp.array(w) for w in weights]
+        self.gradient_sets = cycle_of(gradient_sets, xp.asarray)
         self.clip_norm = clip_norm
-        self.m = [np.zeros_like(w) for w in weights]
-        self.v = [np.zeros_like(w) for w in weights]
+        self.m = [xp.zeros_like(w) for w in self.params]
+        self.v = [xp.zeros_like(w) for w in self.params]
         self.t = 0
 
     def next_gradients(self) -> None:
         self.grads = next(self.gradient_sets)
 
     def step(self) -> None:
+        xp = self.xp
         self.t += 1
         scale = 1.0
         if self.clip_norm is not None:
-            norm = math.sqrt(sum(float(np.sum(g * g)) for g in self.grads))
+            norm = math.sqrt(float(sum(xp.sum(g * g) for g in self.grads)))
             scale = min(1.0, self.clip_norm / norm)
         for i, g in enumerate(self.grads):
             if scale < 1:
@@ -90,22 +100,25 @@ class NumPyLoop:
             self.v[i] = B2 * self.v[i] + (1 - B2) * g * g
             m_hat = self.m[i] / (1 - B1**self.t)
             v_hat = self.v[i] / (1 - B2**self.t)
-            self.params[i] -= LR * (m_hat / (np.sqrt(v_hat) + EPS) + WEIGHT_DECAY * self.params[i])
+            self.params[i] -= LR * (m_hat / (xp.sqrt(v_hat) + EPS) + WEIGHT_DECAY * self.params[i])
 
     def weights(self) -> Iterable[np.ndarray]:
-        return self.params
+        return map(to_numpy, self.params)
 
 
 class PyTorch:
     name = "PyTorch"
 
-    def __init__(self, weights: Arrays, gradient_sets: list[Arrays], clip_norm: float | None):
-        self.params = [torch.nn.Parameter(torch.tensor(w)) for w in weights]
+    def __init__(
+        self, weights: Arrays, gradient_sets: list[Arrays], clip_norm: float | None, device="cpu"
+    ):
+        import torch
+
+        self.params = [torch.nn.Parameter(torch.tensor(w, device=device)) for w in weights]
         # Copies, because `clip_grad_norm_` scales gradients in place. Clipping them a second time
         # does the same work and leaves the same values.
-        self.gradient_sets = itertools.cycle(
-            [[torch.tensor(g) for g in grads] for grads in gradient_sets]
-        )
+        self.gradient_sets = cycle_of(gradient_sets, lambda g: torch.tensor(g, device=device))
+        self.clip = torch.nn.utils.clip_grad_norm_
         self.clip_norm = clip_norm
         self.optimizer = torch.optim.AdamW(
             self.params, lr=LR, betas=(B1, B2), eps=EPS, weight_decay=WEIGHT_DECAY, fused=True
@@ -117,17 +130,23 @@ class PyTorch:
 
     def step(self) -> None:
         if self.clip_norm is not None:
-            torch.nn.utils.clip_grad_norm_(self.params, self.clip_norm, foreach=True)
+            self.clip(self.params, self.clip_norm, foreach=True)
         self.optimizer.step()
 
     def weights(self) -> Iterable[np.ndarray]:
-        return (param.detach().numpy() for param in self.params)
+        return map(to_numpy, self.params)
 
 
 class Optax:
     name = "optax"
 
     def __init__(self, weights: Arrays, gradient_sets: list[Arrays], clip_norm: float | None):
+        import jax
+        import optax
+
+        # Where JAX has a GPU it would use it, and the others would not.
+        jax.config.update("jax_platforms", "cpu")
+
         tx = optax.adamw(LR, b1=B1, b2=B2, eps=EPS, weight_decay=WEIGHT_DECAY)
         if clip_norm is not None:
             tx = optax.chain(optax.clip_by_global_norm(clip_norm), tx)
@@ -139,9 +158,7 @@ class Optax:
         self.update = jax.jit(update, donate_argnames=("params", "state"))
         self.params = [jax.numpy.array(w) for w in weights]
         self.state = tx.init(self.params)
-        self.gradient_sets = itertools.cycle(
-            [[jax.numpy.array(g) for g in grads] for grads in gradient_sets]
-        )
+        self.gradient_sets = cycle_of(gradient_sets, jax.numpy.array)
 
     def next_gradients(self) -> None:
         self.grads = next(self.gradient_sets)
@@ -162,6 +179,8 @@ class Stream:
     name = "stream"
 
     def __init__(self, elements: int):
+        import torch
+
         # As much memory as AdamW's four arrays, up to a gigabyte, which is beyond any cache.
         self.array = torch.ones(min(4 * elements, 2**28))
         self.bytes_moved = 2 * self.array.nbytes

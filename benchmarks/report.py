@@ -6,7 +6,6 @@ import os
 import platform
 import re
 from collections.abc import Sequence
-from importlib import metadata
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +13,7 @@ import numpy as np
 from matplotlib.figure import Figure
 
 from benchmarks.contestants import PEERS, Optimcore
+from benchmarks.text import duration, installed_version, table
 from benchmarks.timing import Effort, Result
 
 PACKAGES = ("optimcore", "numpy", "llvmlite", "torch", "jax", "optax")
@@ -53,13 +53,6 @@ def processor_name() -> str:
     cpuinfo = Path("/proc/cpuinfo")
     match = cpuinfo.exists() and re.search(r"^model name\s*: (.+)$", cpuinfo.read_text(), re.M)
     return match[1] if match else platform.processor() or platform.machine()
-
-
-def installed_version(package: str) -> str:
-    try:
-        return metadata.version(package)
-    except metadata.PackageNotFoundError:
-        return "from source"
 
 
 def as_record(result: Result) -> dict[str, Any]:
@@ -122,22 +115,6 @@ def bandwidth_table(results: Sequence[Result]) -> str:
         for result in results
     ]
     return table(["Workload", Optimcore.name, "Streaming", "Share"], rows)
-
-
-def table(header: list[str], rows: list[list[str]]) -> str:
-    """Lay out Markdown that also lines up in a terminal: names to the left, figures right."""
-    first, *rest = (max(map(len, column)) for column in zip(header, *rows, strict=True))
-    rule = ["-" * first, *("-" * (width - 1) + ":" for width in rest)]
-    return "\n".join(
-        "| " + " | ".join([name.ljust(first), *map(str.rjust, figures, rest)]) + " |"
-        for name, *figures in (header, rule, *rows)
-    )
-
-
-def duration(seconds: float) -> str:
-    value, unit = (seconds * 1e6, "us") if seconds < 1e-3 else (seconds * 1e3, "ms")
-    decimals = 2 if value < 10 else 1 if value < 100 else 0
-    return f"{value:,.{decimals}f} {unit}"
 
 
 def hardware(machine: dict[str, Any]) -> str:

@@ -3,7 +3,7 @@
 import statistics
 import time
 import tracemalloc
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -14,6 +14,9 @@ from benchmarks.workloads import Workload
 CHECKED_STEPS = 3
 # A step moves a weight by about LR. The libraries differ most in how they round a float32 norm.
 WEIGHT_TOLERANCE = 0.02 * LR
+
+Stopwatch = Callable[[Callable[[], None]], float]
+"""Takes a step, and returns its seconds."""
 
 
 @dataclass(frozen=True)
@@ -107,27 +110,36 @@ def check_same_weights(contestants: Sequence[Contestant]) -> None:
                 )
 
 
-def time_in_rounds(contestants: Sequence[Timed], effort: Effort) -> dict[str, list[float]]:
+def wall_clock(step: Callable[[], None]) -> float:
+    clock = time.perf_counter
+    start = clock()
+    step()
+    return clock() - start
+
+
+def time_in_rounds(
+    contestants: Sequence[Timed], effort: Effort, stopwatch: Stopwatch = wall_clock
+) -> dict[str, list[float]]:
     """Take turns, so that a slow spell of the machine falls on all alike."""
     medians: dict[str, list[float]] = {contestant.name: [] for contestant in contestants}
     for _ in range(effort.rounds):
         for contestant in contestants:
             time.sleep(effort.settle_seconds)
-            time_steps(contestant, effort.warm_seconds, least_steps=1)
-            seconds = time_steps(contestant, effort.timed_seconds, effort.least_steps)
+            time_steps(contestant, stopwatch, effort.warm_seconds, least_steps=1)
+            seconds = time_steps(contestant, stopwatch, effort.timed_seconds, effort.least_steps)
             medians[contestant.name].append(statistics.median(seconds))
     return medians
 
 
-def time_steps(contestant: Timed, duration: float, least_steps: int) -> list[float]:
+def time_steps(
+    contestant: Timed, stopwatch: Stopwatch, duration: float, least_steps: int
+) -> list[float]:
     clock, step = time.perf_counter, contestant.step
     seconds: list[float] = []
     deadline = clock() + duration
     while len(seconds) < least_steps or clock() < deadline:
         contestant.next_gradients()
-        start = clock()
-        step()
-        seconds.append(clock() - start)
+        seconds.append(stopwatch(step))
     return seconds
 
 

@@ -25,6 +25,8 @@ BLOCKS = {
     for page in [CHECKOUT / "README.md", *sorted(CHECKOUT.glob("docs/**/*.md"))]
     if (blocks := python_blocks(page.read_text(encoding="utf-8")))
 }
+# The CuPy suite runs this one.
+GPU_PAGE = CHECKOUT / "docs/gpu.md"
 
 
 def test_blocks_are_found_at_their_lines():
@@ -36,8 +38,16 @@ def test_the_readme_shows_code():
     assert CHECKOUT / "README.md" in BLOCKS
 
 
-@pytest.mark.parametrize("page", BLOCKS, ids=lambda page: page.relative_to(CHECKOUT).as_posix())
+@pytest.mark.parametrize(
+    "page",
+    [page for page in BLOCKS if page != GPU_PAGE],
+    ids=lambda page: page.relative_to(CHECKOUT).as_posix(),
+)
 def test_blocks_run(page, tmp_path, monkeypatch):
+    run_page(page, tmp_path, monkeypatch)
+
+
+def run_page(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     # A real module, because dataclasses and pickle look a class's module up by its name.
     module = types.ModuleType("documentation_page")
