@@ -1,6 +1,8 @@
 """Where arrays live, and how they are made, copied, moved and overwritten in any library."""
 
+import contextlib
 from dataclasses import dataclass, field
+from types import SimpleNamespace
 from typing import Any
 
 import array_api_compat
@@ -21,13 +23,19 @@ class Place:
     def __str__(self) -> str:
         return f"{self.library} on {self.device_name}" if self.device_name else self.library
 
+    def activated(self) -> Any:
+        """Return a context in which the library works on this device, as CuPy must be told to."""
+        return self.device if self.library == "cupy" else contextlib.nullcontext()
+
     def zeros(self, shape: tuple[int, ...], dtype: Any) -> Array:
         """Return a new array of zeros here."""
-        return self.xp.zeros(shape, dtype=dtype, device=self.device)
+        with self.activated():
+            return self.xp.zeros(shape, dtype=dtype, device=self.device)
 
     def empty(self, shape: tuple[int, ...], dtype: Any) -> Array:
         """Return a new, unfilled array here."""
-        return self.xp.empty(shape, dtype=dtype, device=self.device)
+        with self.activated():
+            return self.xp.empty(shape, dtype=dtype, device=self.device)
 
     def copy(self, value: Any, dtype: Any = None) -> Array:
         """Return a new, contiguous array here, from a number or an array of any place."""
@@ -91,27 +99,32 @@ def is_writable(array: Array) -> bool:
     return not isinstance(array, np.generic) and bool(array_api_compat.is_writeable_array(array))
 
 
+def _addresses(array: Array) -> tuple[int, tuple[int, ...]] | None:
+    """Return the address of the first element and the strides in bytes, if the library tells."""
+    if isinstance(array, np.ndarray):
+        return array.__array_interface__["data"][0], array.strides
+    if array_api_compat.is_cupy_array(array):
+        return array.data.ptr, array.strides
+    if array_api_compat.is_torch_array(array):
+        return array.data_ptr(), tuple(stride * array.itemsize for stride in array.stride())
+    return None
+
+
 def is_broadcast(array: Array) -> bool:
     """Whether several elements of `array` are one and the same in memory."""
-    strides = array.stride() if hasattr(array, "stride") else getattr(array, "strides", ())
-    repeats = (
-        length > 1 and not stride for length, stride in zip(array.shape, strides, strict=False)
+    _, strides = _addresses(array) or (0, ())
+    pairs = zip(array.shape, strides, strict=False)
+    return (
+        0 in strides and 0 not in array.shape and any(n > 1 and not stride for n, stride in pairs)
     )
-    return 0 in strides and 0 not in array.shape and any(repeats)
 
 
 def extent(array: Array) -> tuple[int, int] | None:
-    """Return the first address of `array` and the one past its last, if its library tells."""
-    if isinstance(array, np.ndarray):
-        start, strides = array.__array_interface__["data"][0], array.strides
-    elif array_api_compat.is_cupy_array(array):
-        start, strides = array.data.ptr, array.strides
-    elif array_api_compat.is_torch_array(array):
-        start, strides = array.data_ptr(), tuple(s * array.itemsize for s in array.stride())
-    else:
+    """Return the first address of `array` and the one past its last, if it has any."""
+    addresses = _addresses(array)
+    if addresses is None or 0 in array.shape:
         return None
-    if 0 in array.shape:
-        return None
+    start, strides = addresses
     low, high = start, start + array.itemsize
     for length, stride in zip(array.shape, strides, strict=True):
         if stride < 0:
@@ -136,9 +149,14 @@ def find_overlap(arrays: list[Array]) -> tuple[int, int] | None:
 
 def _share_memory(first: Array, second: Array) -> bool:
     # Spans that cross prove nothing: two columns of a matrix interleave without touching.
-    place = place_of(first)
-    if place != place_of(second):
-        return False
-    if place.library == "torch":
-        return first.device.type != "cpu" or np.shares_memory(to_numpy(first), to_numpy(second))
-    return bool(place.xp.shares_memory(first, second))
+    return place_of(first) == place_of(second) and np.shares_memory(
+        _outline(first), _outline(second)
+    )
+
+
+def _outline(array: Array) -> np.ndarray[Any, Any]:
+    """Return a NumPy array at the same addresses, to be reasoned about and never read."""
+    start, strides = _addresses(array) or (0, ())
+    interface = {"data": (start, True), "shape": tuple(array.shape), "strides": strides}
+    interface |= {"typestr": f"|V{array.itemsize}", "version": 3}  # type: ignore[dict-item]
+    return np.asarray(SimpleNamespace(__array_interface__=interface))

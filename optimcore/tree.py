@@ -5,7 +5,8 @@ from typing import Any, TypeAlias
 
 import optree
 
-from optimcore.namespace import Array, astype, device_of, dtype_beside, is_number, library_of
+from optimcore.memory import place_of
+from optimcore.namespace import Array, Symbolic, astype, dtype_beside, is_number, library_of
 
 __all__ = ["Tree", "cast_like", "leaves", "map", "zeros_like"]
 
@@ -34,8 +35,10 @@ def zeros_like(tree: Tree, dtype: Any = None) -> Tree:
         if is_number(leaf):
             return 0.0
         wanted = leaf.dtype if dtype is None else dtype_beside(leaf, dtype)
+        if isinstance(leaf, Symbolic):
+            return library_of(leaf).zeros_like(leaf, dtype=wanted)
         # NumPy's `zeros` touches no memory until it is used; its `zeros_like` writes all of it.
-        return library_of(leaf).zeros(leaf.shape, dtype=wanted, device=device_of(leaf))
+        return place_of(leaf).zeros(leaf.shape, wanted)
 
     return map(zeros, tree)
 

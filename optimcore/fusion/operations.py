@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from optimcore.fusion.graph import BOOL, FLOAT, FLOAT32, INT, NUMBER_TYPES, Graph, Node
+from optimcore.fusion.graph import BOOL, FLOAT, FLOAT32, INT, NUMBER_TYPES, Graph, Node, Untraceable
 from optimcore.memory import HOST, Place
 from optimcore.namespace import dtype_name
 
@@ -100,9 +100,11 @@ def primitive(graph: Graph, name: str, args: list[Node]) -> Node | None:
     shape, place, kinds = None, None, []
     for arg in args:
         if arg.shape is not None:
+            if shape is not None and arg.place is not place and arg.place != place:
+                raise Untraceable(f"a {place} array is combined with a {arg.place} array")
             shape, place = arg.shape, arg.place
-        elif place is None:
-            place = arg.place
+        elif shape is None and place in (None, HOST):
+            place = arg.place or place
         kinds.append(NUMBER_TYPES[arg.dtype] if arg.place is None else arg.dtype)
     dtypes = _signature(name, tuple(kinds))
     if dtypes is None:

@@ -6,7 +6,7 @@ import pkgutil
 from optimcore.fusion.protocol import Backend
 
 # Reading entry points is slow, and a checkout that was never installed has none.
-_BUILT_IN = {"numpy": "optimcore_numpy:backend"}
+_BUILT_IN = {"numpy": "optimcore_numpy:backend", "cupy": "optimcore_cupy:backend"}
 
 
 class NoBackend(Exception):

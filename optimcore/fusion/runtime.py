@@ -117,7 +117,8 @@ class CompiledPlan:
                 args.append(tracing.absent(arg) if array is None else array)
             else:
                 args.append(values[arg])
-        with np.errstate(all="ignore"):
+        place = next((arg.place for arg in call.node.args if arg.place), HOST)
+        with np.errstate(all="ignore"), place.activated():
             results = call.node.detail.run(args)
         for node in call.results:
             result: Any = results[node.detail]

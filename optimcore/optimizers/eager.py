@@ -26,7 +26,8 @@ def compute_step(
     old_leaves = state.leaves()
     given_leaves = list(map(read_only, old_leaves))
     settings = update.hyperparameters.settings
-    with np.errstate(all="ignore"):  # Kernels do not warn, and both must behave alike.
+    place = next(memory.place_of(array) for array in arrays if array is not None)
+    with np.errstate(all="ignore"), place.activated():  # Kernels do not warn either.
         new_arrays, whole = update.apply(
             state, state.whole(given_leaves), given, filled, present, settings, extra
         )

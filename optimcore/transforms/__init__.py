@@ -1,1 +1,1 @@
-"""The mathematics of the rules: pure array-API code, one family a file."""
+"""The mathematics: pure transformations of updates, one family a file."""

@@ -9,12 +9,14 @@ from optimcore import validation
 from optimcore.namespace import (
     Array,
     Scalar,
+    Symbolic,
     array_namespace,
     astype,
     at_least_float32,
     dtype_name,
     is_complex,
     is_number,
+    library_of,
     widest_float,
 )
 from optimcore.transforms.base import EmptyState, GradientTransformation, init_empty_state
@@ -88,8 +90,14 @@ def wide_norm(tree: Tree) -> Scalar:
         for part in ((xp.real(leaf), xp.imag(leaf)) if is_complex(leaf) else (leaf,))
     ]
 
+    # The scalars of different libraries meet as Python's. A fused step moves them by itself.
+    is_mixed = len({library_of(x) for x in parts if not isinstance(x, Symbolic)} - {None}) > 1
+
     def sum_of_squares(x: Array) -> Scalar:
-        return x * x if is_number(x) else xp.sum(x * x)
+        if is_number(x):
+            return x * x
+        total = array_namespace(x).sum(x * x)
+        return float(total) if is_mixed else total
 
     def may_overflow(x: Array) -> bool:
         return is_number(x) or dtype_name(x.dtype) == "float64" or dtype_name(wide) == "float32"

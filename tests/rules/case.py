@@ -1,7 +1,7 @@
 """What an entry in the table of cases is. Nothing here imports a peer library."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 
@@ -51,11 +51,14 @@ class Case:
         peer: Where the peer has no such call, or we depart from it: another call that gives the
             right numbers, or a function of the peer's module that returns what such a call would.
         steps: Enough to reach every branch.
+        needs_cuda_libraries: On CuPy it needs cuBLAS, cuSOLVER, cuRAND or sorting, which the
+            stand-in for a GPU lacks.
     """
 
     call: Call
     peer: Call | Callable[[Any], Any] | None = None
     steps: int = 12
+    needs_cuda_libraries: bool = field(default=False, kw_only=True)
 
     def make_peer(self, library):
         peer = self.peer or self.call

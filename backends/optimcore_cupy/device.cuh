@@ -1,0 +1,61 @@
+// What the table-driven kernels share. THREADS and LANES are defined before this text.
+
+// Neighbouring elements, which one thread moves with one wide instruction.
+template <class T> struct alignas(sizeof(T) * LANES < 16 ? sizeof(T) * LANES : 16) Pack {
+  T lane[LANES];
+};
+
+// A bound array. The step's upload begins with two words for each: its address (0 if it is absent),
+// and where its layout is (0 if it is contiguous). A layout is a count of axes, and then a length
+// and a stride in elements for each, from the last axis to the first.
+template <class T> struct Stream {
+  T* data;
+  const Word* layout;
+
+  __device__ Stream(const Word* step, Word buffer)
+      : data((T*)step[2 * buffer]), layout(step[2 * buffer + 1] ? step + step[2 * buffer + 1] : 0) {}
+
+  __device__ bool is_wide() const { return data && !layout && (Word)data % alignof(Pack<T>) == 0; }
+
+  __device__ Word offset(Word index) const {
+    if (!layout) return index;
+    Word total = 0;
+    for (Word axis = 1; axis < layout[0]; axis++) {
+      Word length = layout[2 * axis - 1], rest = index / length;
+      total += (index - rest * length) * layout[2 * axis];
+      index = rest;
+    }
+    return total + index * layout[2 * layout[0]];
+  }
+
+  __device__ Pack<T>& wide(Word index) const { return *(Pack<T>*)(data + index); }
+
+  __device__ Pack<T> read(Word index, int count) const {
+    if (count == LANES && is_wide()) return wide(index);
+    Pack<T> pack;
+#pragma unroll
+    for (int k = 0; k < LANES; k++) pack.lane[k] = data && k < count ? data[offset(index + k)] : T(0);
+    return pack;
+  }
+
+  __device__ void write(Word index, int count, const Pack<T>& pack) const {
+    if (count == LANES && is_wide()) {
+      wide(index) = pack;
+      return;
+    }
+#pragma unroll
+    for (int k = 0; k < LANES; k++)
+      if (k < count) data[offset(index + k)] = pack.lane[k];
+  }
+};
+
+enum Reduction { SUM, MAX, MIN };
+
+__device__ inline double neutral(int reduction) {
+  double infinity = __longlong_as_double(0x7ff0000000000000LL);
+  return reduction == SUM ? 0.0 : reduction == MAX ? -infinity : infinity;
+}
+
+__device__ inline double combine(int reduction, double a, double b) {
+  return reduction == SUM ? a + b : reduction == MAX ? larger(a, b) : smaller(a, b);
+}

@@ -1,0 +1,100 @@
+"""The operations of a kernel as CUDA C++, which every form of it shares."""
+
+from collections.abc import Callable, Iterable
+
+from optimcore.fusion import Kernel
+
+TYPES = {"bool": "bool", "int32": "int", "int64": "long long", "float32": "float"}
+TYPES |= {"float64": "double", "float16": "unsigned short", "bfloat16": "unsigned short"}
+
+_INFIX = {"add": "+", "subtract": "-", "multiply": "*", "divide": "/", "less": "<"}
+_INFIX |= {"less_equal": "<=", "equal": "==", "logical_and": "&&", "logical_or": "||"}
+_TEMPLATES = {name: f"{{0}} {symbol} {{1}}" for name, symbol in _INFIX.items()} | {
+    "negative": "-{0}",
+    "logical_not": "!{0}",
+    "where": "{0} ? {1} : {2}",
+    "maximum": "larger({0}, {1})",
+    "minimum": "smaller({0}, {1})",
+}
+
+_PRELUDE = """
+typedef long long Word;
+
+// Registers that the host computes come with each step's upload; the others stay on the device.
+__device__ inline double scalar(Word index, const Word* step, const double* own) {
+  return index < 0 ? own[~index] : ((const double*)step)[index];
+}
+
+// fmax and fmin would drop a NaN.
+template <class T> __device__ inline T larger(T a, T b) { return a > b || a != a ? a : b; }
+template <class T> __device__ inline T smaller(T a, T b) { return a < b || a != a ? a : b; }
+
+__device__ inline float from_bfloat16(unsigned short x) {
+  return __uint_as_float((unsigned)x << 16);
+}
+__device__ inline unsigned short to_bfloat16(float x) {
+  unsigned bits = __float_as_uint(x);
+  return x != x ? 0x7fc0 : (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
+}
+"""
+
+_FLOAT16 = """
+#include <cuda_fp16.h>
+__device__ inline float from_float16(unsigned short x) { return __half2float(__ushort_as_half(x)); }
+__device__ inline unsigned short to_float16(float x) {
+  return __half_as_ushort(__float2half_rn(x));
+}
+"""
+
+OPTIONS = ("--fmad=false",)
+"""Fused multiply-adds would let the forms of one kernel round differently, and gain nothing."""
+
+
+def prelude(kernels: Iterable[Kernel]) -> str:
+    """Return the definitions that the statements of `kernels` use."""
+    dtypes = {operation.dtype for kernel in kernels for operation in kernel.operations}
+    return _PRELUDE + (_FLOAT16 if "float16" in dtypes else "")
+
+
+def convert(value: str, source: str, dtype: str) -> str:
+    """Convert between dtypes as `astype` does. The 16-bit ones are held as their bits."""
+    if source == dtype:
+        return value
+    if source.endswith("float16"):
+        return convert(f"from_{source}({value})", "float32", dtype)
+    if dtype.endswith("float16"):
+        return f"to_{dtype}({convert(value, source, 'float32')})"
+    return f"({TYPES[dtype]}){value}"
+
+
+def scalar_statements(kernel: Kernel, indices: str) -> list[str]:
+    """Define `x<position>` for each scalar operand, whose registers are listed at `indices`."""
+    return [
+        f"const {TYPES[dtype]} x{position} = "
+        + convert(f"scalar({indices}[{args[0]}], step, own)", "float64", dtype)
+        + ";"
+        for position, (name, dtype, args) in enumerate(kernel.operations)
+        if name == "scalar"
+    ]
+
+
+def statements(kernel: Kernel, element: Callable[[int], str]) -> list[str]:
+    """Compute and store one element. `element(stream)` is where that stream has it."""
+    lines = []
+    for position, (name, dtype, args) in enumerate(kernel.operations):
+        operands = [f"x{arg}" for arg in args]
+        if name == "scalar":
+            continue
+        if name == "load":
+            value = element(args[0])
+        elif name == "astype":
+            value = convert(operands[0], kernel.operations[args[0]].dtype, dtype)
+        elif name in _TEMPLATES:
+            value = _TEMPLATES[name].format(*operands)
+        elif dtype.startswith("int"):
+            value = "{0} < 0 ? -{0} : {0}".format(*operands)  # Only `abs` is left.
+        else:
+            function = ("fabs" if name == "abs" else name) + ("f" if dtype == "float32" else "")
+            value = f"{function}({', '.join(operands)})"
+        lines.append(f"const {TYPES[dtype]} x{position} = {value};")
+    return lines + [f"{element(stream)} = x{position};" for stream, position in kernel.stores]

@@ -1,0 +1,178 @@
+"""The forms of a kernel: over a table of tensors, over one tensor of any strides, over scalars."""
+
+import functools
+import textwrap
+from collections.abc import Iterable
+from importlib.resources import files
+from typing import Any, NamedTuple
+
+import cupy
+
+from optimcore.fusion import Kernel
+from optimcore_cupy.expressions import (
+    OPTIONS,
+    TYPES,
+    convert,
+    prelude,
+    scalar_statements,
+    statements,
+)
+
+THREADS, LANES = 256, 4
+BLOCK_ELEMENTS = THREADS * LANES * 8
+REDUCTIONS = ("sum", "max", "min")
+
+
+class Source(NamedTuple):
+    """A raw kernel: its parameters and body, and the kernels whose statements are in it."""
+
+    text: str
+    kernels: tuple[Kernel, ...] = ()
+
+
+def _block(lines: Iterable[str], depth: int) -> str:
+    return textwrap.indent("\n".join(lines), "  " * depth).strip()
+
+
+@functools.cache
+def table_source(kernel: Kernel) -> Source:
+    """Each block takes a stretch of one row.
+
+    A row is its first block, its size, its condition, its buffers and its scalars. A thread has the
+    same elements whatever the layout, so the layout changes no sum.
+    """
+    streams = range(len(kernel.streams))
+    types = [TYPES[dtype] for dtype in kernel.streams]
+    reductions = [(name.upper(), position) for name, position in kernel.reductions]
+    element = statements(kernel, lambda stream: f"p{stream}.lane[k]")
+    element += [f"r{j} = combine({op}, r{j}, x{x});" for j, (op, x) in enumerate(reductions)]
+
+    def stretch(count: str, read: str, write: str) -> str:
+        packs = [
+            f"Pack<{types[s]}> p{s}" + (f" = s{s}.{read};" if s in kernel.loaded else ";")
+            for s in streams
+        ]
+        lanes = ["#pragma unroll", f"for (int k = 0; k < LANES; k++) if (k < {count}) {{"]
+        stores = [f"s{s}.{write.format(f'p{s}')};" for s in kernel.stored]
+        return _block([*packs, *lanes, *(f"  {line}" for line in element), "}", *stores], 2)
+
+    opening = [f"const Stream<{types[s]}> s{s}(step, row[{3 + s}]);" for s in streams]
+    opening += scalar_statements(kernel, f"(row + {3 + len(streams)})")
+    opening += [f"double r{j} = neutral({op});" for j, (op, _) in enumerate(reductions)]
+    closing = [
+        f"reduce_block({op}, r{j}, partials + (Word)blockIdx.x * {len(reductions)} + {j});"
+        for j, (op, _) in enumerate(reductions)
+    ]
+    text = f"""(
+    const Word* rows, const Word* row_of_block, const Word* step, const double* own,
+    double* partials) {{
+  const Word* row = rows + row_of_block[blockIdx.x];
+  if (scalar(row[2], step, own) == 0) return;
+  {_block(opening, 1)}
+  const Word begin = (blockIdx.x - row[0]) * {BLOCK_ELEMENTS};
+  const Word end = smaller<Word>(begin + {BLOCK_ELEMENTS}, row[1]);
+  const bool is_wide = {" && ".join(f"s{s}.is_wide()" for s in streams) or "true"};
+  Word i = begin + threadIdx.x * LANES;
+  if (is_wide) for (; i + LANES <= end; i += THREADS * LANES) {{
+    {stretch("LANES", "wide(i)", "wide(i) = {}")}
+  }}
+  for (; i < end; i += THREADS * LANES) {{
+    const int count = smaller<Word>(LANES, end - i);
+    {stretch("count", "read(i, count)", "write(i, count, {})")}
+  }}
+  {_block(closing, 1)}
+}}"""
+    return Source(text, (kernel,))
+
+
+FOLD = Source("""(const Word* folds, const double* partials, double* own) {
+  // Each block finishes one reduction: its kind, its result, and its first, end and stride.
+  const Word* fold = folds + 5 * (Word)blockIdx.x;
+  double total = neutral(fold[0]);
+  for (Word i = fold[2] + threadIdx.x * fold[4]; i < fold[3]; i += THREADS * fold[4])
+    total = combine(fold[0], total, partials[i]);
+  reduce_block(fold[0], total, own + ~fold[1]);
+}""")
+
+
+@functools.cache
+def scalar_source(kernels: tuple[Kernel, ...]) -> Source:
+    """One block runs a whole scalar pass: each batch is its kernel, line width, lines, and a -1."""
+    cases = []
+    for number, kernel in enumerate(kernels):
+        last = len(kernel.operations) - 1
+        result = convert(f"x{last}", kernel.operations[last].dtype, "float64")
+        body = [*scalar_statements(kernel, "(line + 1)"), *statements(kernel, str)]
+        cases.append(f"case {number}: {{ {' '.join(body)} own[~line[0]] = {result}; break; }}")
+    text = f"""(const Word* batch, const Word* step, double* own) {{
+  for (; batch[0] >= 0; batch += 3 + batch[1] * batch[2]) {{
+    for (Word i = threadIdx.x; i < batch[2]; i += THREADS) {{
+      const Word* line = batch + 3 + i * batch[1];
+      switch (batch[0]) {{
+        {_block(cases, 4)}
+      }}
+    }}
+    __syncthreads();
+  }}
+}}"""
+    return Source(text, kernels)
+
+
+def module_text(sources: list[Source]) -> str:
+    """Return a whole program, whose kernels are `kernel0`, `kernel1` and so on."""
+    headers = ["device.cuh"] + ["reduce.cuh"] * any("reduce_block" in s.text for s in sources)
+    return "\n".join(
+        [
+            prelude(kernel for source in sources for kernel in source.kernels),
+            f"#define THREADS {THREADS}\n#define LANES {LANES}",
+            *(files("optimcore_cupy").joinpath(header).read_text() for header in headers),
+            *(
+                f'extern "C" __global__ void __launch_bounds__(THREADS) kernel{number}{source.text}'
+                for number, source in enumerate(sources)
+            ),
+        ]
+    )
+
+
+_compiled: dict[tuple[int, Source], Any] = {}
+
+
+def raw_kernels(sources: Iterable[Source], device: int) -> dict[Source, Any]:
+    """Return each source's `RawKernel`. Those that are new are compiled together."""
+    wanted = dict.fromkeys(sources)
+    if missing := [source for source in wanted if (device, source) not in _compiled]:
+        module = cupy.RawModule(code=module_text(missing), options=OPTIONS)
+        for number, source in enumerate(missing):
+            _compiled[device, source] = module.get_function(f"kernel{number}")
+    return {source: _compiled[device, source] for source in wanted}
+
+
+def storage_dtype(dtype: str) -> str:
+    """Return the dtype as which an `ElementwiseKernel` is given an array."""
+    return "uint16" if dtype.endswith("float16") else dtype
+
+
+def elementwise_operation(kernel: Kernel) -> str:
+    """Return the body of the `ElementwiseKernel`, which reads the same row as the table kernel."""
+    body = scalar_statements(kernel, f"(row + {3 + len(kernel.streams)})")
+    body += statements(kernel, lambda stream: f"s{stream}")
+    return f"""const Word *row = (const Word*)row_at, *step = (const Word*)step_at;
+const double* own = (const double*)own_at;
+if (scalar(row[2], step, own) != 0) {{
+  {_block(body, 1)}
+}}"""
+
+
+@functools.cache
+def elementwise_kernel(kernel: Kernel) -> Any:
+    """Return the form for one tensor of any strides: inputs, three addresses, then outputs."""
+    declared = [f"{storage_dtype(dtype)} s{s}" for s, dtype in enumerate(kernel.streams)]
+    inputs = [text for stream, text in enumerate(declared) if stream not in kernel.stored]
+    return cupy.ElementwiseKernel(
+        ", ".join([*inputs, "int64 row_at", "int64 step_at", "int64 own_at"]),
+        ", ".join(declared[stream] for stream in kernel.stored),
+        elementwise_operation(kernel),
+        "optimcore_strided",
+        preamble=prelude([kernel]),
+        options=OPTIONS,
+    )

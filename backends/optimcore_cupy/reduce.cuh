@@ -1,0 +1,13 @@
+// Combine one value from each thread of the block into *result. No atomics: the order is fixed.
+__device__ inline void reduce_block(int reduction, double value, double* result) {
+  __shared__ double warps[THREADS / 32];
+  for (int distance = 16; distance; distance /= 2)
+    value = combine(reduction, value, __shfl_down_sync(~0u, value, distance));
+  if (threadIdx.x % 32 == 0) warps[threadIdx.x / 32] = value;
+  __syncthreads();
+  if (threadIdx.x == 0) {
+    for (int warp = 1; warp < THREADS / 32; warp++) value = combine(reduction, value, warps[warp]);
+    *result = value;
+  }
+  __syncthreads();
+}

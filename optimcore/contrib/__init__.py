@@ -1,0 +1,1 @@
+"""Newer and less settled rules, as in `optax.contrib`."""

@@ -1,0 +1,58 @@
+"""What a step asks of the device."""
+
+import numpy as np
+import pytest
+
+import optimcore as oc
+from tests.cupy_suite.device import counted, cp
+
+
+@pytest.mark.parametrize("form", ["class", "chain"])
+def test_adamw_with_clipping_and_a_schedule_over_200_tensors(form):
+    shapes = [(300, 200), *[(6, 5), (7,), (2, 3, 4)] * 66, (9, 9)]
+    params = [cp.asarray(np.ones(shape, np.float32)) for shape in shapes]
+    rate = oc.cosine_decay_schedule(0.1, 10)
+    if form == "class":
+        optimizer = oc.AdamW(params, lr=rate, clip_norm=1.0, fused=True)
+    else:
+        optimizer = oc.Optimizer(params, oc.chain(oc.clip_by_global_norm(1.0), oc.adamw(rate)))
+    contiguous = [cp.asarray(np.ones(shape, np.float32)) for shape in shapes]
+    transposed = [cp.asarray(np.ones(shape[::-1], np.float32)).T for shape in shapes]
+    some_missing = [None if i % 3 else grad for i, grad in enumerate(transposed)]
+    optimizer.step(contiguous)
+    for grads in (contiguous, transposed, some_missing):
+        with counted() as counts:
+            optimizer.step(grads)
+        assert counts.launches <= 10
+        assert (counts.to_host, counts.syncs, counts.compilations) == (0, 0, 0)
+        assert counts.largest_allocation < params[0].nbytes / 4
+    assert optimizer.steps == 4
+
+
+def test_per_tensor_norms_stay_on_the_device_and_repeat_exactly():
+    def train():
+        rng = np.random.default_rng(0)
+        params, grads = ([cp.asarray(rng.random(n, np.float32)) for n in (20_000, 5)] for _ in "pg")
+        optimizer = oc.Optimizer(params, oc.lamb(0.1), fused=True)
+        optimizer.step(grads)
+        with counted() as counts:
+            optimizer.step(grads)
+        assert (counts.to_host, counts.syncs) == (0, 0)
+        return params[0].get()
+
+    np.testing.assert_array_equal(train(), train())
+
+
+def test_work_goes_to_the_current_stream(monkeypatch):
+    weight, gradient = cp.asarray(np.zeros(4, np.float32)), cp.asarray(np.ones(4, np.float32))
+    optimizer = oc.SGD(weight, lr=1.0, fused=True)
+    cp.cuda.get_current_stream().synchronize()
+    streams, upload = [], cp.asarray
+    monkeypatch.setattr(
+        cp, "asarray", lambda *args: streams.append(cp.cuda.get_current_stream()) or upload(*args)
+    )
+    with cp.cuda.Stream(non_blocking=True) as stream:
+        optimizer.step(gradient)
+        assert weight.get().tolist() == [-1] * 4
+    assert streams
+    assert all(used is stream for used in streams)
