@@ -1,5 +1,6 @@
 """Limits on the size of updates, and the norms that they need."""
 
+import math
 from typing import Any
 
 import numpy as np
@@ -58,6 +59,42 @@ def clip_by_global_norm(max_norm: float) -> GradientTransformation:
 
     def update(updates: Tree, state: EmptyState, params: Tree = None) -> tuple[Tree, EmptyState]:
         return scale_to_norm(updates, wide_norm(updates), max_norm), state
+
+    return GradientTransformation(init_empty_state, update)
+
+
+def clip_by_block_norm(max_norm: float) -> GradientTransformation:
+    """Shrink each array by itself: `u = g * min(1, max_norm / norm(g))`.
+
+    This is what Keras calls `clipnorm`.
+
+    Args:
+        max_norm: The largest norm of an array.
+    """
+    max_norm = validation.positive("max_norm", max_norm)
+
+    def update(updates: Tree, state: EmptyState, params: Tree = None) -> tuple[Tree, EmptyState]:
+        return trees.map(lambda g: scale_to_norm(g, wide_norm(g), max_norm), updates), state
+
+    return GradientTransformation(init_empty_state, update)
+
+
+def clip_by_block_rms(threshold: float) -> GradientTransformation:
+    """Shrink each array by itself: `u = g / max(1, sqrt(mean(|g|**2)) / threshold)`.
+
+    From Shazeer and Stern, 2018, "Adafactor: adaptive learning rates with sublinear memory cost".
+
+    Args:
+        threshold: The largest root mean square of an array.
+    """
+    threshold = validation.positive("threshold", threshold)
+
+    def clipped(g: Array) -> Array:
+        size = 1 if is_number(g) else max(math.prod(g.shape), 1)
+        return scale_to_norm(g, wide_norm(g) / math.sqrt(size), threshold)
+
+    def update(updates: Tree, state: EmptyState, params: Tree = None) -> tuple[Tree, EmptyState]:
+        return trees.map(clipped, updates), state
 
     return GradientTransformation(init_empty_state, update)
 

@@ -1,5 +1,6 @@
 """Transformations made of other transformations."""
 
+from collections import OrderedDict
 from typing import Any
 
 import optree
@@ -13,19 +14,21 @@ from optimcore.transforms.base import (
 from optimcore.tree import Tree
 
 
+def wrapped(name: str, inner: Any) -> GradientTransformationExtraArgs:
+    """Check that the argument `name` is a transformation, and let it be called with keywords."""
+    if not (hasattr(inner, "init") and hasattr(inner, "update")):
+        advice = "; call it to get one" if callable(inner) else ""
+        raise TypeError(f"{name} must be a transformation, not {inner!r}{advice}")
+    return with_extra_args_support(inner)
+
+
 def chain(*args: GradientTransformation) -> GradientTransformationExtraArgs:
     """Apply transformations in order, each to the updates of the one before.
 
     Args:
         *args: The transformations. The chain's state is the tuple of their states.
     """
-    for position, link in enumerate(args):
-        if not (hasattr(link, "init") and hasattr(link, "update")):
-            advice = "; call it to get one" if callable(link) else ""
-            raise TypeError(
-                f"argument {position} of chain must be a transformation, not {link!r}{advice}"
-            )
-    links = [with_extra_args_support(link) for link in args]
+    links = [wrapped(f"argument {position} of chain", link) for position, link in enumerate(args)]
 
     def init(params: Tree) -> tuple[Any, ...]:
         return tuple(link.init(params) for link in links)
@@ -47,6 +50,38 @@ def chain(*args: GradientTransformation) -> GradientTransformationExtraArgs:
     return GradientTransformationExtraArgs(init, update)
 
 
+def named_chain(*args: tuple[str, GradientTransformation]) -> GradientTransformationExtraArgs:
+    """Apply transformations in order, as `chain` does, and keep their states by name.
+
+    Args:
+        *args: Pairs of a name and a transformation. The state is an ordered dict.
+    """
+    links: dict[str, GradientTransformation] = {}
+    for position, pair in enumerate(args):
+        if hasattr(pair, "init") or not isinstance(pair, tuple | list) or len(pair) != 2:
+            raise TypeError(
+                f"argument {position} of named_chain must be a pair (name, transformation), "
+                f"not {pair!r}"
+            )
+        name, link = pair
+        if name in links:
+            raise ValueError(f"the names in named_chain must differ, but {name!r} comes twice")
+        links[name] = wrapped(f"{name!r} in named_chain", link)
+    in_order = chain(*links.values())
+
+    def init(params: Tree) -> dict[str, Any]:
+        return OrderedDict(zip(links, in_order.init(params), strict=True))
+
+    def update(
+        updates: Tree, state: dict[str, Any], params: Tree = None, **extra_args: Any
+    ) -> tuple[Tree, dict[str, Any]]:
+        states = tuple(state[name] for name in links)
+        updates, states = in_order.update(updates, states, params, **extra_args)
+        return updates, OrderedDict(zip(links, states, strict=True))
+
+    return GradientTransformationExtraArgs(init, update)
+
+
 def per_leaf(inner: GradientTransformation) -> GradientTransformationExtraArgs:
     """Run `inner` on each array by itself, so that each has its own counts and norms.
 
@@ -54,7 +89,7 @@ def per_leaf(inner: GradientTransformation) -> GradientTransformationExtraArgs:
         inner: Gets one bare array at a time. The state is a tree like the parameters, with a state
             of `inner` in place of each.
     """
-    inner = with_extra_args_support(inner)
+    inner = wrapped("inner", inner)
 
     def init(params: Tree) -> Tree:
         return tree.map(inner.init, params)

@@ -6,11 +6,8 @@ from typing import Any, NamedTuple, TypeAlias
 import optree
 
 from optimcore import tree
-from optimcore.transforms.base import (
-    GradientTransformation,
-    GradientTransformationExtraArgs,
-    with_extra_args_support,
-)
+from optimcore.transforms.base import GradientTransformation, GradientTransformationExtraArgs
+from optimcore.transforms.combining import wrapped
 from optimcore.tree import Tree
 
 MaskOrFn: TypeAlias = Tree | Callable[[Tree], Tree]
@@ -39,7 +36,7 @@ def masked(
         mask_compatible_extra_args: Whether to mask the keywords of `update` too, where they have
             the structure of the updates.
     """
-    inner = with_extra_args_support(inner)
+    inner = wrapped("inner", inner)
 
     def flags_for(values: Tree) -> Tree:
         return mask(values) if callable(mask) else mask
