@@ -1,6 +1,7 @@
 """Where arrays live, and how they are made, copied, moved and overwritten in any library."""
 
 import contextlib
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from types import SimpleNamespace
 from typing import Any
@@ -8,7 +9,7 @@ from typing import Any
 import array_api_compat
 import numpy as np
 
-from optimcore.namespace import Array, device_of, dtype_name, library_of
+from optimcore.namespace import Array, device_of, dtype_name, is_array, library_of
 
 
 @dataclass(frozen=True)
@@ -96,7 +97,9 @@ def native_dtype(array: Array) -> Any:
 
 def is_writable(array: Array) -> bool:
     """Whether `array` can be changed in place."""
-    return not isinstance(array, np.generic) and bool(array_api_compat.is_writeable_array(array))
+    if not is_array(array) or isinstance(array, np.generic):
+        return False
+    return bool(array_api_compat.is_writeable_array(array))
 
 
 def _addresses(array: Array) -> tuple[int, tuple[int, ...]] | None:
@@ -134,17 +137,16 @@ def extent(array: Array) -> tuple[int, int] | None:
     return low, high
 
 
-def find_overlap(arrays: list[Array]) -> tuple[int, int] | None:
-    """Return the positions of two arrays that share memory, if there are any."""
+def overlaps(arrays: list[Array]) -> Iterator[tuple[int, int]]:
+    """Yield the positions of each two arrays that share memory."""
     spans = sorted((*span, i) for i, array in enumerate(arrays) if (span := extent(array)))
     reaching: list[tuple[int, int]] = []
     for low, high, index in spans:
         reaching = [(end, other) for end, other in reaching if end > low]
         for _, other in reaching:
             if _share_memory(arrays[other], arrays[index]):
-                return min(other, index), max(other, index)
+                yield min(other, index), max(other, index)
         reaching.append((high, index))
-    return None
 
 
 def _share_memory(first: Array, second: Array) -> bool:

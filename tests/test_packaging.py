@@ -12,7 +12,7 @@ import pytest
 
 from tests.processes import CHECKOUT, output_of
 
-PACKAGES = {"optimcore", "optimcore_numpy"}
+PACKAGES = {"optimcore", "optimcore_cupy", "optimcore_numpy"}
 PIP = (sys.executable, "-m", "pip", "--disable-pip-version-check")
 # The dependencies and the build tools are those of the test environment, so nothing is fetched.
 OFFLINE = ("--no-deps", "--no-index", "--no-build-isolation", "--no-cache-dir")

@@ -47,7 +47,7 @@ class PerParameterOptimizer(Optimizer):
         ours = next(c for c in type(self).__mro__ if c.__module__.startswith("optimcore."))
         return Rule(rule, ours.__name__, _for_each_parameter, self._state_keys)
 
-    def _keywords(self, value: Any, extra: Any) -> None:
+    def _keywords(self, value: Any, extra: Any, closure: Any) -> None:
         """These rules take none, so a closure's loss need not reach the kernels."""
 
     @property

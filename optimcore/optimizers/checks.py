@@ -24,6 +24,11 @@ def spec_of(array: Array) -> Spec:
     return Spec(tuple(array.shape), memory.native_dtype(array), memory.place_of(array))
 
 
+def is_floating(array: Array) -> bool:
+    """Whether `array` has a real or complex floating dtype."""
+    return dtype_name(array.dtype).startswith(("float", "bfloat", "complex"))
+
+
 def _plain(array: Array, what: str) -> Array:
     """Strip a subclass, whose operators may mean something else, and any autograd history."""
     if isinstance(array, np.ndarray | np.generic):
@@ -42,7 +47,7 @@ def checked_parameters(parameters: Parameters, data: list[Any]) -> list[Array]:
         None if value is None and are_objects else _parameter(name, value, are_objects)
         for name, value in zip(parameters.names, data, strict=True)
     ]
-    if overlap := memory.find_overlap(arrays):
+    if overlap := next(memory.overlaps(arrays), None):
         first, second = (parameters.names[position] for position in overlap)
         raise ValueError(
             f"parameters {first!r} and {second!r} overlap in memory, and must be distinct; copy "
@@ -59,7 +64,7 @@ def _parameter(name: str, value: Any, can_rebind: bool) -> Array:
     if not is_array(value):
         raise TypeError(f"{what} must be an array, not a {type(value).__name__}")
     array = _plain(value, what)
-    if not dtype_name(array.dtype).startswith(("float", "bfloat", "complex")):
+    if not is_floating(array):
         raise TypeError(
             f"{what} has dtype {dtype_name(array.dtype)}, and must be floating; convert it with "
             "astype, or leave it out"

@@ -15,6 +15,8 @@ def compute_step(
     update: Update, state: State, arrays: list[Array], gradients: list[Array], extra: dict[str, Any]
 ) -> tuple[dict[int, Array], State]:
     """Return the parameters that change, by position, and the next state. Nothing is written."""
+    if state.evaluates_loss:  # Its trials overwrite the parameters, and perhaps the gradients.
+        arrays, gradients = list(map(own_copy, arrays)), list(map(own_copy, gradients))
     given = list(map(read_only, arrays))
     present = [gradient is not None for gradient in gradients]
     filled = [

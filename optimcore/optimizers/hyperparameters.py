@@ -1,5 +1,6 @@
 """The hyperparameters of every group, and their split into traced numbers and static values."""
 
+import copy
 import inspect
 from collections.abc import Iterator, Mapping, MutableMapping
 from typing import Any, NamedTuple
@@ -44,6 +45,12 @@ class Hyperparameters:
                 raise unknown_argument(rule.name, key, list(rule.arguments))
             self.defaults[name or key] = value
 
+    def copy(self) -> "Hyperparameters":
+        """Return a copy whose groups can be assigned to, or added to, on trial."""
+        twin = copy.copy(self)
+        twin.given, twin.notes, twin.current = [*self.given], [*self.notes], [*self.current]
+        return twin
+
     def argument_for(self, key: Any) -> str | None:
         """Return the argument that a group's key stands for, or `None` if the key is a note."""
         rule = self.rule
@@ -51,7 +58,7 @@ class Hyperparameters:
             return str(key)
         if key == "lr" and rule.rate:
             return rule.rate
-        if rule.is_ready and key != "name":
+        if rule.is_ready and key not in ("name", "params"):
             raise ValueError(
                 f"{key!r} cannot be read or set, because the rule is a ready transformation; pass "
                 "a function and its hyperparameters, as in "

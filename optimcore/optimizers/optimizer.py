@@ -10,8 +10,7 @@ from typing import Any
 import numpy as np
 
 from optimcore import validation
-from optimcore.namespace import is_array
-from optimcore.optimizers import snapshot
+from optimcore.optimizers import closures, snapshot
 from optimcore.optimizers.hyperparameters import Hyperparameters, ParamGroup
 from optimcore.optimizers.parameters import Parameters, split_groups
 from optimcore.optimizers.rule import Rule, unknown_argument
@@ -26,7 +25,9 @@ _OPTIONS = [field.name for field in dataclasses.fields(Options)]
 def _option(name: str, description: str) -> Any:
     return property(
         lambda self: getattr(self._stepper.options, name),
-        lambda self, value: self._stepper.set_option(name, value),
+        lambda self, value: self._stepper.reconfigure(
+            options=dataclasses.replace(self._stepper.options, **{name: value})
+        ),
         doc=f"{description} It can be assigned, at the cost of a new trace.",
     )
 
@@ -70,6 +71,7 @@ class Optimizer:
         parameters = Parameters(trees, grouped=overrides is not None)
         self._stepper = Stepper(parameters, self._hyperparameters, checked_options)
         self._groups = [ParamGroup(self._stepper, group) for group in range(len(trees))]
+        self._schedulers: list[Any] = []
 
     def _describe(self, rule: Any) -> Rule:
         return Rule(rule)
@@ -99,10 +101,13 @@ class Optimizer:
         stepper = self._stepper
         loss = keywords = None
         if closure is not None or callable(grads):
-            loss, grads = self._call_closure(grads, closure)
+            if closure is not None and grads is not None:
+                raise TypeError("step() takes gradients or a closure that computes them, not both")
+            closure = closure or grads
+            loss, grads = closures.evaluate(closure, stepper.parameters)
             value = loss if value is None else value
-        if value is not None or extra is not None:
-            keywords = self._keywords(value, extra)
+        if value is not None or extra is not None or stepper.state.evaluates_loss:
+            keywords = self._keywords(value, extra, closure)
         values = stepper.parameters.read(grads)
         if values[-1] is None and all(grad is None for grad in values[len(values) // 2 :]):
             message = "step() found no gradient, and changed nothing; was backward() called?"
@@ -113,31 +118,38 @@ class Optimizer:
         stepper.step(values, keywords)
         return loss
 
-    def _call_closure(self, grads: Any, closure: Any) -> tuple[Any, Tree]:
-        if closure is None:
-            closure = grads
-        elif grads is not None:
-            raise TypeError("step() takes gradients or a closure that computes them, not both")
-        parameters = self._stepper.parameters
-        if parameters.objects is not None:
-            return closure(), None
-        result = closure(parameters.trees if parameters.grouped else parameters.trees[0])
-        if not isinstance(result, tuple | list) or len(result) != 2:
-            raise TypeError(
-                "for plain arrays, closure(params) must return (loss, grads), "
-                f"not a {type(result).__name__}"
-            )
-        return result[0], result[1]
-
-    def _keywords(self, value: Any, extra: Any) -> dict[str, Any] | None:
+    def _keywords(self, value: Any, extra: Any, closure: Any) -> dict[str, Any] | None:
         if not isinstance(extra, Mapping | None):
             raise TypeError(f"extra must be a dict of keywords for the rule, not {extra!r}")
         keywords = dict(extra or {})
         if value is not None:
-            if hasattr(value, "grad") or not (is_array(value) or isinstance(value, int | float)):
-                value = getattr(value, "data", value)  # A framework's own tensor.
-            keywords["value"] = float(value) if type(value) is int else value
+            keywords["value"] = closures.loss_value(value)
+        if self._stepper.state.evaluates_loss and "value_and_grad_fn" not in keywords:
+            if closure is None or value is None:
+                raise TypeError(
+                    "this rule evaluates the loss again; call step(closure), with a closure that "
+                    "returns the loss"
+                )
+            keywords["value_and_grad_fn"] = closures.trial_function(
+                closure, self._stepper.parameters
+            )
         return keywords
+
+    def add_param_group(self, param_group: Mapping[str, Any]) -> None:
+        """Add parameters, as a dict with `"params"` and any hyperparameters of their own.
+
+        The others keep their names and state. From then on `grads` has one entry a group.
+        """
+        trees, overrides = split_groups([param_group])
+        if overrides is None:
+            raise TypeError(
+                f"param_group must be a dict with the key 'params', not {param_group!r}"
+            )
+        stepper, hyperparameters = self._stepper, self._hyperparameters.copy()
+        hyperparameters.add_group(overrides[0], self.steps)
+        parameters = Parameters([*stepper.parameters.trees, *trees], grouped=True)
+        stepper.reconfigure(parameters=parameters, hyperparameters=hyperparameters)
+        self._groups.append(ParamGroup(stepper, len(self._groups)))
 
     def zero_grad(self, set_to_none: bool = True) -> None:
         """Clear each parameter's `.grad`: to `None`, or to new zeros. Plain arrays have none."""
@@ -217,8 +229,7 @@ class Optimizer:
             )
         ]
         parts += groups if len(groups) == 1 else [f"group {i}: ({g})" for i, g in enumerate(groups)]
-        unset = vars(Options())
-        parts += [f"{k}={v!r}" for k, v in vars(stepper.options).items() if v != unset[k]]
+        parts += [f"{name}={value!r}" for name, value in stepper.options.changed().items()]
         return f"{type(self).__name__}({', '.join(filter(None, parts))}, steps={self.steps})"
 
 

@@ -5,7 +5,8 @@ from typing import Any
 
 import optree
 
-from optimcore.namespace import is_array
+from optimcore.memory import is_writable, place_of
+from optimcore.namespace import Array, is_array
 from optimcore.param import Param, is_parameter, named_parameters
 from optimcore.tree import Tree
 
@@ -171,6 +172,14 @@ class Parameters:
         if self.objects is not None:
             return [parameter.data for parameter in self.objects]
         return self._leaves(self.trees if self.grouped else self.trees[0], "params")
+
+    def write(self, position: int, array: Array, new: Array) -> None:
+        """Give a parameter new values: in its `array` if that can change, else by rebinding."""
+        if is_writable(array):
+            array[...] = new
+        else:
+            assert self.objects is not None
+            self.objects[position].data = place_of(new).copy(new)
 
     def as_trees(self, values: list[Any]) -> list[Tree]:
         """Arrange one value a parameter as one tree a group. A repeated object gets `None`."""

@@ -1,6 +1,5 @@
 """The state and hyperparameters as plain dicts, and the checks on loading them."""
 
-import copy
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -75,8 +74,7 @@ def load_state_dict(stepper: Stepper, saved: Any) -> None:
 
 
 def _with_saved_values(current: Hyperparameters, groups: list[Any], steps: int) -> Hyperparameters:
-    loaded = copy.copy(current)
-    loaded.given, loaded.current = list(current.given), list(current.current)
+    loaded = current.copy()
     rule = current.rule
     changes = {
         group: {

@@ -15,6 +15,9 @@ from optimcore.namespace import PYTHON_NUMBERS, is_array
 from optimcore.optimizers.parameters import Parameters, Path, dotted, path_of
 from optimcore.tree import Tree
 
+_MARKS = ("functional_only", "evaluates_loss")
+"""Class attributes by which a rule's state tells what it needs, through any wrappers."""
+
 
 class Whole(NamedTuple):
     """The state of an optimizer.
@@ -94,6 +97,7 @@ class State(Memory):
 
     Attributes:
         owners: For each leaf, the position of the parameter whose own state it is, or `SHARED`.
+        evaluates_loss: Whether the rule tries other points, and so needs the closure.
     """
 
     def __init__(
@@ -111,6 +115,13 @@ class State(Memory):
             known_owners[path] if path in known_owners else self._guess_owner(path, leaf, shapes)
             for path, leaf in zip(self.paths, leaves, strict=True)
         ]
+        marked = optree.tree_leaves(whole.rule, lambda node: any(hasattr(node, m) for m in _MARKS))
+        for node in marked:
+            if reason := getattr(node, "functional_only", None):
+                raise ValueError(
+                    f"Optimizer cannot run this rule ({reason}); call its init and update yourself"
+                )
+        self.evaluates_loss = any(getattr(node, "evaluates_loss", False) for node in marked)
         self._hold(leaves)
 
     def _hold(self, leaves: list[Any]) -> None:

@@ -1,12 +1,12 @@
 """Take a step: fused if it can be, eagerly if not, and with nothing changed if it fails."""
 
-import dataclasses
+import copy
 import warnings
 from typing import Any
 
 import numpy as np
 
-from optimcore import memory
+from optimcore import tree
 from optimcore.fusion import report
 from optimcore.fusion.graph import Untraceable
 from optimcore.fusion.registry import NoBackend, backend_for
@@ -70,10 +70,6 @@ class Stepper:
                 pass
         self._step_carefully(values, extra or {}, extras)
 
-    def set_option(self, name: str, value: Any) -> None:
-        """Change an option from the next step on."""
-        self.options, self._templates = dataclasses.replace(self.options, **{name: value}), None
-
     def current_state(self) -> State:
         """Return the state, brought in line with the parameters and hyperparameters of now."""
         self.adopt(*self._inspect(self.parameters.data()))
@@ -86,6 +82,8 @@ class Stepper:
         update = Update(self.parameters, hyperparameters, self.options)
         arrays = list(map(eager.read_only, arrays))
         state = update.lay_out(update.init(arrays), arrays, find_owners(update.init, arrays))
+        if state.evaluates_loss:
+            self._refuse_options_of_a_search(len(hyperparameters.given))
         kept = dict(zip(old.addresses, old.leaves(), strict=True)) if old else {}
         leaves = state.leaves()
         state.arrays = []
@@ -97,6 +95,22 @@ class Stepper:
             is_ready = is_ready and checks.spec_of(before) == checks.spec_of(leaf)
             leaves[position] = before if is_ready else own_copy(before, like=leaf)
         return state.holding(leaves)
+
+    def _refuse_options_of_a_search(self, groups: int) -> None:
+        refused = [name for name in self.options.changed() if name != "fused"]
+        if refused or groups > 1:
+            raise ValueError(
+                f"a rule that evaluates the loss again cannot honour {', '.join(refused) or 'groups'}"
+                ", since its search needs the true gradient of all parameters; leave that out"
+            )
+
+    def reconfigure(self, **parts: Any) -> None:
+        """Replace the parameters, the hyperparameters or the options, unless that is refused."""
+        trial = copy.copy(self)
+        vars(trial).update(parts, _templates=None, specs=self.specs)
+        trial.current_state()
+        vars(self.hyperparameters).update(vars(trial.hyperparameters))
+        vars(self).update(vars(trial), hyperparameters=self.hyperparameters)
 
     def adopt(self, state: State, arrays: list[Array]) -> None:
         """Make `state`, which is for parameters like `arrays`, the current one."""
@@ -146,16 +160,17 @@ class Stepper:
         gradients = list(map(checks.checked_gradient, names, values[len(names) :], specs))
         self.adopt(state, arrays)
         reason = self._reason_not_to_fuse()
+        if reason is None and any(map(callable, tree.leaves(extra))):
+            reason = "the rule was given a function to evaluate"
         failure: Exception | None = None
         if reason is None:
             try:
                 self._step_fused(arrays, gradients, extras)
-                self._misfits = 0
                 return
             except DoesNotFit:
                 self._misfits += 1
                 if self._misfits > MOST_PLANS:
-                    failure = Untraceable("its state changes form at every step")
+                    failure = Untraceable("its state keeps changing its form")
             except Untraceable as error:
                 failure = error
         # A rule's own error comes before any complaint about tracing it.
@@ -172,7 +187,7 @@ class Stepper:
         with uninterrupted():
             self.state, self._why_eager, self._fused = state, reason, None
             for position, new in changed.items():
-                self._write(position, arrays[position], new)
+                self.parameters.write(position, arrays[position], new)
 
     def _update(self) -> Update:
         return Update(self.parameters, self.hyperparameters, self.options)
@@ -180,6 +195,8 @@ class Stepper:
     def _reason_not_to_fuse(self) -> str | None:
         if self.options.fused is not None and not self.options.fused:
             return "fused=False"
+        if self.state.evaluates_loss:
+            return "the rule evaluates the loss again"
         if self._why_eager is not None:
             return self._why_eager
         if not any(self.specs):
@@ -223,14 +240,9 @@ class Stepper:
             with uninterrupted():
                 if not (refused := fused.run(values, settings)):
                     for position in staged.intersection(range(len(live))):
-                        self._write(live[position], arrays[live[position]], values[position])
-
-    def _write(self, position: int, array: Array, new: Array) -> None:
-        if memory.is_writable(array):
-            array[...] = new
-        else:
-            assert self.parameters.objects is not None
-            self.parameters.objects[position].data = own_copy(new)
+                        self.parameters.write(
+                            live[position], arrays[live[position]], values[position]
+                        )
 
 
 _LOADABLE = ("float16", "bfloat16", "float32", "float64")

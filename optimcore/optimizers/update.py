@@ -38,6 +38,11 @@ class Options:
         if self.fused is not None and not isinstance(self.fused, bool | np.bool_):
             raise TypeError(f"fused must be None, True or False, not {self.fused!r}")
 
+    def changed(self) -> dict[str, Any]:
+        """Return the options that differ from their defaults."""
+        defaults = vars(Options())
+        return {name: value for name, value in vars(self).items() if value != defaults[name]}
+
 
 @dataclass
 class Update:
@@ -90,6 +95,8 @@ class Update:
         trees = zip(parameters.as_trees(gradients), parameters.as_trees(masters), strict=True)
         for group, (grads, params) in enumerate(trees):
             transformation = self.hyperparameters.build(group, settings)
+            if layout.evaluates_loss:
+                extra = {"grad": grads, **extra}
             update, own = transformation.update(grads, state.rule[group], params, **extra)
             updates.append(update)
             rule.append(own)

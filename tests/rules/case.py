@@ -31,6 +31,8 @@ class Call:
 def _made(value, library):
     if isinstance(value, list | tuple):
         return type(value)(_made(item, library) for item in value)
+    if isinstance(value, dict):
+        return {key: _made(item, library) for key, item in value.items()}
     return value.make(library) if isinstance(value, Call) else value
 
 
@@ -53,12 +55,23 @@ class Case:
         steps: Enough to reach every branch.
         needs_cuda_libraries: On CuPy it needs cuBLAS, cuSOLVER, cuRAND or sorting, which the
             stand-in for a GPU lacks.
+        extra: `extra(params, grads, step)` gives the keywords of `update`, in any library.
+        random: It draws numbers, which are not the peer's.
+        shapes: The parameters' shapes, where the usual ones do not suit it.
+        complex: Whether it takes complex parameters.
     """
 
     call: Call
     peer: Call | Callable[[Any], Any] | None = None
     steps: int = 12
     needs_cuda_libraries: bool = field(default=False, kw_only=True)
+    extra: Callable[..., dict] | None = field(default=None, kw_only=True)
+    random: bool = field(default=False, kw_only=True)
+    shapes: dict | None = field(default=None, kw_only=True)
+    complex: bool = field(default=True, kw_only=True)
+
+    def keywords(self, params, grads, step):
+        return self.extra(params, grads, step) if self.extra else {}
 
     def make_peer(self, library):
         peer = self.peer or self.call
@@ -70,13 +83,7 @@ class Case:
 
 @dataclass(frozen=True)
 class Function(Case):
-    """A transformation, checked against optax.
-
-    Attributes:
-        complex: Whether it takes complex parameters.
-    """
-
-    complex: bool = True
+    """A transformation, checked against optax."""
 
 
 @dataclass(frozen=True)

@@ -26,39 +26,49 @@ def matrices(params):
     return oc.tree.map(lambda param: param.ndim == 2, params)
 
 
-def random_tree(seed, dtype, size=1.0):
+def random_tree(seed, dtype, size=1.0, shapes=None):
     rng = np.random.default_rng(seed)
 
     def draw(shape):
         real, imaginary = size * rng.standard_normal((2, *shape))
         return np.array(real + 1j * imaginary if np.dtype(dtype).kind == "c" else real, dtype)
 
-    return {name: draw(shape) for name, shape in SHAPES.items()}
+    return {name: draw(shape) for name, shape in (shapes or SHAPES).items()}
 
 
-def parameters(dtype):
-    return random_tree(0, dtype)
+def parameters(dtype, shapes=None):
+    return random_tree(0, dtype, shapes=shapes)
 
 
-def gradients(steps, dtype, missing=False):
+def gradients(steps, dtype, missing=False, shapes=None):
     """With `missing`, one parameter starts late and another skips every third step."""
     for step in range(steps):
-        grads = random_tree(step + 1, dtype, GRADIENT_SIZES[step % len(GRADIENT_SIZES)])
-        if missing and step < 4:
-            grads["bias"] = None
-        if missing and step % 3 == 2:
-            grads["weight"] = None
+        grads = random_tree(step + 1, dtype, GRADIENT_SIZES[step % len(GRADIENT_SIZES)], shapes)
+        first, *others = grads
+        if missing and others and step < 4:
+            grads[others[0]] = None
+        if missing and others and step % 3 == 2 and (step >= 4 or len(others) > 1):
+            grads[first] = None
         yield grads
 
 
-def run_functional(tx, steps, dtype, convert=np.asarray, apply_updates=oc.apply_updates):
+def run_functional(tx, steps, dtype, convert=np.asarray, apply_updates=oc.apply_updates, case=None):
     """Return the last parameters and the last state."""
-    params = oc.tree.map(convert, parameters(dtype))
+    shapes = case and case.shapes
+    params = oc.tree.map(convert, parameters(dtype, shapes))
     state = tx.init(params)
-    for grads in gradients(steps, dtype):
-        updates, state = tx.update(oc.tree.map(convert, grads), state, params)
+    for step, grads in enumerate(gradients(steps, dtype, shapes=shapes)):
+        grads = oc.tree.map(convert, grads)
+        keywords = case.keywords(params, grads, step) if case else {}
+        updates, state = tx.update(grads, state, params, **keywords)
         params = apply_updates(params, updates)
     return params, state
+
+
+def run_case(case, dtype, convert=np.asarray, wrap=lambda update: update):
+    tx = case.call.make(oc)
+    tx = oc.GradientTransformation(tx.init, wrap(tx.update))
+    return run_functional(tx, case.steps, dtype, convert, case=case)
 
 
 def make_optimizer(case, params, **options):
@@ -72,12 +82,20 @@ def make_optimizer(case, params, **options):
 
 def run_optimizer(case, dtype, convert=np.asarray, missing=False, **options):
     """Return the last parameters and the optimizer."""
-    params = {name: oc.Param(convert(value)) for name, value in parameters(dtype).items()}
+    start = parameters(dtype, case.shapes)
+    params = {name: oc.Param(convert(value)) for name, value in start.items()}
     optimizer = make_optimizer(case, params, **options)
-    for grads in gradients(case.steps, dtype, missing):
+    for step, grads in enumerate(gradients(case.steps, dtype, missing, case.shapes)):
         for name, grad in oc.tree.map(convert, grads).items():
             params[name].grad = grad
-        optimizer.step()
+        extra = None
+        if case.extra:
+            data = {name: param.data * 1 for name, param in params.items()}
+            filled = {
+                name: 0 * data[name] if p.grad is None else p.grad for name, p in params.items()
+            }
+            extra = case.extra(data, filled, step)
+        optimizer.step(extra=extra)
     return {name: param.data for name, param in params.items()}, optimizer
 
 

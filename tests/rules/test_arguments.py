@@ -51,8 +51,8 @@ def test_refusal(refusal):
 @pytest.mark.parametrize("case", FUNCTIONS, ids=str)
 def test_numpy_hyperparameters_promote_nothing(case, wrap):
     floats = {name: wrap(x) for name, x in case.call.kwargs.items() if type(x) is float}
-    tx, params = make(case.call, **floats), problem.parameters("float32")
-    updates, _ = tx.update(params, tx.init(params), params)
+    tx, params = make(case.call, **floats), problem.parameters("float32", case.shapes)
+    updates, _ = tx.update(params, tx.init(params), params, **case.keywords(params, params, 0))
     assert problem.layout(updates) == problem.layout(params)
 
 

@@ -14,33 +14,38 @@ from tests.rules.cases import CLASSES, FUNCTIONS, SCHEDULES
 @pytest.mark.parametrize("start", [0.0, 1.0])
 @pytest.mark.parametrize("case", FUNCTIONS + CLASSES, ids=str)
 def test_zero_gradients_and_empty_leaves_stay_finite(case, start):
-    shapes = {**problem.SHAPES, "bias": (0,)}
+    shapes = case.shapes or {**problem.SHAPES, "bias": (0,)}
     params = {name: np.full(shape, start, "float32") for name, shape in shapes.items()}
     optimizer = problem.make_optimizer(case, params, fused=False)
-    for _ in range(2):
-        optimizer.step(oc.tree.zeros_like(params))
+    zeros = oc.tree.zeros_like(params)
+    for step in range(2):
+        optimizer.step(zeros, extra=case.keywords(params, zeros, step))
     state = optimizer.state_dict()["state"]
     assert all(np.isfinite(leaf).all() for leaf in oc.tree.leaves((params, state)))
 
 
 @pytest.mark.parametrize("case", FUNCTIONS, ids=str)
 def test_update_writes_to_nothing(case):
-    tx, params = case.call.make(oc), problem.parameters("float64")
-    grads, state = problem.random_tree(1, "float64"), tx.init(params)
+    tx, params = case.call.make(oc), problem.parameters("float64", case.shapes)
+    grads, state = problem.random_tree(1, "float64", shapes=case.shapes), tx.init(params)
     for leaf in oc.tree.leaves((params, grads, state)):
         if isinstance(leaf, np.ndarray):
             leaf.flags.writeable = False
-    oc.apply_updates(params, tx.update(grads, state, params)[0])
+    oc.apply_updates(params, tx.update(grads, state, params, **case.keywords(params, grads, 0))[0])
 
 
 @pytest.mark.parametrize("dtype", [np.float16, ml_dtypes.bfloat16])
 @pytest.mark.parametrize("case", FUNCTIONS, ids=str)
 def test_16_bit_parameters_follow_the_float32_run(case, dtype):
     tx = case.call.make(oc)
-    narrow = problem.parameters(dtype), problem.random_tree(1, dtype, size=1e-4)
+    narrow = (
+        problem.parameters(dtype, case.shapes),
+        problem.random_tree(1, dtype, 1e-4, case.shapes),
+    )
     wide = oc.tree.map(lambda x: x.astype("float32"), narrow)
     (updates, state), (expected_updates, expected_state) = (
-        tx.update(grads, tx.init(params), params) for params, grads in (narrow, wide)
+        tx.update(grads, tx.init(params), params, **case.keywords(*wide, 0))
+        for params, grads in (narrow, wide)
     )
     assert problem.layout(state) == problem.layout(expected_state)
     for ours, expected in zip(

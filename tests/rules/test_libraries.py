@@ -42,13 +42,11 @@ def to_numpy(tree):
 
 @pytest.mark.parametrize("case", FUNCTIONS, ids=str)
 def test_functional(case, convert, dtype):
-    tx = case.call.make(oc)
-    params, state = problem.run_functional(tx, case.steps, dtype, convert)
-    problem.assert_close(
-        to_numpy((params, state)), problem.run_functional(tx, case.steps, dtype), dtype
-    )
+    params, state = problem.run_case(case, dtype, convert)
+    problem.assert_close(to_numpy((params, state)), problem.run_case(case, dtype), dtype)
 
-    updates, _ = tx.update(params, state, params)
+    tx = case.call.make(oc)
+    updates, _ = tx.update(params, state, params, **case.keywords(params, params, 0))
     assert problem.layout(updates) == problem.layout(params)
     assert problem.layout(state) == problem.layout(tx.init(params))
 
@@ -64,11 +62,11 @@ def test_through_optimizer(case, convert):
 @pytest.mark.parametrize("case", FUNCTIONS, ids=str)
 def test_optimizer_equals_functional(case):
     params, _ = problem.run_optimizer(case, "float64", fused=False)
-    expected, _ = problem.run_functional(case.call.make(oc), case.steps, "float64")
+    expected, _ = problem.run_case(case, "float64")
     problem.assert_close(params, expected, "float64")
 
 
-@pytest.mark.parametrize("case", [case for case in FUNCTIONS if case.complex] + CLASSES, ids=str)
+@pytest.mark.parametrize("case", [case for case in FUNCTIONS + CLASSES if case.complex], ids=str)
 def test_complex(case, convert):
     with jax.enable_x64(True):
         params, _ = problem.run_optimizer(case, "complex128", convert, fused=False)
@@ -76,12 +74,10 @@ def test_complex(case, convert):
     problem.assert_close(to_numpy(params), expected, "complex128")
 
 
-@pytest.mark.parametrize("case", FUNCTIONS, ids=str)
+@pytest.mark.parametrize("case", [case for case in FUNCTIONS if not case.random], ids=str)
 def test_jit(case):
-    tx = case.call.make(oc)
-    jitted = oc.GradientTransformation(tx.init, jax.jit(tx.update))
-    result = problem.run_functional(jitted, case.steps, "float32", jnp.asarray)
-    problem.assert_close(result, problem.run_functional(tx, case.steps, "float32"), "float32")
+    result = problem.run_case(case, "float32", jnp.asarray, wrap=jax.jit)
+    problem.assert_close(result, problem.run_case(case, "float32"), "float32")
 
 
 @pytest.mark.parametrize("case", SCHEDULES, ids=str)

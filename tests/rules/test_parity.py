@@ -1,6 +1,7 @@
 """Functions give optax's numbers and classes give PyTorch's, in float64."""
 
 import inspect
+import operator
 
 import jax
 import jax.numpy as jnp
@@ -34,13 +35,13 @@ def run_optax(case, dtype):
         return jax.tree.map(lambda x: x.astype("int64") if x.dtype == "int32" else x, state)
 
     tx = optax.GradientTransformation(init, peer.update)
-    return problem.run_functional(tx, case.steps, dtype, jnp.asarray, optax.apply_updates)
+    return problem.run_functional(tx, case.steps, dtype, jnp.asarray, optax.apply_updates, case)
 
 
 def run_torch(case, dtype, missing):
-    params = oc.tree.map(torch.tensor, problem.parameters(dtype))
-    optimizer = case.call.make(torch.optim, params.values(), foreach=False)
-    for grads in problem.gradients(case.steps, dtype, missing):
+    params = oc.tree.map(torch.tensor, problem.parameters(dtype, case.shapes))
+    optimizer = case.call.make(torch.optim, params.values())
+    for grads in problem.gradients(case.steps, dtype, missing, case.shapes):
         for name, grad in oc.tree.map(torch.tensor, grads).items():
             params[name].grad = grad
         optimizer.step()
@@ -53,12 +54,12 @@ def field_paths(state):
 
 @pytest.mark.parametrize(
     ("case", "dtype"),
-    [(case, "float64") for case in FUNCTIONS]
-    + [(case, "complex128") for case in FUNCTIONS if case.complex],
+    [(case, "float64") for case in FUNCTIONS if not case.random]
+    + [(case, "complex128") for case in FUNCTIONS if case.complex and not case.random],
     ids=str,
 )
 def test_function_matches_optax(case, dtype):
-    params, state = problem.run_functional(case.call.make(oc), case.steps, dtype)
+    params, state = problem.run_case(case, dtype)
     expected_params, expected_state = run_optax(case, dtype)
     problem.assert_close(params, expected_params, dtype)
     if case.peer is None:
@@ -76,9 +77,11 @@ def test_schedule_matches_optax(case):
 
 
 @pytest.mark.parametrize(
-    ("dtype", "missing"), [("float64", False), ("float64", True), ("complex128", True)]
+    ("case", "dtype", "missing"),
+    [(case, "float64", missing) for case in TORCH_CLASSES for missing in (False, True)]
+    + [(case, "complex128", True) for case in TORCH_CLASSES if case.complex],
+    ids=str,
 )
-@pytest.mark.parametrize("case", TORCH_CLASSES, ids=str)
 def test_class_matches_pytorch(case, dtype, missing):
     params, optimizer = problem.run_optimizer(case, dtype, missing=missing, fused=False)
     expected_params, expected_states = run_torch(case, dtype, missing)
@@ -105,11 +108,14 @@ def arguments(function, keyword_only):
     ]
 
 
+OPTAX_NAMES = {*dir(optax), *(f"contrib.{name}" for name in dir(optax.contrib))}
+
+
 @pytest.mark.parametrize(
-    "name", sorted({case.call.name for case in FUNCTIONS + SCHEDULES} & set(dir(optax)))
+    "name", sorted({case.call.name for case in FUNCTIONS + SCHEDULES} & OPTAX_NAMES)
 )
 def test_function_has_the_signature_of_optax(name):
-    ours, theirs = getattr(oc, name), getattr(optax, name)
+    ours, theirs = map(operator.attrgetter(name), (oc, optax))
     assert arguments(ours, keyword_only=False) == arguments(theirs, keyword_only=False)
     assert set(arguments(ours, keyword_only=True)) >= set(arguments(theirs, keyword_only=True))
 
@@ -118,4 +124,4 @@ def test_function_has_the_signature_of_optax(name):
 def test_class_takes_every_argument_of_pytorch(name):
     ours, theirs = getattr(oc, name), getattr(torch.optim, name)
     assert arguments(ours, keyword_only=False) == arguments(theirs, keyword_only=False)
-    ours(problem.parameters("float64"), **dict(arguments(theirs, keyword_only=True)))
+    ours(problem.parameters("float64")["weight"], **dict(arguments(theirs, keyword_only=True)))

@@ -1,12 +1,13 @@
 """The table of cases is complete, and needs no peer to be read."""
 
 import inspect
+import operator
 import subprocess
 import sys
 from pathlib import Path
 
 import optimcore as oc
-from tests.rules.cases import CLASSES, FUNCTIONS, SCHEDULES
+from tests.rules.cases import CLASSES, FUNCTIONS, SCHEDULES, TESTED_ELSEWHERE
 
 RULE_TYPES = (oc.GradientTransformation, oc.GradientTransformationExtraArgs, oc.Schedule)
 NOT_RULES = {"Optimizer", "with_extra_args_support"}
@@ -19,8 +20,17 @@ def is_rule(value):
 
 
 def test_every_public_rule_has_an_entry():
-    rules = {name for name in oc.__all__ if is_rule(getattr(oc, name))} - NOT_RULES
-    assert rules == {case.call.name for case in FUNCTIONS + CLASSES + SCHEDULES}
+    public = {name: getattr(oc, name) for name in oc.__all__}
+    public |= {f"contrib.{name}": getattr(oc.contrib, name) for name in oc.contrib.__all__}
+    entries = {case.call.name for case in FUNCTIONS + CLASSES + SCHEDULES} | set(TESTED_ELSEWHERE)
+    # By identity, so that one entry serves all the names of a rule.
+    covered = [operator.attrgetter(name)(oc) for name in entries | NOT_RULES]
+    assert [name for name, value in public.items() if is_rule(value) and value not in covered] == []
+
+
+def test_rules_outside_the_table_are_named_in_their_test_files():
+    for name, file in TESTED_ELSEWHERE.items():
+        assert name.rpartition(".")[2] in Path(__file__).with_name(file).read_text(), name
 
 
 def test_table_imports_no_peer():

@@ -8,11 +8,16 @@ import pkgutil
 
 from tests.rules.case import Class, Function, Refusal, Schedule
 
-CASES = [
-    case
-    for module in pkgutil.iter_modules(__path__)
-    for case in importlib.import_module(f"{__name__}.{module.name}").CASES
+_FAMILIES = [
+    importlib.import_module(f"{__name__}.{m.name}") for m in pkgutil.iter_modules(__path__)
 ]
+CASES = [case for family in _FAMILIES for case in getattr(family, "CASES", [])]
+TESTED_ELSEWHERE = {
+    name: file
+    for family in _FAMILIES
+    for name, file in getattr(family, "TESTED_ELSEWHERE", {}).items()
+}
+"""What the table cannot drive, and the file that tests it."""
 FUNCTIONS = [case for case in CASES if isinstance(case, Function)]
 CLASSES = [case for case in CASES if isinstance(case, Class)]
 SCHEDULES = [case for case in CASES if isinstance(case, Schedule)]

@@ -1,0 +1,63 @@
+"""Closures: the one that gives a step its gradients, and the trials of a line search."""
+
+from collections.abc import Callable
+from typing import Any
+
+from optimcore import tree
+from optimcore.interrupts import uninterrupted
+from optimcore.namespace import astype, is_array
+from optimcore.optimizers import checks
+from optimcore.optimizers.parameters import Parameters
+from optimcore.optimizers.state import own_copy
+from optimcore.tree import Tree
+
+
+def evaluate(closure: Callable[..., Any], parameters: Parameters) -> tuple[Any, Tree]:
+    """Return the loss, and the gradients unless they went to `.grad`."""
+    if parameters.objects is not None:
+        return closure(), None
+    result = closure(parameters.trees if parameters.grouped else parameters.trees[0])
+    if not isinstance(result, tuple | list) or len(result) != 2:
+        raise TypeError(
+            "for plain arrays, closure(params) must return (loss, grads), "
+            f"not a {type(result).__name__}"
+        )
+    return result[0], result[1]
+
+
+def loss_value(loss: Any) -> Any:
+    """Return a loss as a float or an array, without a framework's wrapping."""
+    if hasattr(loss, "grad") or not (is_array(loss) or isinstance(loss, int | float)):
+        loss = getattr(loss, "data", loss)
+    return float(loss) if type(loss) is int else loss
+
+
+def trial_function(closure: Callable[..., Any], parameters: Parameters) -> Callable[..., Any]:
+    """Return the `value_and_grad_fn` of a rule that tries points. It leaves no trace of them."""
+
+    def value_and_grad(point: Tree, **unused: Any) -> tuple[Any, Tree]:
+        arrays = checks.checked_parameters(parameters, parameters.data())
+        kept = list(map(own_copy, arrays))
+        try:
+            _write_all(parameters, arrays, parameters.from_trees([point]))
+            loss, grads = evaluate(closure, parameters)
+            raw = parameters.read(grads)[len(arrays) :]
+            specs = map(checks.spec_of, kept)
+            # Copies, since a closure may refill its buffers or return a parameter.
+            gradients = [
+                tree.zeros_like(array) if gradient is None else own_copy(gradient, like=array)
+                for array, gradient in zip(
+                    kept, map(checks.checked_gradient, parameters.names, raw, specs), strict=True
+                )
+            ]
+            return own_copy(loss_value(loss)), parameters.as_trees(gradients)[0]
+        finally:
+            with uninterrupted():
+                _write_all(parameters, arrays, kept)
+
+    return value_and_grad
+
+
+def _write_all(parameters: Parameters, arrays: list[Any], values: list[Any]) -> None:
+    for position, (array, value) in enumerate(zip(arrays, values, strict=True)):
+        parameters.write(position, array, astype(value, array.dtype))
