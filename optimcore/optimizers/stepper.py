@@ -100,7 +100,8 @@ class Stepper:
         refused = [name for name in self.options.changed() if name != "fused"]
         if refused or groups > 1:
             raise ValueError(
-                f"a rule that evaluates the loss again cannot honour {', '.join(refused) or 'groups'}"
+                "a rule that evaluates the loss again cannot honour "
+                f"{', '.join(refused) or 'groups'}"
                 ", since its search needs the true gradient of all parameters; leave that out"
             )
 

@@ -15,3 +15,12 @@ def test_fused_equals_eager(case, dtype, missing):
     problem.assert_close(params, expected, dtype)
     problem.assert_close(fused.state_dict()["state"], eager.state_dict()["state"], dtype)
     assert problem.layout(params) == problem.layout(expected)
+
+
+@pytest.mark.parametrize(
+    "case", {case.call.name: case for case in FUNCTIONS + CLASSES if case.complex}.values(), ids=str
+)
+def test_complex_parameters_run_in_a_plan_too(case):
+    params, _ = problem.run_optimizer(case, "complex128", missing=True, fused=True)
+    expected, _ = problem.run_optimizer(case, "complex128", missing=True, fused=False)
+    problem.assert_close(params, expected, "complex128")
