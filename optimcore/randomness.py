@@ -63,6 +63,11 @@ def draw_like(tree: Any, key: Scalar, count: Scalar, sampler: str = "normal") ->
     return structure.unflatten(draw(position, leaf) for position, leaf in enumerate(leaves))
 
 
+def split_key(key: int, number: int) -> tuple[int, ...]:
+    """Return `number` independent keys, made from `key`."""
+    return tuple(int(new) for new in generator(key).integers(KEY_LIMIT, size=number))
+
+
 def generator(key: Scalar, *path: Scalar) -> np.random.Generator:
     """Return NumPy's generator for a key and some counts. Each combination is independent."""
     try:

@@ -1,7 +1,7 @@
 """What a transformation is, and how its updates reach the parameters."""
 
 from collections.abc import Callable
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple, Protocol, TypeAlias
 
 from optimcore import tree
 from optimcore.namespace import Array, Scalar, astype, is_number
@@ -9,6 +9,36 @@ from optimcore.tree import Tree
 
 Schedule: TypeAlias = Callable[[Scalar], Scalar]
 ScalarOrSchedule: TypeAlias = float | Schedule
+
+ArrayTree: TypeAlias = Tree
+OptState: TypeAlias = Tree
+Params: TypeAlias = Tree
+Updates: TypeAlias = Tree
+
+
+class TransformInitFn(Protocol):
+    """The type of a rule's `init`."""
+
+    def __call__(self, params: Params) -> OptState:
+        """Return the first state."""
+
+
+class TransformUpdateFn(Protocol):
+    """The type of a rule's `update`."""
+
+    def __call__(
+        self, updates: Updates, state: OptState, params: Params = None
+    ) -> tuple[Updates, OptState]:
+        """Return new updates and a new state."""
+
+
+class TransformUpdateExtraArgsFn(Protocol):
+    """The type of an `update` that also takes keywords."""
+
+    def __call__(
+        self, updates: Updates, state: OptState, params: Params = None, **extra_args: Any
+    ) -> tuple[Updates, OptState]:
+        """Return new updates and a new state."""
 
 
 class GradientTransformation(NamedTuple):
@@ -31,6 +61,11 @@ class GradientTransformationExtraArgs(GradientTransformation):
 
 class EmptyState(NamedTuple):
     """The state of a rule that remembers nothing."""
+
+
+# optax's older names for it.
+AdaptiveGradClipState = AddDecayedWeightsState = ClipByGlobalNormState = EmptyState
+ClipState = ScaleByTrustRatioState = ScaleState = EmptyState
 
 
 def init_empty_state(params: Tree) -> EmptyState:

@@ -7,7 +7,6 @@ from optimcore.namespace import (
     Array,
     Scalar,
     array_namespace,
-    astype,
     at_least_float32,
     dtype_name,
     is_16_bit,
@@ -16,6 +15,10 @@ from optimcore.namespace import (
     is_number,
 )
 from optimcore.tree import Tree
+from optimcore.tree.averages import abs_square as abs_square
+from optimcore.tree.averages import bias_correction as bias_correction
+from optimcore.tree.averages import moving_average as moving_average
+from optimcore.tree.averages import times as times
 
 _REAL_PART_DTYPES = {"complex64": "float32", "complex128": "float64"}
 
@@ -42,36 +45,9 @@ def init_magnitude(params: Tree, value: Scalar = 0.0) -> Tree:
     return tree.map(filled, params)
 
 
-def times(factor: Scalar, x: Array) -> Array:
-    """Return `factor * x`, at least in float32, and no wider because `factor` is."""
-    x = at_least_float32(x)
-    return (factor if is_number(x) else astype(factor, x.dtype)) * x
-
-
-def abs_square(x: Array) -> Array:
-    """Return `|x|**2`, which is real, at least in float32."""
-    if is_complex(x):
-        xp = array_namespace(x)
-        return abs_square(xp.real(x)) + abs_square(xp.imag(x))
-    x = at_least_float32(x)
-    return x * x
-
-
-def moving_average(average: Tree, latest: Tree, decay: Scalar) -> Tree:
-    """Return `decay * average + (1 - decay) * latest`."""
-    weight = 1 - decay
-    return tree.map(lambda old, new: times(decay, old) + times(weight, new), average, latest)
-
-
 def moving_mean_square(average: Tree, latest: Tree, decay: Scalar) -> Tree:
     """Return `decay * average + (1 - decay) * |latest|**2`."""
     return moving_average(average, tree.map(abs_square, latest), decay)
-
-
-def bias_correction(moment: Tree, decay: Scalar, count: Scalar) -> Tree:
-    """Return `moment / (1 - decay**count)`, which undoes an average's start from zero."""
-    correction = 1 / (1 - decay**count)
-    return tree.map(lambda x: times(correction, x), moment)
 
 
 def divide_by_root(numerator: Tree, square: Tree, eps: Scalar, eps_root: Scalar) -> Tree:

@@ -1,0 +1,48 @@
+"""Rules that are one function of the updates, and remember nothing."""
+
+from collections.abc import Callable
+
+from optimcore import tree
+from optimcore.namespace import Array
+from optimcore.transforms.base import EmptyState, GradientTransformation, init_empty_state
+from optimcore.tree import Tree
+
+
+def stateless(f: Callable[[Tree, Tree], Tree]) -> GradientTransformation:
+    """Make a rule of a function of trees: `u = f(g, p)`.
+
+    Args:
+        f: A pure function of the updates and the parameters, which are `None` if not given.
+    """
+    _check_function(f)
+
+    def update(updates: Tree, state: EmptyState, params: Tree = None) -> tuple[Tree, EmptyState]:
+        return f(updates, params), state
+
+    return GradientTransformation(init_empty_state, update)
+
+
+def stateless_with_tree_map(f: Callable[[Array, Array], Array]) -> GradientTransformation:
+    """Make a rule of a function of arrays: `u = f(g, p)` for each leaf.
+
+    Args:
+        f: A pure function of one update and its parameter, which is `None` if not given.
+    """
+    _check_function(f)
+
+    def mapped(updates: Tree, params: Tree) -> Tree:
+        if params is None:
+            return tree.map(lambda g: f(g, None), updates)
+        return tree.map(f, updates, params)
+
+    return stateless(mapped)
+
+
+def set_to_zero() -> GradientTransformation:
+    """Drop the updates, whatever they are: `u = 0`. Under `partition`, this freezes parameters."""
+    return stateless(lambda updates, params: tree.zeros_like(updates))
+
+
+def _check_function(f: object) -> None:
+    if not callable(f):
+        raise TypeError(f"f must be a function of the updates and the parameters, not {f!r}")

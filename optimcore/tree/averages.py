@@ -1,0 +1,64 @@
+"""Moving averages of trees, computed at least in float32."""
+
+from optimcore.namespace import (
+    Array,
+    Scalar,
+    array_namespace,
+    astype,
+    at_least_float32,
+    is_complex,
+    is_number,
+)
+from optimcore.tree.core import Tree, map, map_present
+
+
+def times(factor: Scalar, x: Array) -> Array:
+    """Return `factor * x`, at least in float32, and no wider because `factor` is."""
+    x = at_least_float32(x)
+    return (factor if is_number(x) else astype(factor, x.dtype)) * x
+
+
+def abs_square(x: Array) -> Array:
+    """Return `|x|**2`, which is real, at least in float32."""
+    if is_complex(x):
+        xp = array_namespace(x)
+        return abs_square(xp.real(x)) + abs_square(xp.imag(x))
+    x = at_least_float32(x)
+    return x * x
+
+
+def moving_average(average: Tree, latest: Tree, decay: Scalar) -> Tree:
+    """Return `decay * average + (1 - decay) * latest`."""
+    weight = 1 - decay
+    return map(lambda old, new: times(decay, old) + times(weight, new), average, latest)
+
+
+def bias_correction(moment: Tree, decay: Scalar, count: Scalar) -> Tree:
+    """Return `moment / (1 - decay**count)`, which undoes an average's start from zero."""
+    correction = 1 / (1 - decay**count)
+    return map(lambda x: times(correction, x), moment)
+
+
+def update_moment(updates: Tree, moments: Tree, decay: Scalar, order: float) -> Tree:
+    """Return `decay * moments + (1 - decay) * updates**order`. A `None` update gives `None`."""
+    return map_present(
+        lambda g, moment: moving_average(moment, at_least_float32(g) ** order, decay),
+        updates,
+        moments,
+    )
+
+
+def update_moment_per_elem_norm(updates: Tree, moments: Tree, decay: Scalar, order: float) -> Tree:
+    """Like `update_moment`, but a complex update counts by its magnitude."""
+    magnitudes = map(lambda g: abs(g) if is_complex(g) else g, updates)
+    return update_moment(magnitudes, moments, decay, order)
+
+
+def update_infinity_moment(updates: Tree, moments: Tree, decay: Scalar, eps: Scalar) -> Tree:
+    """Return `max(|updates| + eps, decay * moments)`. A `None` update gives `None`."""
+    xp = array_namespace(updates)
+    return map_present(
+        lambda g, moment: xp.maximum(abs(at_least_float32(g)) + eps, times(decay, moment)),
+        updates,
+        moments,
+    )

@@ -1,0 +1,96 @@
+"""New trees with the form of another: constant, or random."""
+
+from collections.abc import Callable
+from typing import Any
+
+import optree
+
+from optimcore import randomness
+from optimcore.control import call
+from optimcore.memory import place_of
+from optimcore.namespace import (
+    Array,
+    Scalar,
+    Symbolic,
+    array_namespace,
+    astype,
+    dtype_beside,
+    is_array,
+    is_number,
+    library_of,
+)
+from optimcore.tree.core import Tree, map
+
+
+def zeros_like(tree: Tree, dtype: Any = None) -> Tree:
+    """Return a tree of zeros with the shapes and devices of `tree`, and its dtypes or `dtype`."""
+
+    def zeros(leaf: Array) -> Array:
+        if is_number(leaf):
+            return 0.0
+        wanted = leaf.dtype if dtype is None else dtype_beside(leaf, dtype)
+        if isinstance(leaf, Symbolic):
+            return library_of(leaf).zeros_like(leaf, dtype=wanted)
+        # NumPy's `zeros` touches no memory until it is used; its `zeros_like` writes all of it.
+        return place_of(leaf).zeros(leaf.shape, wanted)
+
+    return map(zeros, tree)
+
+
+def ones_like(tree: Tree, dtype: Any = None) -> Tree:
+    """Return a tree of ones with the shapes and devices of `tree`, and its dtypes or `dtype`."""
+    return full_like(tree, 1.0, dtype)
+
+
+def full_like(tree: Tree, fill_value: Scalar, dtype: Any = None) -> Tree:
+    """Return a tree like `tree` that is `fill_value` everywhere, in its dtypes or `dtype`."""
+
+    def filled(zeros: Array) -> Array:
+        if is_number(zeros):
+            return fill_value
+        if is_array(fill_value):
+            return zeros + astype(fill_value, zeros.dtype)
+        return library_of(zeros).full_like(zeros, fill_value)
+
+    return map(filled, zeros_like(tree, dtype))
+
+
+def batch_shape(tree: Tree, shape: tuple[int, ...] = ()) -> Tree:
+    """Return `tree` with each leaf broadcast along new leading axes of this `shape`."""
+    xp = array_namespace(tree)
+
+    def batched(leaf: Array) -> Array:
+        array = xp.asarray(leaf) if is_number(leaf) else leaf
+        return xp.broadcast_to(array, (*shape, *array.shape))
+
+    return map(batched, tree)
+
+
+def split_key_like(rng_key: int, target_tree: Tree) -> Tree:
+    """Return a tree like `target_tree` of independent integer keys, made from `rng_key`."""
+    structure = optree.tree_structure(target_tree)
+    rng_key = randomness.check_key("rng_key", rng_key)
+    return structure.unflatten(call(randomness.split_key, rng_key, structure.num_leaves))
+
+
+def random_like(
+    rng_key: int,
+    target_tree: Tree,
+    sampler: str | Callable[[int, tuple[int, ...], Any], Array] = "normal",
+    dtype: Any = None,
+) -> Tree:
+    """Return random arrays with the shapes of `target_tree`. One key always gives the same ones.
+
+    Args:
+        rng_key: An integer, 0 or more.
+        target_tree: Gives the shapes, the devices and the dtypes.
+        sampler: `"normal"`, `"uniform"`, `"rademacher"`, or a pure function
+            `sampler(key, shape, dtype)` that returns an array for an integer key.
+        dtype: The dtype of every leaf, in place of its own.
+    """
+    rng_key = randomness.check_key("rng_key", rng_key)
+    like = target_tree if dtype is None else zeros_like(target_tree, dtype)
+    if not callable(sampler):
+        return randomness.draw_like(like, rng_key, 0, sampler)
+    keys = split_key_like(rng_key, like)
+    return map(lambda leaf, key: call(sampler, key, tuple(leaf.shape), leaf.dtype), like, keys)
