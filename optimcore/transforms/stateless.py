@@ -3,7 +3,7 @@
 from collections.abc import Callable
 
 from optimcore import tree
-from optimcore.namespace import Array
+from optimcore.namespace import Array, at_least_float32
 from optimcore.transforms.base import EmptyState, GradientTransformation, init_empty_state
 from optimcore.tree import Tree
 
@@ -13,11 +13,12 @@ def stateless(f: Callable[[Tree, Tree], Tree]) -> GradientTransformation:
 
     Args:
         f: A pure function of the updates and the parameters, which are `None` if not given.
+            It gets 16-bit arrays as float32.
     """
     _check_function(f)
 
     def update(updates: Tree, state: EmptyState, params: Tree = None) -> tuple[Tree, EmptyState]:
-        return f(updates, params), state
+        return f(*tree.map(at_least_float32, (updates, params))), state
 
     return GradientTransformation(init_empty_state, update)
 
@@ -27,6 +28,7 @@ def stateless_with_tree_map(f: Callable[[Array, Array], Array]) -> GradientTrans
 
     Args:
         f: A pure function of one update and its parameter, which is `None` if not given.
+            It gets 16-bit arrays as float32.
     """
     _check_function(f)
 
@@ -40,7 +42,11 @@ def stateless_with_tree_map(f: Callable[[Array, Array], Array]) -> GradientTrans
 
 def set_to_zero() -> GradientTransformation:
     """Drop the updates, whatever they are: `u = 0`. Under `partition`, this freezes parameters."""
-    return stateless(lambda updates, params: tree.zeros_like(updates))
+
+    def update(updates: Tree, state: EmptyState, params: Tree = None) -> tuple[Tree, EmptyState]:
+        return tree.zeros_like(updates), state
+
+    return GradientTransformation(init_empty_state, update)
 
 
 def _check_function(f: object) -> None:
