@@ -66,8 +66,16 @@ def test_an_installed_copy_runs_a_fused_step(installed, tmp_path):
     env = {**os.environ, "PYTHONPATH": os.pathsep.join(path)}
     output = output_of(sys.executable, "-S", "-c", textwrap.dedent(code), cwd=tmp_path, env=env)
     assert {Path(file).parent for file in output.splitlines()} == {
-        installed / package for package in PACKAGES
+        installed / "optimcore",
+        installed / "optimcore_numpy",
     }
+
+
+def test_the_cuda_headers_are_installed(installed):
+    shipped = {path.name for path in (installed / "optimcore_cupy").glob("*.cuh")}
+    assert (
+        shipped == {path.name for path in CHECKOUT.glob("backends/optimcore_cupy/*.cuh")} != set()
+    )
 
 
 def test_only_our_packages_are_installed(installed):
