@@ -1,5 +1,6 @@
 """Schedules made of other schedules."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -40,16 +41,49 @@ def join_schedules(schedules: Sequence[Schedule], boundaries: Sequence[int]) -> 
             "boundaries must have one entry between each two schedules, "
             f"not {len(boundaries)} for {len(schedules)} schedules"
         )
+    _check_callable(schedules)
+    starts = [_step(f"boundaries[{index}]", step) for index, step in enumerate(boundaries)]
+    if starts != sorted(starts):
+        raise ValueError(f"boundaries must be in increasing order, not {list(boundaries)}")
+    return Joined(schedules[0], tuple(zip(starts, schedules[1:], strict=True)))
+
+
+@dataclass(frozen=True)
+class Composed:
+    """What `compose_schedules` returns."""
+
+    schedules: tuple[Schedule, ...]
+    reduction: str
+
+    def __call__(self, count: Scalar) -> Scalar:
+        values = [schedule(count) for schedule in self.schedules]
+        if self.reduction == "product":
+            return math.prod(values)
+        return sum(values) / (len(values) if self.reduction == "mean" else 1)
+
+
+def compose_schedules(schedules: Sequence[Schedule], reduction: str = "product") -> Schedule:
+    """Follow several schedules at once, such as a warm-up factor and a decay.
+
+    Args:
+        schedules: The schedules, which all get the same count.
+        reduction: How their values combine: `"product"`, `"sum"` or `"mean"`.
+    """
+    if callable(schedules) or not (schedules := tuple(schedules)):
+        raise ValueError(f"schedules must be a list of one or more schedules, not {schedules!r}")
+    _check_callable(schedules)
+    if reduction not in ("product", "sum", "mean"):
+        raise ValueError(f"reduction must be 'product', 'sum' or 'mean', not {reduction!r}")
+    return Composed(schedules, reduction)
+
+
+def _check_callable(schedules: Sequence[Schedule]) -> None:
     for index, schedule in enumerate(schedules):
         if not callable(schedule):
             raise TypeError(
                 f"schedules[{index}] must be a function of the count, not {schedule!r}; "
                 "for a constant, use constant_schedule"
             )
-    starts = [_step(f"boundaries[{index}]", step) for index, step in enumerate(boundaries)]
-    if starts != sorted(starts):
-        raise ValueError(f"boundaries must be in increasing order, not {list(boundaries)}")
-    return Joined(schedules[0], tuple(zip(starts, schedules[1:], strict=True)))
 
 
 def _step(name: str, value: Scalar) -> Scalar:

@@ -1,0 +1,165 @@
+"""What all schedulers have in common."""
+
+import contextlib
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from optimcore import validation
+from optimcore.lr_scheduler import groups, saving
+from optimcore.optimizers.optimizer import Optimizer
+
+
+class LRScheduler:
+    """The base of the schedulers. A subclass defines `get_lr`.
+
+    Making a scheduler sets the rates for epoch 0, and each `step` sets those for the next. An epoch
+    is whatever lies between two calls: a pass over the data, or one update.
+
+    Args:
+        optimizer: An optimizer whose learning rate is a number.
+        last_epoch: The epoch to go on from. Unless it is -1, each group needs an `"initial_lr"`.
+
+    Attributes:
+        optimizer: The optimizer.
+        base_lrs: Each group's `"initial_lr"`: its rate when it first met a scheduler.
+        last_epoch: The epoch that the present rates are for.
+    """
+
+    _is_initial = False
+
+    def __init__(self, optimizer: Optimizer, last_epoch: int = -1) -> None:
+        groups.rates(optimizer)
+        self.optimizer = optimizer
+        self.last_epoch: Any = validation.whole("last_epoch", last_epoch, -1)
+        with self._all_or_nothing():
+            self._prepare_groups()
+            self.base_lrs: list[float] = [group["initial_lr"] for group in optimizer.param_groups]
+            self._initial_step()
+        optimizer._schedulers.append(self)
+
+    def get_lr(self) -> list[float]:
+        """Compute each group's rate for `last_epoch`. To read the rates, use `get_last_lr`."""
+        raise NotImplementedError(f"{type(self).__name__} must define get_lr")
+
+    def get_last_lr(self) -> list[float]:
+        """Return each group's rate as this scheduler last left it."""
+        return list(self._last_lr)
+
+    def step(self, epoch: float | None = None) -> None:
+        """Set the rates for the next epoch. After an error, nothing has changed.
+
+        Args:
+            epoch: Go to this epoch instead, by the closed formula where there is one. That ignores
+                other schedulers and your own changes of the rate.
+        """
+        if epoch is not None:
+            validation.non_negative("epoch", epoch)
+        groups.rates(self.optimizer)
+        with self._all_or_nothing():
+            self._step_count += 1
+            self._advance(epoch)
+
+    def state_dict(self) -> dict[str, Any]:
+        """Return the position, the arguments and the groups' present rates, as JSON values.
+
+        Functions are not saved, but the plain attributes of a callable object are.
+        """
+        name = type(self).__name__
+        state = {key: saving.to_json(f"{name}.{key}", x) for key, x in self._attributes().items()}
+        held = [
+            {key: value for key, value in group.items() if not callable(value)}
+            for group in groups.read(self.optimizer, self._group_keys())
+        ]
+        return {
+            **state,
+            "scheduler_class": name,
+            "param_groups": saving.to_json("param_groups", held),
+        }
+
+    def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
+        """Return to a saved position, and give the optimizer the rates that it had then.
+
+        So it does not matter whether the optimizer's own state is loaded before or after this
+        scheduler is made or loaded. If anything does not fit, nothing is loaded.
+        """
+        self._check_outline(state_dict)
+        saved = {key: x for key, x in state_dict.items() if key not in _NOT_ATTRIBUTES}
+        with self._all_or_nothing():
+            for group, values in zip(
+                self.optimizer.param_groups, state_dict["param_groups"], strict=True
+            ):
+                # As in the optimizer's own `load_state_dict`, schedules stay as they are.
+                group.update({k: x for k, x in values.items() if not callable(group.get(k))})
+            for key, value in saved.items():
+                vars(self)[key] = saving.from_json(key, value, vars(self).get(key))
+
+    def _check_outline(self, saved: Any) -> None:
+        name, count = type(self).__name__, len(self.optimizer.param_groups)
+        if not isinstance(saved, Mapping) or not isinstance(saved.get("param_groups"), list):
+            raise ValueError(f"expected a dict from {name}.state_dict(), with 'param_groups'")
+        if saved.get("scheduler_class") != name:
+            raise ValueError(f"the state is for {saved.get('scheduler_class')}, not for {name}")
+        if len(saved["param_groups"]) != count:
+            raise ValueError(
+                f"the saved state has {len(saved['param_groups'])} groups, "
+                f"and the optimizer has {count}"
+            )
+        if missing := [key for key in self._attributes() if key not in saved]:
+            raise ValueError(f"the saved state of {name} lacks {', '.join(missing)}")
+
+    def _attributes(self) -> dict[str, Any]:
+        return {key: value for key, value in vars(self).items() if key not in _NOT_ATTRIBUTES}
+
+    def _group_keys(self) -> tuple[str, ...]:
+        """Return the keys of a group that this scheduler writes."""
+        return ("lr", "initial_lr")
+
+    def _family(self) -> list["LRScheduler"]:
+        """Return this scheduler and all those that it steps."""
+        return [self]
+
+    @contextlib.contextmanager
+    def _all_or_nothing(self) -> Iterator[None]:
+        keys = self._group_keys()
+        held = groups.read(self.optimizer, keys)
+        attributes = [(vars(member), dict(vars(member))) for member in self._family()]
+        try:
+            yield
+        except BaseException:
+            for now, before in attributes:
+                now.clear()
+                now.update(before)
+            groups.write(self.optimizer, keys, held)
+            raise
+
+    def _prepare_groups(self) -> None:
+        for index, group in enumerate(self.optimizer.param_groups):
+            if self.last_epoch == -1:
+                group.setdefault("initial_lr", group["lr"])
+            elif "initial_lr" not in group:
+                raise ValueError(
+                    f"last_epoch={self.last_epoch} needs an 'initial_lr' in group {index}; set "
+                    "it, or leave out last_epoch and resume with the scheduler's load_state_dict"
+                )
+
+    def _initial_step(self) -> None:
+        self._step_count = 0
+        self._is_initial = True
+        try:
+            self.step()
+        finally:
+            self._is_initial = False
+
+    def _advance(self, epoch: float | None) -> None:
+        self.last_epoch = self.last_epoch + 1 if epoch is None else epoch
+        self._set_rates(self.get_lr() if epoch is None else self._get_closed_form_lr())
+
+    def _get_closed_form_lr(self) -> list[float]:
+        return self.get_lr()
+
+    def _set_rates(self, values: list[float]) -> None:
+        groups.set_rates(self.optimizer, list(values))
+        self._last_lr = groups.rates(self.optimizer)
+
+
+_NOT_ATTRIBUTES = ("optimizer", "scheduler_class", "param_groups", "_is_initial")
