@@ -7,13 +7,12 @@ import optree
 
 from optimcore import tree
 from optimcore.transforms.base import (
-    EmptyState,
     GradientTransformation,
     GradientTransformationExtraArgs,
-    init_empty_state,
 )
 from optimcore.transforms.combining import wrapped
 from optimcore.transforms.masking import MaskOrFn, masked
+from optimcore.transforms.stateless import set_to_zero
 from optimcore.tree import Tree
 
 
@@ -100,7 +99,7 @@ def freeze(mask: MaskOrFn) -> GradientTransformationExtraArgs:
     Args:
         mask: Which parameters are frozen, as for `masked`.
     """
-    return masked(_HOLD_STILL, mask)
+    return masked(set_to_zero(), mask)
 
 
 def selective_transform(
@@ -119,11 +118,4 @@ def selective_transform(
         flags = freeze_mask(values) if callable(freeze_mask) else freeze_mask
         return tree.map(lambda frozen: "freeze" if frozen else "train", flags)
 
-    return partition({"train": wrapped("optimizer", optimizer), "freeze": _HOLD_STILL}, labels)
-
-
-def _zeros(updates: Tree, state: EmptyState, params: Tree = None) -> tuple[Tree, EmptyState]:
-    return tree.zeros_like(updates), state
-
-
-_HOLD_STILL = GradientTransformation(init_empty_state, _zeros)
+    return partition({"train": wrapped("optimizer", optimizer), "freeze": set_to_zero()}, labels)

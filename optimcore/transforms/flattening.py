@@ -1,0 +1,67 @@
+"""A transformation that sees all the parameters as one vector."""
+
+import math
+from typing import Any
+
+import optree
+
+from optimcore import tree
+from optimcore.namespace import (
+    Array,
+    array_namespace,
+    astype,
+    at_least_float32,
+    is_complex,
+    is_number,
+)
+from optimcore.transforms.base import GradientTransformation, GradientTransformationExtraArgs
+from optimcore.transforms.combining import wrapped
+from optimcore.tree import Tree
+
+
+def flatten(inner: GradientTransformation) -> GradientTransformationExtraArgs:
+    """Join all the arrays into one vector, apply `inner`, and cut the result up again.
+
+    What `inner` does to each array, such as a trust ratio, then spans the whole tree. It saves
+    calls in eager code; a fused step needs no such help, and is only slowed by the copies. The
+    state belongs to no one parameter, so it takes a missing gradient as zeros.
+
+    Args:
+        inner: Gets one array with one axis.
+    """
+    inner = wrapped("inner", inner)
+
+    def init(params: Tree) -> Any:
+        return inner.init(_joined(params))
+
+    def update(
+        updates: Tree, state: Any, params: Tree = None, **extra_args: Any
+    ) -> tuple[Tree, Any]:
+        if not tree.leaves(updates):
+            return updates, state
+        vector, state = inner.update(_joined(updates), state, _joined(params), **extra_args)
+        return _cut_like(vector, updates), state
+
+    return GradientTransformationExtraArgs(init, update)
+
+
+def _joined(values: Tree) -> Array | None:
+    xp = array_namespace(values)
+    arrays = [xp.asarray(x) if is_number(x) else at_least_float32(x) for x in tree.leaves(values)]
+    return xp.concat([xp.reshape(x, (math.prod(x.shape),)) for x in arrays]) if arrays else None
+
+
+def _cut_like(vector: Array, like: Tree) -> Tree:
+    xp = array_namespace(vector)
+    leaves, structure = optree.tree_flatten(like)
+    pieces, start = [], 0
+    for leaf in leaves:
+        shape = () if is_number(leaf) else tuple(leaf.shape)
+        size = math.prod(shape)
+        # The standard leaves a slice that starts at the end undefined.
+        piece = xp.reshape(vector[start : start + size] if size else vector[:0], shape)
+        if not is_complex(leaf) and is_complex(piece):
+            piece = xp.real(piece)
+        pieces.append(piece if is_number(leaf) else astype(piece, at_least_float32(leaf).dtype))
+        start += size
+    return structure.unflatten(pieces)

@@ -1,0 +1,83 @@
+"""Gaussian noise on the gradients, which fades as training goes on."""
+
+from typing import NamedTuple
+
+from optimcore import tree, validation
+from optimcore.namespace import Scalar, array_namespace, at_least_float32
+from optimcore.randomness import check_key, draw_like
+from optimcore.transforms.base import (
+    GradientTransformation,
+    GradientTransformationExtraArgs,
+    ScalarOrSchedule,
+)
+from optimcore.transforms.combining import chain
+from optimcore.transforms.moments import times
+from optimcore.transforms.scaling import scale_by_learning_rate
+from optimcore.tree import Tree
+
+
+class AddNoiseState(NamedTuple):
+    """The number of updates so far, and the integer key. Together they fix the next draw."""
+
+    count: Scalar
+    rng_key: Scalar
+
+
+def add_noise(
+    eta: float, gamma: float, key: int | None = None, *, seed: int | None = None
+) -> GradientTransformation:
+    """Add noise: `u = g + sqrt(eta / t**gamma) * z`, with `z` standard normal and `t` from 1.
+
+    From Neelakantan et al., 2015, "Adding gradient noise improves learning for very deep networks".
+
+    Args:
+        eta: The variance at the first step.
+        gamma: How fast the variance falls.
+        key: An integer that fixes the draws; 0 if none is given.
+        seed: Another name for `key`.
+    """
+    eta = validation.non_negative("eta", eta)
+    gamma = validation.non_negative("gamma", gamma)
+    if seed is None:
+        key = 0 if key is None else check_key("key", key)
+    elif key is None:
+        key = check_key("seed", seed)
+    else:
+        raise ValueError(f"give either key or seed, not both: key={key!r}, seed={seed!r}")
+
+    def init(params: Tree) -> AddNoiseState:
+        return AddNoiseState(0, key)
+
+    def update(
+        updates: Tree, state: AddNoiseState, params: Tree = None
+    ) -> tuple[Tree, AddNoiseState]:
+        count = state.count + 1
+        deviation = array_namespace(updates).sqrt(eta / count**gamma)
+        updates = tree.map(at_least_float32, updates)
+        noise = draw_like(updates, state.rng_key, state.count)
+        noisy = tree.map(lambda g, z: g + times(deviation, z), updates, noise)
+        return noisy, AddNoiseState(count, state.rng_key)
+
+    return GradientTransformation(init, update)
+
+
+def noisy_sgd(
+    learning_rate: ScalarOrSchedule,
+    eta: float = 0.01,
+    gamma: float = 0.55,
+    key: int | None = None,
+    *,
+    seed: int | None = None,
+) -> GradientTransformationExtraArgs:
+    """Descend with noise: `u = -learning_rate * (g + sqrt(eta / t**gamma) * z)`.
+
+    From Neelakantan et al., 2015, "Adding gradient noise improves learning for very deep networks".
+
+    Args:
+        learning_rate: A number or a schedule.
+        eta: The variance of the noise at the first step.
+        gamma: How fast the variance falls.
+        key: An integer that fixes the draws; 0 if none is given.
+        seed: Another name for `key`.
+    """
+    return chain(add_noise(eta, gamma, key, seed=seed), scale_by_learning_rate(learning_rate))
