@@ -1,0 +1,101 @@
+"""ACProp: AdaBelief's denominator, from the gradients before this one."""
+
+from typing import Any
+
+from optimcore import tree, validation
+from optimcore.contrib.scalars import (
+    difference,
+    scaled,
+)
+from optimcore.control import cond
+from optimcore.transforms.adabelief import ScaleByBeliefState
+from optimcore.transforms.base import (
+    GradientTransformation,
+    GradientTransformationExtraArgs,
+    ScalarOrSchedule,
+)
+from optimcore.transforms.combining import chain
+from optimcore.transforms.masking import MaskOrFn
+from optimcore.transforms.moments import (
+    bias_correction,
+    divide_by_root,
+    init_magnitude,
+    init_moment,
+    moving_average,
+    moving_mean_square,
+)
+from optimcore.transforms.scaling import scale_by_learning_rate
+from optimcore.transforms.weight_decay import add_decayed_weights
+from optimcore.tree import Tree
+
+
+def scale_by_acprop(
+    b1: float = 0.9, b2: float = 0.999, eps: float = 1e-16, eps_root: float = 1e-16
+) -> GradientTransformation:
+    """Divide by the spread that the gradients had until the last step.
+
+    ```
+    u = g / (sqrt(s / (1 - b2**(t - 1))) + eps)    # The root is 1 at the first step.
+    s = b2 * s + (1 - b2) * |g - m|**2 + eps_root
+    m = b1 * m + (1 - b1) * g
+    ```
+
+    From Zhuang et al., 2021, "Momentum centering and asynchronous update for adaptive gradient
+    methods".
+
+    Args:
+        b1: The decay of `m`.
+        b2: The decay of `s`.
+        eps: Added to the root.
+        eps_root: Added to `s` at each step.
+    """
+    b1 = validation.decay_rate("b1", b1)
+    b2 = validation.decay_rate("b2", b2)
+    eps = validation.non_negative("eps", eps)
+    eps_root = validation.non_negative("eps_root", eps_root)
+
+    def init(params: Tree) -> ScaleByBeliefState:
+        return ScaleByBeliefState(0, init_moment(params), init_magnitude(params))
+
+    def update(updates: Tree, state: ScaleByBeliefState, params: Tree = None) -> tuple[Tree, Any]:
+        direction = cond(
+            state.count == 0,
+            lambda: scaled(1 / (1 + eps), updates),
+            lambda: divide_by_root(updates, bias_correction(state.nu, b2, state.count), eps, 0.0),
+        )
+        nu = moving_mean_square(state.nu, difference(updates, state.mu), b2)
+        nu = tree.map(lambda s: s + eps_root, nu)
+        mu = moving_average(state.mu, updates, b1)
+        return direction, tree.cast_like(ScaleByBeliefState(state.count + 1, mu, nu), state)
+
+    return GradientTransformation(init, update)
+
+
+def acprop(
+    learning_rate: ScalarOrSchedule,
+    b1: float = 0.9,
+    b2: float = 0.999,
+    eps: float = 1e-16,
+    eps_root: float = 1e-16,
+    weight_decay: float = 0.0,
+    mask: MaskOrFn = None,
+) -> GradientTransformationExtraArgs:
+    """ACProp: `u = -learning_rate * (scale_by_acprop(g) + weight_decay * p)`.
+
+    From Zhuang et al., 2021, "Momentum centering and asynchronous update for adaptive gradient
+    methods".
+
+    Args:
+        learning_rate: A number or a schedule.
+        b1: The decay of the gradients' mean.
+        b2: The decay of their variance.
+        eps: Added to the root of the variance.
+        eps_root: Added to the variance at each step.
+        weight_decay: The decoupled decay.
+        mask: Which parameters decay, as for `masked`.
+    """
+    return chain(
+        scale_by_acprop(b1, b2, eps, eps_root),
+        add_decayed_weights(weight_decay, mask),
+        scale_by_learning_rate(learning_rate),
+    )

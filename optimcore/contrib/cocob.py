@@ -1,0 +1,114 @@
+"""COCOB: each coordinate bets on the sign of its gradient, and needs no learning rate."""
+
+from typing import NamedTuple
+
+from optimcore import tree, validation
+from optimcore.contrib.arguments import require_real
+from optimcore.contrib.scalars import (
+    difference,
+    snapshot,
+)
+from optimcore.namespace import (
+    Array,
+    array_namespace,
+    at_least_float32,
+)
+from optimcore.transforms.base import (
+    GradientTransformation,
+    GradientTransformationExtraArgs,
+    ScalarOrSchedule,
+    require_params,
+)
+from optimcore.transforms.combining import chain
+from optimcore.transforms.masking import MaskOrFn
+from optimcore.transforms.moments import (
+    init_magnitude,
+    init_moment,
+    times,
+)
+from optimcore.transforms.scaling import scale_by_learning_rate
+from optimcore.transforms.weight_decay import add_decayed_weights
+from optimcore.tree import Tree
+
+
+class COCOBState(NamedTuple):
+    """The start, the gradients' negated sum, their largest and total magnitude, the winnings."""
+
+    init_particles: Tree
+    cumulative_gradients: Tree
+    scale: Tree
+    subgradients: Tree
+    reward: Tree
+
+
+def scale_by_cocob(alpha: float = 100.0, eps: float = 1e-8) -> GradientTransformation:
+    """Step to where a coin-betting strategy puts each coordinate. The result is a step of descent.
+
+    ```
+    L = max(L, |g|)
+    G = G + |g|
+    R = max(R - g * (p - p0), 0)
+    C = C - g
+    u = p0 + C * (L + R) / (L * max(G + L, alpha * L)) - p
+    ```
+
+    From Orabona and Tommasi, 2017, "Training deep networks without learning rates through coin
+    betting".
+
+    Args:
+        alpha: Holds the first bets down: the first step has the length `1 / alpha`.
+        eps: The first `L`.
+    """
+    alpha = validation.non_negative("alpha", alpha)
+    eps = validation.non_negative("eps", eps)
+
+    def init(params: Tree) -> COCOBState:
+        require_real(params, "COCOB")
+        sums, magnitudes, reward = (init_moment(params) for _ in range(3))
+        return COCOBState(snapshot(params), sums, init_magnitude(params, eps), magnitudes, reward)
+
+    def update(updates: Tree, state: COCOBState, params: Tree = None) -> tuple[Tree, COCOBState]:
+        require_params(params, "COCOB")
+        xp = array_namespace(updates)
+        grads = tree.map(at_least_float32, updates)
+        moved = difference(params, state.init_particles)
+        largest = tree.map(lambda x, g: xp.maximum(x, abs(g)), state.scale, grads)
+        total = tree.map(lambda x, g: x + abs(g), state.subgradients, grads)
+        reward = tree.map(lambda r, g, d: xp.maximum(r - g * d, 0.0), state.reward, grads, moved)
+        outcomes = difference(state.cumulative_gradients, grads)
+
+        def bet(outcome: Array, largest: Array, total: Array, reward: Array) -> Array:
+            stake = largest * xp.maximum(total + largest, times(alpha, largest))
+            return outcome / stake * (largest + reward)
+
+        updates = difference(tree.map(bet, outcomes, largest, total, reward), moved)
+        new_state = COCOBState(state.init_particles, outcomes, largest, total, reward)
+        return updates, tree.cast_like(new_state, state)
+
+    return GradientTransformation(init, update)
+
+
+def cocob(
+    learning_rate: ScalarOrSchedule = 1.0,
+    alpha: float = 100.0,
+    eps: float = 1e-8,
+    weight_decay: float = 0.0,
+    mask: MaskOrFn = None,
+) -> GradientTransformationExtraArgs:
+    """COCOB: `u = scale_by_cocob(learning_rate * (g + weight_decay * p))`.
+
+    From Orabona and Tommasi, 2017, "Training deep networks without learning rates through coin
+    betting".
+
+    Args:
+        learning_rate: A number or a schedule. It weighs the gradients, not the step.
+        alpha: Holds the first bets down.
+        eps: The first bound on the gradients.
+        weight_decay: The strength of an L2 penalty.
+        mask: Which parameters decay, as for `masked`.
+    """
+    return chain(
+        add_decayed_weights(weight_decay, mask),
+        scale_by_learning_rate(learning_rate, flip_sign=False),
+        scale_by_cocob(alpha, eps),
+    )

@@ -1,0 +1,101 @@
+"""MADGRAD: dual averaging with momentum and a cube root."""
+
+from typing import Any, NamedTuple
+
+from optimcore import tree, validation
+from optimcore.contrib.arguments import over_time, require_real
+from optimcore.contrib.scalars import (
+    difference,
+    scaled,
+    snapshot,
+)
+from optimcore.namespace import (
+    Scalar,
+    array_namespace,
+)
+from optimcore.transforms.base import (
+    GradientTransformation,
+    GradientTransformationExtraArgs,
+    ScalarOrSchedule,
+    require_params,
+)
+from optimcore.transforms.combining import chain
+from optimcore.transforms.moments import (
+    abs_square,
+    init_moment,
+    times,
+)
+from optimcore.transforms.weight_decay import add_decayed_weights
+from optimcore.tree import Tree
+
+
+class MadgradState(NamedTuple):
+    """The count, the weighted sums of the gradients' squares and of the gradients, the start."""
+
+    count: Scalar
+    grad_sum_sq: Tree
+    s: Tree
+    x0: Tree
+
+
+def scale_by_madgrad(
+    learning_rate: ScalarOrSchedule, momentum: float = 0.9, eps: float = 1e-6
+) -> GradientTransformation:
+    """Move towards the point that all gradients so far lead to. The result is a step of descent.
+
+    ```
+    w = (learning_rate + eps) * sqrt(t)
+    s = s + w * g
+    v = v + w * g**2
+    u = (1 - momentum) * (p0 - s / (cbrt(v) + eps) - p)
+    ```
+
+    From Defazio and Jelassi, 2021, "Adaptivity without compromise: a momentumized, adaptive, dual
+    averaged gradient method for stochastic optimization".
+
+    Args:
+        learning_rate: A number or a schedule.
+        momentum: The share of the way that is left for later steps.
+        eps: Added to the root, and to the rate.
+    """
+    rate_at = over_time("learning_rate", learning_rate)
+    momentum = validation.decay_rate("momentum", momentum)
+    eps = validation.non_negative("eps", eps)
+
+    def init(params: Tree) -> MadgradState:
+        require_real(params, "MADGRAD")
+        return MadgradState(0, init_moment(params), init_moment(params), snapshot(params))
+
+    def update(updates: Tree, state: MadgradState, params: Tree = None) -> tuple[Tree, Any]:
+        require_params(params, "MADGRAD")
+        count = state.count + 1
+        weight = (rate_at(state.count) + eps) * array_namespace(updates).sqrt(count)
+        sums = tree.map(lambda s, g: s + times(weight, g), state.s, updates)
+        squares = tree.map(
+            lambda v, g: v + times(weight, abs_square(g)), state.grad_sum_sq, updates
+        )
+        target = tree.map(lambda p0, s, v: p0 - s / (v ** (1 / 3) + eps), state.x0, sums, squares)
+        updates = scaled(1 - momentum, difference(target, params))
+        return updates, tree.cast_like(MadgradState(count, squares, sums, state.x0), state)
+
+    return GradientTransformation(init, update)
+
+
+def madgrad(
+    learning_rate: ScalarOrSchedule,
+    momentum: float = 0.9,
+    weight_decay: float = 0.0,
+    eps: float = 1e-6,
+) -> GradientTransformationExtraArgs:
+    """MADGRAD: `u = scale_by_madgrad(g + weight_decay * p)`.
+
+    From Defazio and Jelassi, 2021, "Adaptivity without compromise: a momentumized, adaptive, dual
+    averaged gradient method for stochastic optimization".
+
+    Args:
+        learning_rate: A number or a schedule.
+        momentum: The decay of the parameters' moving average.
+        weight_decay: The strength of an L2 penalty.
+        eps: Added to the cube root, and to the rate.
+    """
+    return chain(add_decayed_weights(weight_decay), scale_by_madgrad(learning_rate, momentum, eps))

@@ -1,0 +1,109 @@
+"""Mechanic: a learned factor on all the steps of another optimizer."""
+
+from typing import Any, NamedTuple
+
+from optimcore import tree, validation
+from optimcore.contrib.scalars import (
+    difference,
+    dot,
+    init_scalar,
+    ratio,
+    scaled,
+    snapshot,
+    squared_norm,
+)
+from optimcore.control import cond
+from optimcore.namespace import (
+    Array,
+    Scalar,
+    array_namespace,
+    at_least_float32,
+    device_of,
+)
+from optimcore.transforms.base import (
+    GradientTransformation,
+    GradientTransformationExtraArgs,
+    require_params,
+)
+from optimcore.transforms.combining import wrapped
+from optimcore.tree import Tree
+
+
+class MechanicState(NamedTuple):
+    """The inner state, the count, each tuner's reward, bound, variance and scale, and the start."""
+
+    base_optimizer_state: Any
+    count: Scalar
+    r: Array
+    m: Array
+    v: Array
+    s: Array
+    x0: Tree
+
+
+def mechanize(
+    base_optimizer: GradientTransformation,
+    weight_decay: float = 1e-2,
+    eps: float = 1e-8,
+    s_init: float = 1e-6,
+    num_betas: int = 6,
+) -> GradientTransformationExtraArgs:
+    """Tune the learning rate of an optimizer as it runs.
+
+    With `D` the sum of that optimizer's steps, the parameters are `p0 + sum(s) * D`. Each entry of
+    `s` has a tuner of its own, whose decay `b` is 0.9, 0.99, and so on:
+
+    ```
+    h = -dot(D, g + weight_decay * sum(s) * norm(g) / norm(p) * p)
+    r = b * r + clip(h, m) * s
+    m = max(b * m, |h| + eps)
+    v = b**2 * v + h**2
+    s = (s_init * m / num_betas + max(r, 0)) / (sqrt(v) + eps)
+    ```
+
+    From Cutkosky et al., 2023, "Mechanic: a learning rate tuner".
+
+    Args:
+        base_optimizer: A whole optimizer, usually with a rate of 1 or a schedule that peaks at 1.
+        weight_decay: How much the tuners favour small parameters.
+        eps: Added to the denominators.
+        s_init: The first scale, which should be too small.
+        num_betas: The number of tuners.
+    """
+    base = wrapped("base_optimizer", base_optimizer)
+    weight_decay = validation.non_negative("weight_decay", weight_decay)
+    eps = validation.non_negative("eps", eps)
+    s_init = validation.positive("s_init", s_init)
+    num_betas = validation.whole("num_betas", num_betas, minimum=1)
+    decays = [1 - 0.1**power for power in range(1, num_betas + 1)]
+
+    def init(params: Tree) -> MechanicState:
+        r, m, v, s = (init_scalar(params, x, (num_betas,)) for x in (0.0, 0.0, 0.0, s_init))
+        return MechanicState(base.init(params), 0, r, m, v, s, snapshot(params))
+
+    def update(
+        updates: Tree, state: MechanicState, params: Tree = None, **extra_args: Any
+    ) -> tuple[Tree, MechanicState]:
+        require_params(params, "mechanize")
+        xp = array_namespace(state.s)
+        step, base_state = base.update(updates, state.base_optimizer_state, params, **extra_args)
+        x0 = cond(state.count == 0, lambda: snapshot(params), lambda: state.x0)
+
+        # The sum of the steps is not stored: the parameters and the last scale give it back.
+        scale, moved = xp.sum(state.s), difference(params, x0)
+        steps = scaled(1 / (scale + eps), moved)
+        norms = ratio(xp.sqrt(squared_norm(updates)), xp.sqrt(squared_norm(params)) + eps)
+        h = -(dot(steps, updates) + weight_decay * scale * norms * dot(steps, params))
+
+        b = xp.asarray(decays, dtype=state.s.dtype, device=device_of(state.s))
+        r = b * state.r + xp.minimum(xp.maximum(h, -state.m), state.m) * state.s
+        m = xp.maximum(b * state.m, abs(h) + eps)
+        v = b * b * state.v + h * h
+        s = (s_init / num_betas * m + xp.maximum(r, 0.0)) / (xp.sqrt(v) + eps)
+
+        steps = tree.map(lambda total, latest: total + at_least_float32(latest), steps, step)
+        r, m, v, s = tree.cast_like((r, m, v, s), (state.r, state.m, state.v, state.s))
+        updates = difference(scaled(xp.sum(s), steps), moved)
+        return updates, MechanicState(base_state, state.count + 1, r, m, v, s, x0)
+
+    return GradientTransformationExtraArgs(init, update)

@@ -1,0 +1,117 @@
+"""Differentially private descent, from the gradients of single examples."""
+
+import warnings
+from typing import NamedTuple
+
+from optimcore import tree, validation
+from optimcore.namespace import (
+    Scalar,
+    at_least_float32,
+)
+from optimcore.randomness import check_key, draw_like
+from optimcore.transforms.base import (
+    GradientTransformation,
+    GradientTransformationExtraArgs,
+    ScalarOrSchedule,
+)
+from optimcore.transforms.combining import chain
+from optimcore.transforms.moments import (
+    times,
+)
+from optimcore.transforms.momentum import trace
+from optimcore.transforms.per_example import per_example_global_norm_clip
+from optimcore.transforms.scaling import identity, scale_by_learning_rate
+from optimcore.tree import Tree
+
+
+class DifferentiallyPrivateAggregateState(NamedTuple):
+    """The key, and the number of draws so far."""
+
+    rng_key: Scalar
+    count: Scalar
+
+    functional_only = "its gradients have one more axis than the parameters, for the examples"  # type: ignore[misc]
+
+
+def differentially_private_aggregate(
+    l2_norm_clip: float, noise_multiplier: float, key: int | None = None, *, seed: int | None = None
+) -> GradientTransformation:
+    """Average the examples' gradients so that no one example shows in the result.
+
+    ```
+    u = (sum(g[i] * min(1, l2_norm_clip / norm(g[i]))) + l2_norm_clip * noise_multiplier * z) / n
+    ```
+
+    `z` is standard normal. Each gradient has the `n` examples along a new first axis, so this goes
+    first in a chain, and `Optimizer` does not take it. The noise comes from NumPy's generator,
+    which is not cryptographic, and whoever knows the key or the state can subtract it.
+
+    From Abadi et al., 2016, "Deep learning with differential privacy".
+
+    Args:
+        l2_norm_clip: The largest norm of one example's gradient.
+        noise_multiplier: The noise's standard deviation, over `l2_norm_clip`.
+        key: An integer that fixes the draws. Without one it is 0, with a warning.
+        seed: Another name for `key`.
+    """
+    l2_norm_clip = validation.non_negative("l2_norm_clip", l2_norm_clip)
+    deviation = l2_norm_clip * validation.non_negative("noise_multiplier", noise_multiplier)
+    if key is not None and seed is not None:
+        raise ValueError(f"give either key or seed, not both: key={key!r}, seed={seed!r}")
+    if key is None and seed is None:
+        warnings.warn(
+            "without a key, anyone can predict the noise; pass a secret one", stacklevel=2
+        )
+        key = 0
+    key = check_key("key", key) if seed is None else check_key("seed", seed)
+
+    def init(params: Tree) -> DifferentiallyPrivateAggregateState:
+        return DifferentiallyPrivateAggregateState(key, 0)
+
+    def update(
+        updates: Tree, state: DifferentiallyPrivateAggregateState, params: Tree = None
+    ) -> tuple[Tree, DifferentiallyPrivateAggregateState]:
+        total, _ = per_example_global_norm_clip(tree.map(at_least_float32, updates), l2_norm_clip)
+        noise = draw_like(total, state.rng_key, state.count)
+        if any(g.shape[0] == 0 for g in tree.leaves(updates)):
+            raise ValueError(
+                "the gradients hold no examples, so they have no mean; skip this batch"
+            )
+        mean = tree.map(
+            lambda s, z, g: (s + times(deviation, z)) / g.shape[0], total, noise, updates
+        )
+        return mean, state._replace(count=state.count + 1)
+
+    return GradientTransformation(init, update)
+
+
+def dpsgd(
+    learning_rate: ScalarOrSchedule,
+    l2_norm_clip: float,
+    noise_multiplier: float,
+    key: int | None = None,
+    momentum: float | None = None,
+    nesterov: bool = False,
+    *,
+    seed: int | None = None,
+) -> GradientTransformationExtraArgs:
+    """DP-SGD: `u = sgd(differentially_private_aggregate(g))`, with a gradient for each example.
+
+    From Abadi et al., 2016, "Deep learning with differential privacy".
+
+    Args:
+        learning_rate: A number or a schedule.
+        l2_norm_clip: The largest norm of one example's gradient.
+        noise_multiplier: The noise's standard deviation, over `l2_norm_clip`.
+        key: An integer that fixes the draws. Keep it secret.
+        momentum: The decay of the momentum, if any.
+        nesterov: Whether to use Nesterov's momentum.
+        seed: Another name for `key`.
+    """
+    if momentum is not None:
+        momentum = validation.non_negative("momentum", momentum)
+    return chain(
+        differentially_private_aggregate(l2_norm_clip, noise_multiplier, key, seed=seed),
+        identity() if momentum is None else trace(momentum, nesterov),
+        scale_by_learning_rate(learning_rate),
+    )
