@@ -91,10 +91,8 @@ def scale_by_adam(
         count = state.count + 1
         mu = moving_average(state.mu, updates, b1)
         nu = moving_mean_square(state.nu, updates, b2)
-        if not nesterov:
-            mu_hat = bias_correction(mu, b1, count)
-        elif momentum_decay is None:
-            mu_hat = _look_ahead(mu, updates, b1, b1, b1**count)
+        if momentum_decay is None:
+            mu_hat = corrected_momentum(mu, updates, b1, count, nesterov)
         else:
             now, following = (
                 b1 * (1 - 0.5 * 0.96 ** (momentum_decay * t)) for t in (count, count + 1)
@@ -106,6 +104,11 @@ def scale_by_adam(
         return updates, state._replace(count=count, mu=mu, nu=nu)
 
     return GradientTransformation(init, update)
+
+
+def corrected_momentum(mu: Tree, grads: Tree, b1: Scalar, count: Scalar, nesterov: bool) -> Tree:
+    """Return the numerator of Adam and its relatives, from the updated first moment."""
+    return _look_ahead(mu, grads, b1, b1, b1**count) if nesterov else bias_correction(mu, b1, count)
 
 
 def _look_ahead(

@@ -9,6 +9,7 @@ from optimcore.transforms.base import (
     ScalarOrSchedule,
 )
 from optimcore.transforms.combining import chain
+from optimcore.transforms.masking import MaskOrFn
 from optimcore.transforms.moments import (
     bias_correction,
     init_magnitude,
@@ -16,6 +17,7 @@ from optimcore.transforms.moments import (
     moving_average,
 )
 from optimcore.transforms.scaling import scale_by_learning_rate
+from optimcore.transforms.weight_decay import add_decayed_weights
 from optimcore.tree import Tree
 
 
@@ -75,3 +77,30 @@ def adamax(
         eps: Keeps that magnitude above zero.
     """
     return chain(scale_by_adamax(b1, b2, eps), scale_by_learning_rate(learning_rate))
+
+
+def adamaxw(
+    learning_rate: ScalarOrSchedule,
+    b1: float = 0.9,
+    b2: float = 0.999,
+    eps: float = 1e-8,
+    weight_decay: ScalarOrSchedule = 1e-4,
+    mask: MaskOrFn = None,
+) -> GradientTransformationExtraArgs:
+    """Adamax with decay: `u = -learning_rate * (scale_by_adamax(g) + weight_decay * p)`.
+
+    The decay is that of Loshchilov and Hutter, 2019, "Decoupled weight decay regularization".
+
+    Args:
+        learning_rate: A number or a schedule.
+        b1: The decay of the first moment.
+        b2: The decay of the largest magnitude.
+        eps: Keeps that magnitude above zero.
+        weight_decay: A number or a schedule.
+        mask: Which parameters decay, as for `masked`.
+    """
+    return chain(
+        scale_by_adamax(b1, b2, eps),
+        add_decayed_weights(weight_decay, mask),
+        scale_by_learning_rate(learning_rate),
+    )

@@ -56,3 +56,13 @@ def _as_pairs(x: Array) -> Array:
 
 def _from_pairs(pairs: Array, dtype: Any) -> Array:
     return astype(pairs[..., 0], dtype) + astype(pairs[..., 1], dtype) * 1j
+
+
+def require_real(params: Any, rule: str) -> None:
+    """Refuse complex parameters, in a rule that has no meaning for them."""
+    for param in tree.leaves(params):
+        if is_complex(param):
+            raise TypeError(
+                f"{rule} needs real parameters, not {param.dtype}; keep the real and imaginary "
+                "parts as separate parameters"
+            )

@@ -1,6 +1,9 @@
 """Steps in proportion to the norm of each parameter."""
 
+from functools import partial
+
 from optimcore import tree, validation
+from optimcore.control import call
 from optimcore.namespace import Array, Scalar, array_namespace, is_known_zero
 from optimcore.transforms.adam import scale_by_adam
 from optimcore.transforms.base import (
@@ -13,10 +16,11 @@ from optimcore.transforms.base import (
 )
 from optimcore.transforms.clipping import wide_norm
 from optimcore.transforms.combining import chain
-from optimcore.transforms.masking import MaskOrFn
+from optimcore.transforms.masking import MaskOrFn, masked
 from optimcore.transforms.moments import times
-from optimcore.transforms.scaling import scale_by_learning_rate
-from optimcore.transforms.weight_decay import add_decayed_weights
+from optimcore.transforms.momentum import trace
+from optimcore.transforms.scaling import scale, scale_by_count, scale_by_learning_rate
+from optimcore.transforms.weight_decay import add_decayed_weights, add_share_of_weights
 from optimcore.tree import Tree
 
 
@@ -84,3 +88,69 @@ def lamb(
         scale_by_trust_ratio(),
         scale_by_learning_rate(learning_rate),
     )
+
+
+def lars(
+    learning_rate: ScalarOrSchedule,
+    weight_decay: ScalarOrSchedule = 0.0,
+    weight_decay_mask: MaskOrFn = True,
+    trust_coefficient: float = 0.001,
+    eps: float = 0.0,
+    trust_ratio_mask: MaskOrFn = True,
+    momentum: float = 0.9,
+    nesterov: bool = False,
+) -> GradientTransformationExtraArgs:
+    """LARS: descent with momentum, in steps that are a set share of each array's norm.
+
+    ```
+    r = g + weight_decay * p
+    u = m = momentum * m - learning_rate * r * trust_coefficient * norm(p) / (norm(r) + eps)
+    ```
+
+    From You et al., 2017, "Large batch training of convolutional networks".
+
+    Args:
+        learning_rate: A number or a schedule.
+        weight_decay: A number or a schedule.
+        weight_decay_mask: Which parameters decay, as for `masked`.
+        trust_coefficient: That share, for each unit of the learning rate.
+        eps: Added to the norm of `r`.
+        trust_ratio_mask: Which parameters have their steps rescaled.
+        momentum: The decay of `m`.
+        nesterov: Whether to use Nesterov's momentum.
+    """
+    return chain(
+        add_decayed_weights(weight_decay, weight_decay_mask),
+        masked(scale_by_trust_ratio(0.0, trust_coefficient, eps), trust_ratio_mask),
+        scale_by_learning_rate(learning_rate),
+        trace(validation.non_negative("momentum", momentum), nesterov),
+    )
+
+
+def fromage(
+    learning_rate: ScalarOrSchedule, min_norm: float = 1e-6
+) -> GradientTransformationExtraArgs:
+    """Fromage: `p = (p - learning_rate * g * norm(p) / norm(g)) / sqrt(1 + learning_rate**2)`.
+
+    The divisor keeps the norms from growing. From Bernstein et al., 2020, "On the distance between
+    two neural networks and the stability of learning".
+
+    Args:
+        learning_rate: A number or a schedule.
+        min_norm: A floor under both norms, which are those of each array.
+    """
+
+    def shrink(rate: Scalar) -> Scalar:
+        return 1 / array_namespace(rate).sqrt(1 + rate * rate)
+
+    def step(rate: Scalar) -> Scalar:
+        return -rate * shrink(rate)
+
+    if callable(learning_rate):
+        rate_at = partial(call, partial(validation.scheduled_rate, learning_rate))
+        descend = scale_by_count(lambda count: step(rate_at(count)))
+        contract = add_share_of_weights(lambda count: shrink(rate_at(count)) - 1)
+    else:
+        rate = validation.non_negative("learning_rate", learning_rate)
+        descend, contract = scale(step(rate)), add_share_of_weights(shrink(rate) - 1)
+    return chain(scale_by_trust_ratio(min_norm), descend, contract)

@@ -5,12 +5,10 @@ from typing import Any, NamedTuple
 
 from optimcore import tree, validation
 from optimcore.control import call
-from optimcore.namespace import Scalar, is_known_zero
+from optimcore.namespace import Array, Scalar, array_namespace, is_known_zero
 from optimcore.transforms.base import (
-    EmptyState,
     GradientTransformation,
     ScalarOrSchedule,
-    Schedule,
     init_empty_state,
     require_params,
 )
@@ -26,7 +24,7 @@ class WeightDecaySchedule(NamedTuple):
 
 
 def add_decayed_weights(
-    weight_decay: ScalarOrSchedule = 0.0, mask: MaskOrFn = None
+    weight_decay: ScalarOrSchedule = 0.0, mask: MaskOrFn = None, *, cautious: bool = False
 ) -> GradientTransformation:
     """Add a share of the parameters: `u = g + weight_decay * p`.
 
@@ -36,34 +34,44 @@ def add_decayed_weights(
     Args:
         weight_decay: A number or a schedule.
         mask: Which parameters decay, as for `masked`. By default all do.
+        cautious: Whether to decay only the elements that the step already moves towards zero,
+            where `(p >= 0) == (g >= 0)`. From Chen et al., 2025, "Cautious weight decay".
     """
-    decay = _scheduled(weight_decay) if callable(weight_decay) else _constant(weight_decay)
+    if callable(weight_decay):
+        decay_at = partial(
+            validation.scheduled_value, "weight decay", validation.non_negative, weight_decay
+        )
+        decay = add_share_of_weights(partial(call, decay_at), cautious)
+    else:
+        share = validation.non_negative("weight_decay", weight_decay)
+        decay = add_share_of_weights(share, cautious)
     return decay if mask is None else masked(decay, mask)
 
 
-def _constant(weight_decay: Scalar) -> GradientTransformation:
-    weight_decay = validation.non_negative("weight_decay", weight_decay)
-
-    def update(updates: Tree, state: EmptyState, params: Tree = None) -> tuple[Tree, EmptyState]:
-        return _add_decay(updates, params, weight_decay), state
-
-    return GradientTransformation(init_empty_state, update)
-
-
-def _scheduled(schedule: Schedule) -> GradientTransformation:
-    decay_at = partial(
-        validation.scheduled_value, "weight decay", validation.non_negative, schedule
-    )
+def add_share_of_weights(share: Any, cautious: bool = False) -> GradientTransformation:
+    """Add `share * p`, for a share of either sign, or a function of the count that is traced."""
+    if not callable(share):
+        return GradientTransformation(
+            init_empty_state,
+            lambda updates, state, params=None: (_add(updates, params, share, cautious), state),
+        )
 
     def update(updates: Tree, state: WeightDecaySchedule, params: Tree = None) -> tuple[Tree, Any]:
-        updates = _add_decay(updates, params, call(decay_at, state.count))
+        updates = _add(updates, params, share(state.count), cautious)
         return updates, WeightDecaySchedule(state.count + 1)
 
     return GradientTransformation(lambda params: WeightDecaySchedule(0), update)
 
 
-def _add_decay(updates: Tree, params: Tree, weight_decay: Scalar) -> Tree:
+def _add(updates: Tree, params: Tree, share: Scalar, cautious: bool) -> Tree:
     require_params(params, "weight decay")
-    if is_known_zero(weight_decay):
+    if is_known_zero(share):
         return updates
-    return tree.map(lambda g, p: g + times(weight_decay, p), updates, params)
+
+    def decayed(g: Array, p: Array) -> Array:
+        decay = times(share, p)
+        if cautious:
+            decay = array_namespace(decay).where((p >= 0) == (g >= 0), decay, 0.0)
+        return g + decay
+
+    return tree.map(decayed, updates, params)

@@ -1,0 +1,69 @@
+"""Adam with Nesterov's momentum."""
+
+from typing import Any
+
+from optimcore.transforms.adam import adam, adamw
+from optimcore.transforms.base import (
+    GradientTransformationExtraArgs,
+    ScalarOrSchedule,
+)
+from optimcore.transforms.masking import MaskOrFn
+
+
+def nadam(
+    learning_rate: ScalarOrSchedule,
+    b1: float = 0.9,
+    b2: float = 0.999,
+    eps: float = 1e-8,
+    eps_root: float = 0.0,
+    mu_dtype: Any = None,
+    *,
+    nesterov: bool = True,
+) -> GradientTransformationExtraArgs:
+    """NAdam: `adam` with the numerator `b1 * m / (1 - b1**(t + 1)) + (1 - b1) * g / (1 - b1**t)`.
+
+    From Dozat, 2016, "Incorporating Nesterov momentum into Adam". The class `NAdam` also warms its
+    momentum up, as PyTorch's does.
+
+    Args:
+        learning_rate: A number or a schedule.
+        b1: The decay of the first moment.
+        b2: The decay of the second moment.
+        eps: Added to the root of the second moment.
+        eps_root: Added under that root.
+        mu_dtype: The dtype of the first moment.
+        nesterov: Without it, this is `adam`.
+    """
+    return adam(learning_rate, b1, b2, eps, eps_root, mu_dtype, nesterov=nesterov)
+
+
+def nadamw(
+    learning_rate: ScalarOrSchedule,
+    b1: float = 0.9,
+    b2: float = 0.999,
+    eps: float = 1e-8,
+    eps_root: float = 0.0,
+    mu_dtype: Any = None,
+    weight_decay: ScalarOrSchedule = 1e-4,
+    mask: MaskOrFn = None,
+    *,
+    nesterov: bool = True,
+) -> GradientTransformationExtraArgs:
+    """NAdamW: the step of `nadam`, and beside it `-learning_rate * weight_decay * p`.
+
+    The decay is that of Loshchilov and Hutter, 2019, "Decoupled weight decay regularization".
+
+    Args:
+        learning_rate: A number or a schedule.
+        b1: The decay of the first moment.
+        b2: The decay of the second moment.
+        eps: Added to the root of the second moment.
+        eps_root: Added under that root.
+        mu_dtype: The dtype of the first moment.
+        weight_decay: A number or a schedule.
+        mask: Which parameters decay, as for `masked`.
+        nesterov: Without it, this is `adamw`.
+    """
+    return adamw(
+        learning_rate, b1, b2, eps, eps_root, mu_dtype, weight_decay, mask, nesterov=nesterov
+    )

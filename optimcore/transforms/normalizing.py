@@ -1,0 +1,103 @@
+"""Rescaling and centring of updates, by statistics of a whole array or tree."""
+
+import math
+from collections.abc import Callable
+
+from optimcore import tree, validation
+from optimcore.namespace import (
+    Array,
+    Scalar,
+    array_namespace,
+    at_least_float32,
+)
+from optimcore.transforms.base import (
+    EmptyState,
+    GradientTransformation,
+    init_empty_state,
+    require_params,
+)
+from optimcore.transforms.clipping import wide_norm
+from optimcore.transforms.moments import (
+    times,
+)
+from optimcore.transforms.slots import shape_of
+from optimcore.tree import Tree
+
+
+def scale_by_param_block_norm(min_scale: float = 1e-3) -> GradientTransformation:
+    """Multiply by each parameter's norm: `u = g * max(norm(p), min_scale)`.
+
+    Args:
+        min_scale: The least factor, which lets a parameter leave zero.
+    """
+    return _scale_by_size(wide_norm, min_scale, "scale_by_param_block_norm")
+
+
+def scale_by_param_block_rms(min_scale: float = 1e-3) -> GradientTransformation:
+    """Multiply by each parameter's typical size: `u = g * max(sqrt(mean(|p|**2)), min_scale)`.
+
+    From Shazeer and Stern, 2018, "Adafactor: adaptive learning rates with sublinear memory cost".
+
+    Args:
+        min_scale: The least factor, which lets a parameter leave zero.
+    """
+    return _scale_by_size(_root_mean_square, min_scale, "scale_by_param_block_rms")
+
+
+def _root_mean_square(x: Array) -> Scalar:
+    return wide_norm(x) / math.sqrt(max(math.prod(shape_of(x)), 1))
+
+
+def _scale_by_size(
+    size: Callable[[Array], Scalar], min_scale: float, name: str
+) -> GradientTransformation:
+    min_scale = validation.non_negative("min_scale", min_scale)
+
+    def update(updates: Tree, state: EmptyState, params: Tree = None) -> tuple[Tree, EmptyState]:
+        require_params(params, name)
+        xp = array_namespace(updates)
+        factors = tree.map(lambda p: xp.maximum(size(p), min_scale), params)
+        return tree.map(lambda g, factor: times(factor, g), updates, factors), state
+
+    return GradientTransformation(init_empty_state, update)
+
+
+def normalize_by_update_norm(
+    scale_factor: float = 1.0, eps: float = 1e-6
+) -> GradientTransformation:
+    """Give all updates together one length: `u = scale_factor * g / (global_norm(g) + eps)`.
+
+    Args:
+        scale_factor: That length. Negative, it makes a step of descent.
+        eps: Added to the norm.
+    """
+    scale_factor = validation.real("scale_factor", scale_factor)
+    eps = validation.non_negative("eps", eps)
+
+    def update(updates: Tree, state: EmptyState, params: Tree = None) -> tuple[Tree, EmptyState]:
+        xp = array_namespace(updates)
+        divisor = wide_norm(updates) + eps
+        factor = scale_factor / xp.where(divisor == 0, 1.0, divisor)
+        return tree.map(lambda g: times(factor, g), updates), state
+
+    return GradientTransformation(init_empty_state, update)
+
+
+def centralize() -> GradientTransformation:
+    """Remove the mean of each slice: `u[i] = g[i] - mean(g[i])`. Vectors and scalars pass.
+
+    From Yong et al., 2020, "Gradient centralization: a new optimization technique for deep neural
+    networks".
+    """
+
+    def centered(g: Array) -> Array:
+        shape = shape_of(g)
+        if len(shape) < 2 or 0 in shape:
+            return g
+        g = at_least_float32(g)
+        return g - array_namespace(g).mean(g, axis=tuple(range(1, len(shape))), keepdims=True)
+
+    def update(updates: Tree, state: EmptyState, params: Tree = None) -> tuple[Tree, EmptyState]:
+        return tree.map(centered, updates), state
+
+    return GradientTransformation(init_empty_state, update)

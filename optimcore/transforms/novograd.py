@@ -1,0 +1,113 @@
+"""NovoGrad: one second moment for each array."""
+
+from typing import Any, NamedTuple
+
+from optimcore import tree, validation
+from optimcore.namespace import (
+    Scalar,
+    array_namespace,
+)
+from optimcore.transforms.base import (
+    EmptyState,
+    GradientTransformation,
+    GradientTransformationExtraArgs,
+    ScalarOrSchedule,
+    require_params,
+)
+from optimcore.transforms.clipping import wide_norm
+from optimcore.transforms.combining import chain
+from optimcore.transforms.moments import (
+    divide_by_root,
+    init_moment,
+    moving_mean_square,
+    times,
+)
+from optimcore.transforms.scaling import scale_by_learning_rate
+from optimcore.transforms.slots import init_statistic
+from optimcore.transforms.weight_decay import add_share_of_weights
+from optimcore.tree import Tree
+
+
+class ScaleByNovogradState(NamedTuple):
+    """The number of updates, their momentum, and the average squared norm of each array's."""
+
+    count: Scalar
+    mu: Tree
+    nu: Tree
+
+
+def scale_by_novograd(
+    b1: float = 0.9,
+    b2: float = 0.25,
+    eps: float = 1e-8,
+    eps_root: float = 0.0,
+    weight_decay: float = 0.0,
+    mu_dtype: Any = None,
+) -> GradientTransformation:
+    """Divide each array's gradient by its recent norm, and then apply momentum.
+
+    ```
+    v = b2 * v + (1 - b2) * norm(g)**2, and at first v = norm(g)**2
+    u = m = b1 * m + g / (sqrt(v + eps_root) + eps) + weight_decay * p
+    ```
+
+    From Ginsburg et al., 2019, "Stochastic gradient methods with layer-wise adaptive moments for
+    training of deep networks".
+
+    Args:
+        b1: The decay of `m`.
+        b2: The decay of `v`.
+        eps: Added to the root.
+        eps_root: Added under the root.
+        weight_decay: The share of `p` that enters `m`.
+        mu_dtype: The dtype of `m`.
+    """
+    b1 = validation.decay_rate("b1", b1)
+    b2 = validation.decay_rate("b2", b2)
+    eps = validation.non_negative("eps", eps)
+    eps_root = validation.non_negative("eps_root", eps_root)
+    weights = add_share_of_weights(validation.non_negative("weight_decay", weight_decay))
+
+    def init(params: Tree) -> ScaleByNovogradState:
+        nu = tree.map(init_statistic, params)
+        return ScaleByNovogradState(0, init_moment(params, mu_dtype), nu)
+
+    def update(
+        updates: Tree, state: ScaleByNovogradState, params: Tree = None
+    ) -> tuple[Tree, ScaleByNovogradState]:
+        require_params(params, "scale_by_novograd")
+        decay = array_namespace(state.count).where(state.count == 0, 0.0, b2)
+        nu = moving_mean_square(state.nu, tree.map(wide_norm, updates), decay)
+        nu = tree.cast_like(nu, state.nu)
+        latest, _ = weights.update(divide_by_root(updates, nu, eps, eps_root), EmptyState(), params)
+        mu = tree.map(lambda m, g: times(b1, m) + g, state.mu, latest)
+        return mu, ScaleByNovogradState(state.count + 1, tree.cast_like(mu, state.mu), nu)
+
+    return GradientTransformation(init, update)
+
+
+def novograd(
+    learning_rate: ScalarOrSchedule,
+    b1: float = 0.9,
+    b2: float = 0.25,
+    eps: float = 1e-6,
+    eps_root: float = 0.0,
+    weight_decay: float = 0.0,
+) -> GradientTransformationExtraArgs:
+    """NovoGrad: `u = -learning_rate * scale_by_novograd(g)`, with half of Adam's state.
+
+    From Ginsburg et al., 2019, "Stochastic gradient methods with layer-wise adaptive moments for
+    training of deep networks".
+
+    Args:
+        learning_rate: A number or a schedule.
+        b1: The decay of the first moment.
+        b2: The decay of the second moment.
+        eps: Added to the root of the second moment.
+        eps_root: Added under that root.
+        weight_decay: The share of the parameters that enters the first moment.
+    """
+    return chain(
+        scale_by_novograd(b1, b2, eps, eps_root, weight_decay),
+        scale_by_learning_rate(learning_rate),
+    )

@@ -1,0 +1,119 @@
+"""RAdam: Adam, held back while its second moment rests on few gradients."""
+
+from optimcore import tree, validation
+from optimcore.control import cond
+from optimcore.namespace import (
+    array_namespace,
+)
+from optimcore.transforms.adam import ScaleByAdamState, corrected_momentum
+from optimcore.transforms.base import (
+    GradientTransformation,
+    GradientTransformationExtraArgs,
+    ScalarOrSchedule,
+)
+from optimcore.transforms.combining import chain
+from optimcore.transforms.moments import (
+    bias_correction,
+    divide_by_root,
+    init_magnitude,
+    init_moment,
+    moving_average,
+    moving_mean_square,
+    times,
+)
+from optimcore.transforms.scaling import scale_by_learning_rate
+from optimcore.tree import Tree
+
+
+def scale_by_radam(
+    b1: float = 0.9,
+    b2: float = 0.999,
+    eps: float = 1e-8,
+    eps_root: float = 0.0,
+    threshold: float = 5.0,
+    *,
+    nesterov: bool = False,
+    eps_before_correction: bool = False,
+) -> GradientTransformation:
+    """Follow the momentum alone at first, and then a growing share of Adam's step.
+
+    ```
+    rho_inf = 2 / (1 - b2) - 1
+    rho = rho_inf - 2 * t * b2**t / (1 - b2**t)
+    r = sqrt((rho - 4) * (rho - 2) * rho_inf / ((rho_inf - 4) * (rho_inf - 2) * rho))
+    u = r * scale_by_adam(g) if rho >= threshold else m / (1 - b1**t)
+    ```
+
+    From Liu et al., 2020, "On the variance of the adaptive learning rate and beyond".
+
+    Args:
+        b1: The decay of the first moment `m`.
+        b2: The decay of the second moment.
+        eps: Added to the root of the second moment.
+        eps_root: Added under that root.
+        threshold: The `rho` from which the second moment is used. Below 4, `r` has no value.
+        nesterov: Whether to look ahead, as in `scale_by_adam`.
+        eps_before_correction: Whether to add `eps` to the root of the raw second moment and correct
+            the sum, as PyTorch does.
+    """
+    b1 = validation.decay_rate("b1", b1)
+    b2 = validation.decay_rate("b2", b2)
+    eps = validation.non_negative("eps", eps)
+    eps_root = validation.non_negative("eps_root", eps_root)
+    threshold = validation.real("threshold", threshold, "a number, 4 or more", lambda x: x >= 4)
+
+    def init(params: Tree) -> ScaleByAdamState:
+        return ScaleByAdamState(0, init_moment(params), init_magnitude(params))
+
+    def update(
+        updates: Tree, state: ScaleByAdamState, params: Tree = None
+    ) -> tuple[Tree, ScaleByAdamState]:
+        xp = array_namespace(updates)
+        count = state.count + 1
+        mu = moving_average(state.mu, updates, b1)
+        nu = moving_mean_square(state.nu, updates, b2)
+        mu_hat = corrected_momentum(mu, updates, b1, count, nesterov)
+        rho_inf = 2 / (1 - b2) - 1
+        # The terms nearly cancel, and under jax.jit `1 - b2**t` would have float32's error.
+        rho = rho_inf - 2 * count / xp.expm1(-xp.log(b2) * count)
+
+        def rectified() -> Tree:
+            ratio = xp.divide((rho - 4) * (rho - 2) * rho_inf, (rho_inf - 4) * (rho_inf - 2) * rho)
+            added = eps / xp.sqrt(1 - b2**count) if eps_before_correction else eps
+            adaptive = divide_by_root(mu_hat, bias_correction(nu, b2, count), added, eps_root)
+            r = xp.sqrt(ratio)
+            return tree.map(lambda u: times(r, u), adaptive)
+
+        updates = cond(rho >= threshold, rectified, lambda: mu_hat)
+        return updates, ScaleByAdamState(count, *tree.cast_like((mu, nu), (state.mu, state.nu)))
+
+    return GradientTransformation(init, update)
+
+
+def radam(
+    learning_rate: ScalarOrSchedule,
+    b1: float = 0.9,
+    b2: float = 0.999,
+    eps: float = 1e-8,
+    eps_root: float = 0.0,
+    threshold: float = 5.0,
+    *,
+    nesterov: bool = False,
+) -> GradientTransformationExtraArgs:
+    """RAdam: `u = -learning_rate * scale_by_radam(g)`. It needs no warm-up.
+
+    From Liu et al., 2020, "On the variance of the adaptive learning rate and beyond".
+
+    Args:
+        learning_rate: A number or a schedule.
+        b1: The decay of the first moment.
+        b2: The decay of the second moment.
+        eps: Added to the root of the second moment.
+        eps_root: Added under that root.
+        threshold: About how many steps follow the momentum alone; 4 or more.
+        nesterov: Whether to use Nesterov's momentum.
+    """
+    return chain(
+        scale_by_radam(b1, b2, eps, eps_root, threshold, nesterov=nesterov),
+        scale_by_learning_rate(learning_rate),
+    )

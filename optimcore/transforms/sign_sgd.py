@@ -1,0 +1,59 @@
+"""Steps of one size, along the sign of the gradient."""
+
+from typing import Any
+
+from optimcore import tree, validation
+from optimcore.namespace import (
+    at_least_float32,
+)
+from optimcore.transforms.base import (
+    EmptyState,
+    GradientTransformation,
+    GradientTransformationExtraArgs,
+    ScalarOrSchedule,
+    init_empty_state,
+)
+from optimcore.transforms.combining import chain
+from optimcore.transforms.lion import sign
+from optimcore.transforms.momentum import ema
+from optimcore.transforms.scaling import scale_by_learning_rate
+from optimcore.tree import Tree
+
+
+def scale_by_sign() -> GradientTransformation:
+    """Keep only each element's sign: `u = sign(g)`. Zero and NaN stay as they are.
+
+    From Bernstein et al., 2018, "signSGD: compressed optimisation for non-convex problems".
+    """
+
+    def update(updates: Tree, state: EmptyState, params: Tree = None) -> tuple[Tree, EmptyState]:
+        return tree.map(lambda g: sign(at_least_float32(g)), updates), state
+
+    return GradientTransformation(init_empty_state, update)
+
+
+def sign_sgd(learning_rate: ScalarOrSchedule) -> GradientTransformationExtraArgs:
+    """Descent along signs: `u = -learning_rate * sign(g)`.
+
+    From Bernstein et al., 2018, "signSGD: compressed optimisation for non-convex problems".
+
+    Args:
+        learning_rate: A number or a schedule.
+    """
+    return chain(scale_by_sign(), scale_by_learning_rate(learning_rate))
+
+
+def signum(
+    learning_rate: ScalarOrSchedule, beta: float = 0.9, accumulator_dtype: Any = None
+) -> GradientTransformationExtraArgs:
+    """Signum: `m = beta * m + (1 - beta) * g`, and `u = -learning_rate * sign(m)`.
+
+    From Bernstein et al., 2018, "signSGD: compressed optimisation for non-convex problems".
+
+    Args:
+        learning_rate: A number or a schedule.
+        beta: The decay of `m`.
+        accumulator_dtype: The dtype of `m`.
+    """
+    average = ema(validation.fraction("beta", beta), False, accumulator_dtype)
+    return chain(average, scale_by_sign(), scale_by_learning_rate(learning_rate))

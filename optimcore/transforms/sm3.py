@@ -1,0 +1,118 @@
+"""SM3: Adagrad, with a bound on the sums of squares that takes one vector for each axis."""
+
+from typing import NamedTuple
+
+from optimcore import tree, validation
+from optimcore.namespace import (
+    Array,
+    array_namespace,
+)
+from optimcore.transforms.base import (
+    GradientTransformation,
+    GradientTransformationExtraArgs,
+    ScalarOrSchedule,
+)
+from optimcore.transforms.combining import chain
+from optimcore.transforms.complex import require_real
+from optimcore.transforms.moments import (
+    abs_square,
+    init_moment,
+    moving_average,
+    times,
+)
+from optimcore.transforms.scaling import scale_by_learning_rate
+from optimcore.transforms.slots import init_statistic, shape_of
+from optimcore.tree import Tree
+
+
+class ScaleBySM3State(NamedTuple):
+    """For each array a list of accumulators, one for each axis; and the average of the updates."""
+
+    mu: Tree
+    nu: Tree
+
+
+def scale_by_sm3(b1: float = 0.9, b2: float = 1.0, eps: float = 1e-8) -> GradientTransformation:
+    """Scale by an upper bound on each element's sum of squares.
+
+    For a matrix:
+
+    ```
+    s[i, j] = min(row[i], column[j]) + g[i, j]**2
+    row[i] = max(s[i, :])
+    column[j] = max(s[:, j])
+    u = m = b1 * m + (1 - b1) * g / sqrt(s + eps)
+    ```
+
+    From Anil et al., 2019, "Memory-efficient adaptive optimization".
+
+    Args:
+        b1: The decay of `m`.
+        b2: Below 1, `s` is a moving average with this decay rather than a sum.
+        eps: Added under the root.
+    """
+    b1 = validation.decay_rate("b1", b1)
+    b2 = validation.fraction("b2", b2)
+    eps = validation.non_negative("eps", eps)
+
+    def accumulators(param: Array) -> list[Array]:
+        return [init_statistic(param, (n,)) for n in shape_of(param)] or [init_statistic(param)]
+
+    def init(params: Tree) -> ScaleBySM3State:
+        require_real(params, "scale_by_sm3")
+        return ScaleBySM3State(tree.map(accumulators, params), init_moment(params))
+
+    def update(
+        updates: Tree, state: ScaleBySM3State, params: Tree = None
+    ) -> tuple[Tree, ScaleBySM3State]:
+        xp = array_namespace(updates)
+        weight = xp.where(b2 == 1, 1.0, 1 - b2)
+
+        def accumulated(g: Array, vectors: list[Array]) -> Array:
+            return times(b2, _bound(vectors)) + times(weight, abs_square(g))
+
+        def scaled(g: Array, s: Array) -> Array:
+            return xp.where(s == 0, 0.0, g / xp.sqrt(xp.where(s == 0, 1.0, s + eps)))
+
+        sums = tree.map(accumulated, updates, state.mu)
+        mu = tree.map(_maxima, sums, state.mu)
+        nu = moving_average(state.nu, tree.map(scaled, updates, sums), b1)
+        return nu, tree.cast_like(ScaleBySM3State(mu, nu), state)
+
+    return GradientTransformation(init, update)
+
+
+def _bound(vectors: list[Array]) -> Array:
+    """Return, for each element, the least of the accumulators that cover it."""
+    xp = array_namespace(vectors)
+    bound = vectors[0]
+    for vector in vectors[1:]:
+        bound = xp.minimum(xp.expand_dims(bound, axis=-1), vector)
+    return bound
+
+
+def _maxima(sums: Array, vectors: list[Array]) -> list[Array]:
+    """Return the new accumulators: for each axis, the maximum over the others."""
+    shape = shape_of(sums)
+    if len(shape) < 2:
+        return [sums]
+    if 0 in shape:
+        return vectors
+    xp, axes = array_namespace(sums), range(len(shape))
+    return [xp.max(sums, axis=tuple(other for other in axes if other != axis)) for axis in axes]
+
+
+def sm3(
+    learning_rate: ScalarOrSchedule, momentum: float = 0.9, eps: float = 1e-8
+) -> GradientTransformationExtraArgs:
+    """SM3: `u = -learning_rate * scale_by_sm3(g)`, with about half of Adam's state.
+
+    From Anil et al., 2019, "Memory-efficient adaptive optimization".
+
+    Args:
+        learning_rate: A number or a schedule.
+        momentum: The decay of the average of the scaled gradients.
+        eps: Added under the root.
+    """
+    momentum = validation.decay_rate("momentum", momentum)
+    return chain(scale_by_sm3(momentum, eps=eps), scale_by_learning_rate(learning_rate))
