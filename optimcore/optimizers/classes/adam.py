@@ -1,0 +1,106 @@
+"""The classes for Adam, with coupled and with decoupled weight decay."""
+
+from typing import Any, ClassVar
+
+from optimcore.optimizers.base_class import PerParameterOptimizer
+from optimcore.transforms.base import ScalarOrSchedule
+from optimcore.transforms.class_rules.adam import adam_rule
+
+
+class Adam(PerParameterOptimizer):
+    """Adam: `p -= lr * m / (1 - b1**t) / (sqrt(v / (1 - b2**t)) + eps)`.
+
+    `m` and `v` are moving averages of `g` and `g**2`. From Kingma and Ba, 2015, "Adam: a method for
+    stochastic optimization".
+
+    Args:
+        params: The parameters, in any form that `Optimizer` takes.
+        lr: The learning rate: a number or a schedule.
+        betas: The decays of `m` and `v`.
+        eps: Added to the denominator.
+        weight_decay: The share of `p` that is added to `g`.
+        amsgrad: Whether to use the largest `v` so far (Reddi et al., 2018).
+        maximize: Whether to go uphill.
+        decoupled_weight_decay: Whether to decay as `AdamW` does, rather than through `g`.
+        cautious_weight_decay: Whether to decay only where `(p >= 0) == (m >= 0)`, with the updated
+            first moment `m` (Chen et al., 2025). It needs `decoupled_weight_decay`.
+        **options: Those of `Optimizer`, such as `clip_norm`.
+    """
+
+    _state_keys: ClassVar[dict[str, str]] = {
+        "count": "step",
+        "mu": "exp_avg",
+        "nu": "exp_avg_sq",
+        "nu_max": "max_exp_avg_sq",
+    }
+
+    def __init__(
+        self,
+        params: Any,
+        lr: ScalarOrSchedule = 1e-3,
+        betas: tuple[float, float] = (0.9, 0.999),
+        eps: float = 1e-8,
+        weight_decay: float = 0,
+        amsgrad: bool = False,
+        *,
+        maximize: bool = False,
+        decoupled_weight_decay: bool = False,
+        cautious_weight_decay: bool = False,
+        **options: Any,
+    ) -> None:
+        hyperparams = {
+            "lr": lr,
+            "betas": betas,
+            "eps": eps,
+            "weight_decay": weight_decay,
+            "amsgrad": amsgrad,
+            "maximize": maximize,
+            "decoupled_weight_decay": decoupled_weight_decay,
+            "cautious_weight_decay": cautious_weight_decay,
+        }
+        super().__init__(params, adam_rule, hyperparams, **options)
+
+
+class AdamW(Adam):
+    """Adam's step, and beside it `p -= lr * weight_decay * p`.
+
+    From Loshchilov and Hutter, 2019, "Decoupled weight decay regularization".
+
+    Args:
+        params: The parameters, in any form that `Optimizer` takes.
+        lr: The learning rate: a number or a schedule.
+        betas: The decays of the first moment and of the second, `v`.
+        eps: Added to the denominator.
+        weight_decay: The share of `p` that a step removes, for each unit of `lr`.
+        amsgrad: Whether to use the largest `v` so far (Reddi et al., 2018).
+        maximize: Whether to go uphill.
+        cautious_weight_decay: Whether to decay only where `(p >= 0) == (m >= 0)`, with the updated
+            first moment `m` (Chen et al., 2025).
+        **options: Those of `Optimizer`, such as `clip_norm`.
+    """
+
+    def __init__(
+        self,
+        params: Any,
+        lr: ScalarOrSchedule = 1e-3,
+        betas: tuple[float, float] = (0.9, 0.999),
+        eps: float = 1e-8,
+        weight_decay: float = 1e-2,
+        amsgrad: bool = False,
+        *,
+        maximize: bool = False,
+        cautious_weight_decay: bool = False,
+        **options: Any,
+    ) -> None:
+        super().__init__(
+            params,
+            lr,
+            betas,
+            eps,
+            weight_decay,
+            amsgrad,
+            maximize=maximize,
+            decoupled_weight_decay=True,
+            cautious_weight_decay=cautious_weight_decay,
+            **options,
+        )

@@ -1,0 +1,71 @@
+"""The classes for steps along signs."""
+
+from typing import Any, ClassVar
+
+from optimcore.optimizers.base_class import PerParameterOptimizer
+from optimcore.transforms.base import ScalarOrSchedule
+from optimcore.transforms.class_rules.signs import lion_rule, rprop_rule
+
+
+class Rprop(PerParameterOptimizer):
+    """Resilient backpropagation: `p -= size * sign(g)`, for full batches.
+
+    An element's `size` grows while its gradient keeps its sign. When the sign changes, it shrinks
+    and the element rests for a step. From Riedmiller and Braun, 1993, "A direct adaptive method for
+    faster backpropagation learning: the RPROP algorithm".
+
+    Args:
+        params: The parameters, in any form that `Optimizer` takes.
+        lr: The first `size`. It is read once, at a parameter's first gradient.
+        etas: The factors by which `size` shrinks and grows.
+        step_sizes: The smallest and the largest `size`.
+        maximize: Whether to go uphill.
+        **options: Those of `Optimizer`, such as `clip_norm`.
+    """
+
+    _state_keys: ClassVar[dict[str, str]] = {
+        "count": "step",
+        "step_sizes": "step_size",
+        "prev_updates": "prev",
+    }
+
+    def __init__(
+        self,
+        params: Any,
+        lr: ScalarOrSchedule = 1e-2,
+        etas: tuple[float, float] = (0.5, 1.2),
+        step_sizes: tuple[float, float] = (1e-6, 50),
+        *,
+        maximize: bool = False,
+        **options: Any,
+    ) -> None:
+        hyperparams = {"lr": lr, "etas": etas, "step_sizes": step_sizes, "maximize": maximize}
+        super().__init__(params, rprop_rule, hyperparams, **options)
+
+
+class Lion(PerParameterOptimizer):
+    """Lion: `p -= lr * sign(b1 * m + (1 - b1) * g)`, then `m = b2 * m + (1 - b2) * g`.
+
+    From Chen et al., 2023, "Symbolic discovery of optimization algorithms". PyTorch has no such
+    class; the numbers are those of `lion`.
+
+    Args:
+        params: The parameters, in any form that `Optimizer` takes.
+        lr: A number or a schedule; usually a third to a tenth of Adam's.
+        betas: `b1` and `b2`.
+        weight_decay: The share of `p` that a step removes, for each unit of `lr`.
+        **options: Those of `Optimizer`, such as `clip_norm`.
+    """
+
+    _state_keys: ClassVar[dict[str, str]] = {"count": "step", "mu": "exp_avg"}
+
+    def __init__(
+        self,
+        params: Any,
+        lr: ScalarOrSchedule = 1e-4,
+        betas: tuple[float, float] = (0.9, 0.99),
+        weight_decay: float = 0,
+        **options: Any,
+    ) -> None:
+        hyperparams = {"lr": lr, "betas": betas, "weight_decay": weight_decay}
+        super().__init__(params, lion_rule, hyperparams, **options)

@@ -1,0 +1,43 @@
+"""The links and checks that the rules of several classes have in common."""
+
+from typing import Any
+
+from optimcore import validation
+from optimcore.transforms.base import GradientTransformation
+from optimcore.transforms.combining import chain
+from optimcore.transforms.scaling import identity, scale
+from optimcore.transforms.weight_decay import add_decayed_weights
+
+
+def descend(
+    *direction: GradientTransformation,
+    lr: float,
+    weight_decay: float,
+    maximize: bool,
+    decoupled: bool = False,
+    cautious: bool = False,
+) -> GradientTransformation:
+    """Put what all of PyTorch's optimizers share around the links that make one's direction."""
+    weight_decay = validation.non_negative("weight_decay", weight_decay)
+    decay = add_decayed_weights(weight_decay, cautious=cautious)
+    return chain(
+        orient(maximize),
+        identity() if decoupled else decay,
+        *direction,
+        decay if decoupled else identity(),
+        scale(-validation.non_negative("lr", lr)),
+    )
+
+
+def orient(maximize: bool) -> GradientTransformation:
+    """Return the first link of a chain, which turns the gradient round in order to go uphill."""
+    return scale(-1.0) if maximize else identity()
+
+
+def pair(name: str, value: Any) -> tuple[Any, Any]:
+    """Check that an argument has two items, and return them."""
+    if not isinstance(value, tuple | list):
+        raise TypeError(f"{name} must be a tuple of 2 numbers, not {value!r}")
+    if len(value) != 2:
+        raise ValueError(f"{name} must be a tuple of 2 numbers, not {value!r}")
+    return value[0], value[1]
