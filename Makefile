@@ -9,12 +9,12 @@ GPU_SETUP = $(if $(GPU_PYTHON),,.venv-$(GPU_EXTRA)/.installed)
 GPU_RUN = PYTHONPATH="$(CURDIR):$(CURDIR)/backends$${PYTHONPATH:+:$$PYTHONPATH}" \
 	$(or $(GPU_PYTHON),.venv-$(GPU_EXTRA)/bin/python)
 
-.PHONY: demo test test-gpu lint bench bench-gpu clean
+.PHONY: demo test test-gpu lint docs bench bench-gpu clean
 
 demo: .venv-demo/.installed
 	.venv-demo/bin/python examples/digits.py
 
-test: lint
+test: lint docs
 	.venv/bin/python -m pytest -n 2
 
 test-gpu: $(GPU_SETUP)
@@ -26,6 +26,10 @@ lint: .venv/.installed
 	.venv/bin/mypy
 	.venv/bin/lint-imports
 
+# The site, in site/.
+docs: .venv/.installed
+	.venv/bin/mkdocs build --strict
+
 # For example: make bench ARGS="--quick tiny mlp"
 bench: .venv/.installed
 	.venv/bin/python -m benchmarks $(ARGS)
@@ -34,7 +38,8 @@ bench-gpu: $(GPU_SETUP)
 	$(GPU_RUN) -m benchmarks.gpu $(ARGS)
 
 clean:
-	rm -rf .venv .venv-demo .venv-cuda12 .venv-cuda13 build dist digits.png benchmarks/results
+	rm -rf .venv .venv-demo .venv-cuda12 .venv-cuda13 build dist site benchmarks/results
+	rm -f digits.png paths_and_schedules.png
 
 .venv/bin/python .venv-demo/bin/python .venv-$(GPU_EXTRA)/bin/python:
 	$(PYTHON) -m venv $(@:/bin/python=)

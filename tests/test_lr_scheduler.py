@@ -6,6 +6,7 @@ import itertools
 import json
 import math
 import pickle
+import re
 
 import numpy as np
 import pytest
@@ -14,6 +15,7 @@ import torch
 import optimcore as oc
 from optimcore import lr_scheduler as ours
 from optimcore.lr_scheduler import LRScheduler
+from tests.processes import CHECKOUT
 
 theirs = torch.optim.lr_scheduler
 EPOCHS = 24
@@ -372,3 +374,15 @@ def test_kinds_of_metric(metric):
     scheduler = ours.ReduceLROnPlateau(optimizer())
     scheduler.step(metric)
     assert (type(scheduler.best), scheduler.best) == (float, 2.0)
+
+
+def test_schedules_that_the_docs_offer_instead_follow_the_same_curves():
+    page = (CHECKOUT / "docs/migrating.md").read_text(encoding="utf-8")
+    rows = re.findall(r"^\| `(\w+LR\(opt.*?)`.*? \| `(.+)` \|$", page, re.MULTILINE)
+    assert len(rows) == 7
+    names = {"lr": 0.1, "n": 6, "gamma": 0.5, "a": 2, "b": 5, "start": 0.2, "end": 0.9}
+    names |= {"power": 2, "low": 0.01, "f": lambda step: 0.9**step, **vars(oc.schedules)}
+    for made, offered in rows:
+        scheduler = eval(made, {**vars(ours), **names, "opt": optimizer()})
+        rates = [row[0] for row in history(scheduler, range(6))]
+        assert rates == pytest.approx(list(map(eval(offered, names), range(7)))), made

@@ -1,0 +1,51 @@
+"""A MkDocs hook that writes the reference: a page for each public module, from its `__all__`."""
+
+import importlib
+import inspect
+import pkgutil
+
+from mkdocs.structure.files import File
+
+import optimcore
+
+
+def public_modules():
+    """Return the package, and each module directly under it that has an `__all__`."""
+    found = pkgutil.iter_modules(optimcore.__path__, "optimcore.")
+    modules = [optimcore, *(importlib.import_module(info.name) for info in found)]
+    return [module for module in modules if hasattr(module, "__all__")]
+
+
+def page(module):
+    """Return the Markdown for a module, with a section for each file that its names come from."""
+    sections = {}
+    for name in module.__all__:
+        # A name that is loaded on first use is described on the page of the module that has it.
+        value = vars(module).get(name, module)
+        if not inspect.ismodule(value):
+            sections.setdefault(_family(value), []).append(name)
+    lines = [f"# `{module.__name__}`", inspect.getdoc(module)]
+    for family, names in sorted(sections.items()):
+        lines.append(f"## {family}")
+        lines += [f"::: {module.__name__}.{name}" for name in names]
+    return "\n\n".join(lines)
+
+
+def _family(value):
+    home = getattr(value, "__module__", "")
+    if not home.startswith("optimcore."):
+        return "types"
+    return home.removeprefix("optimcore.")
+
+
+def _path(module):
+    return f"reference/{module.__name__}.md"
+
+
+def on_config(config):
+    config.nav.append({"Reference": [{m.__name__: _path(m)} for m in public_modules()]})
+
+
+def on_files(files, config):
+    for module in public_modules():
+        files.append(File.generated(config, _path(module), content=page(module)))
