@@ -3,6 +3,7 @@
 import importlib
 import inspect
 import pkgutil
+import sys
 
 from mkdocs.structure.files import File
 
@@ -27,8 +28,14 @@ def page(module):
     lines = [f"# `{module.__name__}`", inspect.getdoc(module)]
     for family, names in sorted(sections.items()):
         lines.append(f"## {family}")
-        lines += [f"::: {module.__name__}.{name}" for name in names]
+        lines += [f"::: {_identifier(module, name)}" for name in names]
     return "\n\n".join(lines)
+
+
+def _identifier(module, name):
+    public = f"{module.__name__}.{name}"
+    # Where a function shares its name with a file, mkdocstrings would describe the file.
+    return f"{getattr(module, name).__module__}.{name}" if public in sys.modules else public
 
 
 def _family(value):
