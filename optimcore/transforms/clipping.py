@@ -30,8 +30,6 @@ _SHRINK = {"float32": 2.0**-90, "float64": 2.0**-600}
 # A smaller factor is near the end of float32's range, and is applied as its root, twice.
 _SMALLEST_WHOLE_FACTOR = 2.0**-100
 
-ClipState = ClipByGlobalNormState = EmptyState
-
 
 def clip(max_delta: float) -> GradientTransformation:
     """Limit each element: `u = min(max(g, -max_delta), max_delta)`. NaN stays NaN.

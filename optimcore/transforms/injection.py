@@ -32,7 +32,7 @@ class StatefulSchedule(Protocol):
         """Return the state for the next step."""
 
     def __call__(self, state: Any, **extra_args: Any) -> Scalar:
-        """Return the value for this step. For the first state it is also called without keywords."""
+        """Return the value for this step. A rule's `init` calls this without keywords."""
 
 
 class WrappedScheduleState(NamedTuple):

@@ -16,8 +16,6 @@ from optimcore.tree import Tree
 
 Axes: TypeAlias = int | tuple[int, ...] | None
 
-AdaptiveGradClipState = EmptyState
-
 # By the number of dimensions, for weights that have their output units last.
 _INPUT_AXES = {2: (0,), 3: (0,), 4: (0, 1, 2), 5: (0, 1, 2, 3)}
 

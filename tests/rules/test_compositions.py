@@ -18,7 +18,7 @@ CALLS = sorted((case.call for case in FUNCTIONS if not (case.extra or case.shape
 
 @cache
 def takes_a_bare_vector(call):
-    """Rules whose masks name the parameters do not, so `flatten` and `per_leaf` cannot hold them."""
+    """Whether `flatten` and `per_leaf` can hold it, as they cannot a mask by name."""
     tx, vector = call.make(oc), np.ones(3)
     try:
         tx.update(vector, tx.init(vector), vector)

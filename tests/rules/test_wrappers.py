@@ -96,6 +96,14 @@ def test_missing_gradient_does_not_repeat_a_window():
     assert params[0] == 7.0
 
 
+def test_multi_steps_keeps_imaginary_parts():
+    weight = np.zeros((), complex)
+    optimizer = oc.Optimizer(weight, oc.MultiSteps(oc.sgd(1.0), 2), fused=True)
+    for gradient in (2j, 4 + 0j):
+        optimizer.step(np.array(gradient))
+    assert weight == -2 - 1j
+
+
 def test_multi_steps_tells_when_it_has_updated():
     tx = oc.MultiSteps(oc.sgd(0.1), 3)
     states = [run(tx.gradient_transformation(), spoiled(n, ()))[1] for n in range(5)]

@@ -46,6 +46,11 @@ def growing(windows):
     return windows + 1
 
 
+def multi_steps(*args, **kwargs):
+    # optax drops the imaginary part of what it accumulates.
+    return Function(Call("chain", Call("MultiSteps", *args, **kwargs)), complex=False)
+
+
 def older_name(optax):
     return optax.conditionally_transform(ADAM.make(optax), not_every_third)
 
@@ -69,12 +74,10 @@ CASES = [
     # optax keeps a window's sum until the next step, so the states only agree within a window.
     Function(Call("apply_every", k=5)),
     Function(Call("apply_every"), peer=Call("identity")),
-    Function(Call("MultiSteps", ADAM, 5), complex=False),
-    Function(Call("MultiSteps", MOMENTUM, growing, False, accumulator_dtype=None)),
-    Function(
-        Call("MultiSteps", ADAM, 2, True, Named("skip_large_updates", max_squared_norm=250.0), None)
-    ),
-    Function(Call("MultiSteps", MOMENTUM, 1, True, Named("skip_not_finite"), None)),
+    multi_steps(ADAM, 5),
+    multi_steps(MOMENTUM, growing, False, accumulator_dtype=None),
+    multi_steps(ADAM, 2, True, Named("skip_large_updates", max_squared_norm=250.0), None),
+    multi_steps(MOMENTUM, 1, True, Named("skip_not_finite"), None),
     Function(Call("chain", Injected("adamw", FALLING_RATE, weight_decay=0.1))),
     Function(Call("chain", Injected("sgd", 0.1, Call("linear_schedule", 0.0, 0.9, 5)))),
     Refusal(Call("partition", [ADAM], LABELS), "transforms must map labels"),
