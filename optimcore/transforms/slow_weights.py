@@ -17,7 +17,9 @@ class LookaheadState(NamedTuple):
     fast_state: Any
     steps_since_sync: Scalar
 
-    functional_only = "lookahead keeps two sets of weights, in LookaheadParams"  # type: ignore[misc]
+
+# Set out here because a type checker would take it for a field.
+LookaheadState.functional_only = "lookahead keeps two sets of weights, in LookaheadParams"  # type: ignore[attr-defined]
 
 
 class LookaheadParams(NamedTuple):
