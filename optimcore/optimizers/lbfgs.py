@@ -1,0 +1,59 @@
+"""The class `LBFGS`."""
+
+from typing import Any
+
+from optimcore import validation
+from optimcore.optimizers.optimizer import Optimizer
+from optimcore.optimizers.rule import Rule
+from optimcore.transforms.base import ScalarOrSchedule
+from optimcore.transforms.lbfgs_rule import lbfgs_rule
+
+
+class LBFGS(Optimizer):
+    """Limited-memory BFGS: `p -= t * H g`, up to `max_iter` times in one `step(closure)`.
+
+    `H` is the estimate of the inverse Hessian that `scale_by_lbfgs` describes. It is for losses
+    without noise, takes one group of parameters, and runs eagerly. From Liu and Nocedal, 1989, "On
+    the limited memory BFGS method for large scale optimization".
+
+    Args:
+        params: The parameters, in any form that `Optimizer` takes other than several groups.
+        lr: The step `t`, or the first that a line search tries: a number or a schedule.
+        max_iter: The most iterations in one step.
+        max_eval: A step ends once it has called the closure this often. The default is
+            `max_iter * 5 // 4`.
+        tolerance_grad: A step ends when no element of the gradient is larger.
+        tolerance_change: A step ends when the loss, or every parameter, changes by less.
+        history_size: How many iterations to remember. Each takes twice the size of the parameters.
+        line_search_fn: `"strong_wolfe"` searches for `t`, and backs off from a loss that is not
+            finite. With `None`, `t` is `lr`.
+        **options: Those of `Optimizer` that suit a rule that evaluates the loss.
+    """
+
+    def __init__(
+        self,
+        params: Any,
+        lr: ScalarOrSchedule = 1,
+        max_iter: int = 20,
+        max_eval: int | None = None,
+        tolerance_grad: float = 1e-7,
+        tolerance_change: float = 1e-9,
+        history_size: int = 100,
+        line_search_fn: str | None = None,
+        **options: Any,
+    ) -> None:
+        if max_eval is None:
+            max_eval = validation.whole("max_iter", max_iter) * 5 // 4
+        hyperparams = {
+            "lr": lr,
+            "max_iter": max_iter,
+            "max_eval": max_eval,
+            "tolerance_grad": tolerance_grad,
+            "tolerance_change": tolerance_change,
+            "history_size": history_size,
+            "line_search_fn": line_search_fn,
+        }
+        super().__init__(params, lbfgs_rule, hyperparams, **options)
+
+    def _describe(self, rule: Any) -> Rule:
+        return Rule(rule, "LBFGS", state_keys={})

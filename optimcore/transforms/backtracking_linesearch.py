@@ -1,0 +1,136 @@
+"""The line search that shortens a step until the loss falls enough."""
+
+import math
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from optimcore import tree, validation
+from optimcore.namespace import Scalar
+from optimcore.transforms.base import GradientTransformationExtraArgs, apply_updates, require_params
+from optimcore.transforms.line import (
+    Trial,
+    ValueAndGradFn,
+    require_keywords,
+    trial_of,
+    try_step,
+    violation,
+    with_keywords,
+)
+from optimcore.transforms.moments import init_moment
+from optimcore.transforms.vectors import scaled
+from optimcore.tree import Tree
+
+_NAME = "scale_by_backtracking_linesearch"
+
+
+class BacktrackingLinesearchInfo(NamedTuple):
+    """The last search's number of trials, and by how much its last trial missed the condition."""
+
+    num_linesearch_steps: int
+    decrease_error: float
+
+
+class ScaleByBacktrackingLinesearchState(NamedTuple):
+    """The last step, the loss after it, and the gradient there if it is stored."""
+
+    learning_rate: float
+    value: float
+    grad: Tree
+    info: BacktrackingLinesearchInfo
+
+    evaluates_loss = True  # type: ignore[misc]
+
+
+def scale_by_backtracking_linesearch(
+    max_backtracking_steps: int,
+    slope_rtol: float = 1e-4,
+    decrease_factor: float = 0.8,
+    increase_factor: float = 1.5,
+    max_learning_rate: float = 1.0,
+    atol: float = 0.0,
+    rtol: float = 0.0,
+    store_grad: bool = False,
+    verbose: bool = False,
+) -> GradientTransformationExtraArgs:
+    """Scale a direction of descent `d` by the first of ever shorter steps `t` that satisfies this.
+
+    ```
+    f(p + t * d) <= (1 + rtol) * f(p) + slope_rtol * t * <g, d> + atol
+    ```
+
+    `update` takes the keywords `value`, `grad`, and `value_fn` or `value_and_grad_fn`; the function
+    gets any other keyword that it names. If no trial passes, the last is taken, unless its loss is
+    not finite: then the step is 0. From Armijo, 1966, "Minimization of functions having Lipschitz
+    continuous first partial derivatives".
+
+    Args:
+        max_backtracking_steps: How often a step may be shortened.
+        slope_rtol: The share of the slope's promise that a step must keep.
+        decrease_factor: What shortens a step.
+        increase_factor: The first trial is the previous step times this.
+        max_learning_rate: The longest step.
+        atol: Absolute slack in the condition.
+        rtol: Slack relative to the loss.
+        store_grad: Whether to keep the new gradient, for `value_and_grad_from_state`. This needs
+            `value_and_grad_fn`.
+        verbose: Whether to print a line when a search fails.
+    """
+    max_backtracking_steps = validation.whole("max_backtracking_steps", max_backtracking_steps)
+    slope_rtol = validation.non_negative("slope_rtol", slope_rtol)
+    decrease_factor = validation.fraction("decrease_factor", decrease_factor)
+    increase_factor = validation.positive("increase_factor", increase_factor)
+    max_learning_rate = validation.positive("max_learning_rate", max_learning_rate)
+    atol = validation.non_negative("atol", atol)
+    rtol = validation.non_negative("rtol", rtol)
+
+    def init(params: Tree) -> ScaleByBacktrackingLinesearchState:
+        grad = init_moment(params) if store_grad else None
+        info = BacktrackingLinesearchInfo(0, math.inf)
+        return ScaleByBacktrackingLinesearchState(1.0, math.inf, grad, info)
+
+    def update(
+        updates: Tree,
+        state: ScaleByBacktrackingLinesearchState,
+        params: Tree = None,
+        *,
+        value: Scalar = None,
+        grad: Tree = None,
+        value_fn: Callable[..., Scalar] | None = None,
+        value_and_grad_fn: ValueAndGradFn | None = None,
+        **extra_args: Any,
+    ) -> tuple[Tree, ScaleByBacktrackingLinesearchState]:
+        require_params(params, _NAME)
+        require_keywords(_NAME, value=value, grad=grad)
+        needed = "value_and_grad_fn" if store_grad else "value_fn"
+        function: Any = value_and_grad_fn if store_grad else value_fn or value_and_grad_fn
+        require_keywords(_NAME, **{needed: function})
+        gives_grad = function is value_and_grad_fn
+        function = with_keywords(function, extra_args)
+
+        def evaluate(step: float) -> Trial:
+            if gives_grad:
+                return try_step(function, params, updates, step)
+            loss = function(apply_updates(params, scaled(step, updates)))
+            return Trial(step, float(loss), math.nan, None)
+
+        start = trial_of(0.0, value, grad, updates)
+        # No factor would lengthen the 0 that a failed search leaves.
+        step = min(increase_factor * (state.learning_rate or 1.0), max_learning_rate)
+        count = 0
+        while True:
+            trial, count = evaluate(step), count + 1
+            promised = (1 + rtol) * start.value + slope_rtol * step * start.slope
+            error = violation(trial.value - promised)
+            if error <= atol or count > max_backtracking_steps:
+                break
+            step *= decrease_factor
+        if verbose and error > atol:
+            print(f"{_NAME} failed: slope {start.slope}, step {step}, decrease error {error}")
+        if math.isinf(error):
+            trial = start
+        kept = tree.cast_like(trial.grad, state.grad) if store_grad else None
+        info = BacktrackingLinesearchInfo(count, error)
+        state = ScaleByBacktrackingLinesearchState(trial.step, trial.value, kept, info)
+        return scaled(trial.step, updates), state
+
+    return GradientTransformationExtraArgs(init, update)

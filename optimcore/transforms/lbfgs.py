@@ -1,0 +1,161 @@
+"""Limited-memory BFGS."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from optimcore import tree, validation
+from optimcore.control import call
+from optimcore.namespace import Array, Scalar, array_namespace, astype, device_of
+from optimcore.transforms.base import (
+    GradientTransformation,
+    GradientTransformationExtraArgs,
+    ScalarOrSchedule,
+    require_params,
+)
+from optimcore.transforms.combining import chain
+from optimcore.transforms.moments import init_moment
+from optimcore.transforms.scaling import identity, scale, scale_by_learning_rate
+from optimcore.transforms.vectors import (
+    add_scaled,
+    coordinate_zeros,
+    copied,
+    dot,
+    scaled,
+    stacked_zeros,
+)
+from optimcore.transforms.zoom_linesearch import scale_by_zoom_linesearch
+from optimcore.tree import Tree
+
+_ZOOM = scale_by_zoom_linesearch(max_linesearch_steps=20, initial_guess_strategy="one")
+
+
+class ScaleByLBFGSState(NamedTuple):
+    """The number of updates, the last point and gradient, and rings of the last `s`, `y`, `rho`."""
+
+    count: Scalar
+    params: Tree
+    updates: Tree
+    diff_params_memory: Tree
+    diff_updates_memory: Tree
+    weights_memory: Array
+
+
+class Secant(NamedTuple):
+    """A move `s`, the change `y` that it made to the gradient, and `rho = 1 / <s, y>`."""
+
+    s: Tree
+    y: Tree
+    rho: Scalar
+
+
+def two_loop_recursion(vector: Tree, secants: Sequence[Secant], gamma: Scalar) -> Tree:
+    """Multiply by the inverse Hessian that `secants`, oldest first, make of `gamma * I`."""
+    alphas = []
+    for s, y, rho in reversed(secants):
+        alphas.append(rho * dot(s, vector))
+        vector = add_scaled(vector, -alphas[-1], y)
+    vector = scaled(gamma, vector)
+    for (s, y, rho), alpha in zip(secants, reversed(alphas), strict=True):
+        vector = add_scaled(vector, alpha - rho * dot(y, vector), s)
+    return vector
+
+
+def scale_by_lbfgs(
+    memory_size: int = 10, scale_init_precond: bool = True
+) -> GradientTransformation:
+    """Multiply the gradient by an estimate of the inverse Hessian: `u = H g`.
+
+    ```
+    H = gamma * I
+    H = (I - rho s y') H (I - rho y s') + rho s s'    for each remembered step, oldest first
+    ```
+
+    `s` is the change in the parameters, `y` that in the gradient, and `rho = 1 / <s, y>`. From Liu
+    and Nocedal, 1989, "On the limited memory BFGS method for large scale optimization".
+
+    Args:
+        memory_size: How many steps to remember. Each takes twice the size of the parameters.
+        scale_init_precond: Whether `gamma` is the latest `<s, y> / <y, y>`, and at first
+            `min(1, 1 / |g|)`. Otherwise it is 1.
+    """
+    memory_size = validation.whole("memory_size", memory_size, minimum=1)
+
+    def init(params: Tree) -> ScaleByLBFGSState:
+        s, y = (stacked_zeros(params, memory_size) for _ in range(2))
+        rho = coordinate_zeros(params, (memory_size,))
+        return ScaleByLBFGSState(0, init_moment(params), init_moment(params), s, y, rho)
+
+    def update(
+        updates: Tree, state: ScaleByLBFGSState, params: Tree = None
+    ) -> tuple[Tree, ScaleByLBFGSState]:
+        require_params(params, "scale_by_lbfgs")
+        xp = array_namespace(updates)
+        point, grads = tree.cast_like(copied((params, updates)), (state.params, state.updates))
+        has_moved = state.count > 0
+        s, y = tree.map(
+            lambda new, old: xp.where(has_moved, new - old, xp.zeros_like(new)),
+            (point, grads),
+            (state.params, state.updates),
+        )
+        curvature = dot(s, y)
+        gamma = 1.0
+        if scale_init_precond:
+            first = 1 / xp.maximum(xp.sqrt(dot(grads, grads)), 1.0)
+            gamma = xp.where(has_moved, _ratio(curvature, dot(y, y), 1.0), first)
+        memory = Secant(state.diff_params_memory, state.diff_updates_memory, state.weights_memory)
+        latest = Secant(s, y, _ratio(1.0, curvature, 0.0))
+        # The rows that it reads and writes depend on the count, so a fused step cannot fix them.
+        updates, memory = call(_remember_and_apply, state.count, memory, latest, grads, gamma)
+        return updates, ScaleByLBFGSState(state.count + 1, point, grads, *memory)
+
+    return GradientTransformation(init, update)
+
+
+def _ratio(numerator: Scalar, denominator: Scalar, if_undefined: float) -> Scalar:
+    xp = array_namespace(denominator)
+    is_zero = denominator == 0
+    return xp.where(is_zero, if_undefined, numerator / xp.where(is_zero, 1.0, denominator))
+
+
+def _remember_and_apply(
+    count: Scalar, memory: Secant, latest: Secant, grads: Tree, gamma: Scalar
+) -> tuple[Tree, Secant]:
+    xp, size = array_namespace(memory.rho), memory.rho.shape[0]
+    is_oldest = xp.arange(size, device=device_of(memory.rho)) == (count - 1) % size
+
+    def overwritten(ring: Array, new: Array) -> Array:
+        chosen = xp.reshape(is_oldest, (size,) + (1,) * (ring.ndim - 1))
+        return xp.where(chosen, astype(new, ring.dtype), ring)
+
+    def row(index: Scalar) -> Secant:
+        return Secant(*tree.map(lambda ring: ring[index, ...], memory))
+
+    memory = tree.map(overwritten, memory, latest)
+    secants = [row((count + age) % size) for age in range(size)]
+    return two_loop_recursion(grads, secants, gamma), memory
+
+
+def lbfgs(
+    learning_rate: ScalarOrSchedule | None = None,
+    memory_size: int = 10,
+    scale_init_precond: bool = True,
+    linesearch: GradientTransformation | None = _ZOOM,
+) -> GradientTransformationExtraArgs:
+    """L-BFGS: `u = -t * learning_rate * scale_by_lbfgs(g)`, where a line search finds `t`.
+
+    It is for losses without noise. With a line search, `update` takes the keywords `value`, `grad`
+    and `value_and_grad_fn`, which `Optimizer.step(closure)` supplies. From Liu and Nocedal, 1989,
+    "On the limited memory BFGS method for large scale optimization".
+
+    Args:
+        learning_rate: A number or a schedule. `None` stands for 1.
+        memory_size: How many steps to remember.
+        scale_init_precond: Whether to scale the first estimate, as for `scale_by_lbfgs`.
+        linesearch: By default `scale_by_zoom_linesearch`, with 20 trials from a step of 1. With
+            `None`, `t` is 1.
+    """
+    return chain(
+        scale_by_lbfgs(memory_size, scale_init_precond),
+        scale(-1.0) if learning_rate is None else scale_by_learning_rate(learning_rate),
+        identity() if linesearch is None else linesearch,
+    )

@@ -1,0 +1,193 @@
+"""The rule of the class `LBFGS`: several iterations in one update, with PyTorch's numbers."""
+
+import math
+from collections import deque
+from functools import partial
+from typing import Any, NamedTuple
+
+import optree
+
+from optimcore import tree, validation
+from optimcore.namespace import (
+    Array,
+    Scalar,
+    array_namespace,
+    astype,
+    at_least_float32,
+    is_complex,
+)
+from optimcore.transforms.base import GradientTransformationExtraArgs, apply_updates
+from optimcore.transforms.lbfgs import Secant, two_loop_recursion
+from optimcore.transforms.line import require_keywords, trial_of, try_step
+from optimcore.transforms.moments import init_moment
+from optimcore.transforms.strong_wolfe import strong_wolfe
+from optimcore.transforms.vectors import coordinate_zeros, dot, stacked_zeros
+from optimcore.tree import Tree
+
+# A secant with less would make the estimate of the Hessian indefinite, or nearly singular.
+_LEAST_CURVATURE = 1e-10
+
+
+class LBFGSState(NamedTuple):
+    """What `LBFGS` remembers, mostly under PyTorch's names.
+
+    Attributes:
+        func_evals: The number of evaluations of the loss.
+        n_iter: The number of iterations.
+        d: The last direction.
+        t: The step that was taken along it.
+        prev_grad: The gradient before that step.
+        H_diag: The scale of the first estimate of the inverse Hessian.
+        num_old: How many rows of the next three are in use, oldest first.
+        old_stps: The moves.
+        old_dirs: The changes that they made to the gradient.
+        ro: The reciprocals of the inner products of those two.
+    """
+
+    func_evals: int
+    n_iter: int
+    d: Tree
+    t: float
+    prev_grad: Tree
+    H_diag: float
+    num_old: int
+    old_stps: Tree
+    old_dirs: Tree
+    ro: Array
+
+    evaluates_loss = True  # type: ignore[misc]
+
+
+def lbfgs_rule(
+    lr: float,
+    max_iter: int,
+    max_eval: int,
+    tolerance_grad: float,
+    tolerance_change: float,
+    history_size: int,
+    line_search_fn: str | None,
+) -> GradientTransformationExtraArgs:
+    """The rule of `LBFGS`. Its update is the sum of the moves of all its iterations."""
+    lr = validation.non_negative("lr", lr)
+    max_iter = validation.whole("max_iter", max_iter)
+    max_eval = validation.whole("max_eval", max_eval)
+    tolerance_grad = validation.non_negative("tolerance_grad", tolerance_grad)
+    tolerance_change = validation.non_negative("tolerance_change", tolerance_change)
+    history_size = validation.whole("history_size", history_size, minimum=1)
+    if line_search_fn not in (None, "strong_wolfe"):
+        raise ValueError(f"line_search_fn must be None or 'strong_wolfe', not {line_search_fn!r}")
+
+    def init(params: Tree) -> LBFGSState:
+        s, y = (stacked_zeros(params, history_size) for _ in range(2))
+        rho = coordinate_zeros(params, (history_size,))
+        return LBFGSState(0, 0, init_moment(params), 0.0, init_moment(params), 1.0, 0, s, y, rho)
+
+    def update(
+        grads: Tree,
+        state: LBFGSState,
+        params: Tree,
+        *,
+        value: Scalar = None,
+        value_and_grad_fn: Any = None,
+        **extra_args: Any,
+    ) -> tuple[Tree, LBFGSState]:
+        require_keywords("LBFGS", value=value, value_and_grad_fn=value_and_grad_fn)
+        xp, like = array_namespace(params), state.d
+
+        def evaluate(move: Array) -> tuple[float, Array]:
+            loss, grads = value_and_grad_fn(apply_updates(params, _unflatten(move, like)))
+            return float(loss), _flatten(tree.cast_like(grads, like))
+
+        loss, grad = float(value), _flatten(tree.cast_like(grads, like))
+        d, t, gamma = _flatten(state.d), state.t, state.H_diag
+        prev_grad, secants = _flatten(state.prev_grad), _recall(state)
+        move, iterations, evaluations = xp.zeros_like(grad), 0, 1
+        # Unlike `>`, this goes on with NaN, which must not pass for convergence.
+        while iterations < max_iter and not _largest(grad) <= tolerance_grad:
+            iterations += 1
+            s, y = t * d, grad - prev_grad
+            if (curvature := float(dot(s, y))) > _LEAST_CURVATURE:
+                secants.append(Secant(s, y, 1 / dot(s, y)))
+                gamma = curvature / float(dot(y, y))
+            d, t = two_loop_recursion(-grad, secants, gamma), lr
+            if state.n_iter + iterations == 1:
+                t *= min(1.0, 1 / float(xp.sum(xp.abs(grad))))
+            start, prev_grad = trial_of(0.0, loss, grad, d), grad
+            if start.slope > -tolerance_change:
+                break
+            if line_search_fn is not None:
+                along, retries = partial(try_step, evaluate, move, d), max_eval - evaluations
+                (t, loss, _, grad), trials = strong_wolfe(along, start, t, _largest(d), retries)
+                evaluations += trials
+            move = move + t * d
+            if line_search_fn is None and iterations < max_iter:
+                loss, grad = evaluate(move)
+                evaluations += 1
+            has_stalled = (
+                t * _largest(d) <= tolerance_change or abs(loss - start.value) < tolerance_change
+            )
+            if has_stalled or evaluations >= max_eval:
+                break
+        return _unflatten(move, like), _remember(state, secants)._replace(
+            func_evals=state.func_evals + evaluations,
+            n_iter=state.n_iter + iterations,
+            d=_unflatten(d, like),
+            t=t,
+            prev_grad=_unflatten(prev_grad, like),
+            H_diag=gamma,
+        )
+
+    return GradientTransformationExtraArgs(init, update)
+
+
+def _largest(vector: Array) -> float:
+    xp = array_namespace(vector)
+    return float(xp.max(xp.abs(vector))) if vector.shape[0] else 0.0
+
+
+def _recall(state: LBFGSState) -> deque[Secant]:
+    s, y = (
+        _flatten(tree.map(lambda rows: rows[: state.num_old, ...], history), leading=1)
+        for history in (state.old_stps, state.old_dirs)
+    )
+    secants = (Secant(s[i, :], y[i, :], state.ro[i]) for i in range(state.num_old))
+    return deque(secants, maxlen=state.ro.shape[0])
+
+
+def _remember(state: LBFGSState, secants: deque[Secant]) -> LBFGSState:
+    if not secants:
+        return state
+    xp = array_namespace(state.ro)
+    s, y, rho = (xp.stack(column) for column in zip(*secants, strict=True))
+    s, y, rho = tree.map(
+        lambda used, rows: xp.concat([used, rows[len(secants) :, ...]]),
+        (_unflatten(s, state.d), _unflatten(y, state.d), rho),
+        (state.old_stps, state.old_dirs, state.ro),
+    )
+    return state._replace(num_old=len(secants), old_stps=s, old_dirs=y, ro=rho)
+
+
+def _flatten(vectors: Tree, leading: int = 0) -> Array:
+    """Join the leaves into one real vector, so that an iteration's cost ignores their number."""
+    xp = array_namespace(vectors)
+    parts = [
+        xp.reshape(part, (*x.shape[:leading], math.prod(x.shape[leading:])))
+        for x in tree.leaves(vectors)
+        for part in ((xp.real(x), xp.imag(x)) if is_complex(x) else (at_least_float32(x),))
+    ]
+    return xp.concat(parts, axis=-1)
+
+
+def _unflatten(flat: Array, like: Tree) -> Tree:
+    """Undo `_flatten`. The leading axes of `flat` are kept."""
+    xp = array_namespace(flat)
+    leaves, structure = optree.tree_flatten(like)
+    position = 0
+
+    def take(x: Array) -> Array:
+        nonlocal position
+        begin, position = position, position + math.prod(x.shape)
+        part = xp.reshape(flat[..., begin:position], (*flat.shape[:-1], *x.shape))
+        return astype(part, x.dtype)
+
+    return structure.unflatten(take(x) + 1j * take(x) if is_complex(x) else take(x) for x in leaves)

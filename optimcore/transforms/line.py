@@ -1,0 +1,113 @@
+"""What line searches share: the loss along a line, and the keywords that they get it by.
+
+A search decides in Python how often to evaluate the loss, so it is neither fused nor compiled.
+"""
+
+import functools
+import inspect
+import math
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple, TypeAlias
+
+from optimcore import tree
+from optimcore.namespace import Scalar
+from optimcore.transforms.base import apply_updates
+from optimcore.transforms.vectors import copied, dot, scaled
+from optimcore.tree import Tree
+
+ValueAndGradFn: TypeAlias = Callable[..., tuple[Scalar, Tree]]
+
+_MEANINGS = {
+    "value": "the loss at the parameters",
+    "grad": "the gradient at the parameters",
+    "value_fn": "a function of the parameters that returns the loss",
+    "value_and_grad_fn": (
+        "a function of the parameters that returns the loss and its gradient, "
+        "because optimcore does not differentiate"
+    ),
+}
+
+
+class Trial(NamedTuple):
+    """A step along the line, and the loss, its slope and its gradient there."""
+
+    step: float
+    value: float
+    slope: float
+    grad: Tree
+
+
+def require_keywords(rule: str, **keywords: Any) -> None:
+    """Refuse a call that lacks one of the keywords that bring the loss."""
+    for name, given in keywords.items():
+        if given is None:
+            raise TypeError(
+                f"{rule} needs the keyword {name}, {_MEANINGS[name]}; pass it as {name}=..., "
+                "or in an Optimizer call step(closure)"
+            )
+
+
+def with_keywords(
+    function: Callable[..., Any], extra_args: Mapping[str, Any]
+) -> Callable[..., Any]:
+    """Bind those of `extra_args` that `function` names, such as a batch of data."""
+    if not extra_args:
+        return function
+    names = inspect.signature(function).parameters
+    return functools.partial(function, **{k: v for k, v in extra_args.items() if k in names})
+
+
+def trial_of(step: float, value: Scalar, grad: Tree, direction: Tree) -> Trial:
+    """Record an evaluation. The gradient is copied, because the next may refill its buffer."""
+    return Trial(step, float(value), float(dot(grad, direction)), copied(grad))
+
+
+def try_step(
+    value_and_grad_fn: ValueAndGradFn, params: Tree, direction: Tree, step: float
+) -> Trial:
+    """Evaluate the loss at `params + step * direction`."""
+    result = value_and_grad_fn(apply_updates(params, scaled(step, direction)))
+    if not isinstance(result, tuple | list) or len(result) != 2:
+        raise TypeError(
+            f"value_and_grad_fn must return (value, grads), not a {type(result).__name__}"
+        )
+    return trial_of(step, result[0], result[1], direction)
+
+
+def violation(excess: float) -> float:
+    """Return by how much `excess <= 0` fails. NaN fails it by infinity, so a search backs off."""
+    return math.inf if math.isnan(excess) else max(excess, 0.0)
+
+
+def value_and_grad_from_state(
+    value_fn: Callable[..., Scalar] | None = None,
+    *,
+    value_and_grad_fn: ValueAndGradFn | None = None,
+) -> ValueAndGradFn:
+    """Return a function that reuses a line search's last evaluation, which saves one a step.
+
+    Call it as `f(params, *args, state=state, **keywords)`. It evaluates the loss only where `state`
+    has no finite value, as at the first step. The loss must be the same function at every step.
+
+    Args:
+        value_fn: The loss alone, which optax would differentiate. It is not used.
+        value_and_grad_fn: Returns the loss and its gradient. It is required.
+    """
+    if value_and_grad_fn is None:
+        raise TypeError(
+            "value_and_grad_from_state needs the keyword value_and_grad_fn, "
+            + _MEANINGS["value_and_grad_fn"]
+        )
+
+    def value_and_grad(params: Tree, *args: Any, state: Any, **keywords: Any) -> Any:
+        value, grad = tree.get(state, "value"), tree.get(state, "grad")
+        if value is None or grad is None:
+            raise ValueError(
+                "the state holds no value and gradient; use scale_by_zoom_linesearch, or "
+                "scale_by_backtracking_linesearch with store_grad=True"
+            )
+        if math.isfinite(value):
+            return value, grad
+        return value_and_grad_fn(params, *args, **keywords)
+
+    return value_and_grad

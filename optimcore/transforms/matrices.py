@@ -1,0 +1,75 @@
+"""Arrays of any rank as stacks of matrices, for rules that work on rows and columns."""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+from optimcore import tree
+from optimcore.namespace import Array, array_namespace, is_complex
+from optimcore.tree import Tree
+
+
+class MatrixView(NamedTuple):
+    """How an array becomes a stack of matrices.
+
+    Attributes:
+        original: The array's shape.
+        order: Its axes: those of the stack, of the rows, and of the columns.
+        shape: The number of matrices, of their rows, and of their columns.
+    """
+
+    original: tuple[int, ...]
+    order: tuple[int, ...]
+    shape: tuple[int, int, int]
+
+    def fold(self, x: Array) -> Array:
+        """Return the stack."""
+        xp = array_namespace(x)
+        return xp.reshape(xp.permute_dims(x, self.order), self.shape)
+
+    def unfold(self, stack: Array) -> Array:
+        """Undo `fold`."""
+        xp = array_namespace(stack)
+        x = xp.reshape(stack, tuple(self.original[axis] for axis in self.order))
+        return xp.permute_dims(x, tuple(map(self.order.index, range(len(self.order)))))
+
+
+def matrix_view(shape: Sequence[int], numbers: Any) -> MatrixView:
+    """Return the view whose rows are `numbers.reduction_axis` and columns `numbers.output_axis`."""
+    shape, rank = tuple(shape), len(shape)
+    rows, columns = ([axes] if isinstance(axes, int) else list(axes) for axes in numbers)
+    named = [axis % rank for axis in rows + columns if -rank <= axis < rank]
+    if rank < 2 or len(set(named)) != len(rows + columns):
+        raise ValueError(
+            f"{numbers} must name distinct axes of an array with two or more, "
+            f"and does not fit the shape {shape}"
+        )
+    others = [axis for axis in range(rank) if axis not in named]
+    count, height, width = (math.prod(shape[i] for i in axes) for axes in (others, rows, columns))
+    return MatrixView(shape, (*others, *named), (count, height, width))
+
+
+def map_with_axes(function: Callable[..., Any], numbers: Any, values: Tree, *rest: Tree) -> Tree:
+    """Map `function(dimension numbers or None, leaf, ...)` over trees.
+
+    `numbers` is a tree like `values`, or a prefix of it, or a function of `values` that gives one.
+    """
+    return tree.map(
+        lambda axes, *subtrees: tree.map(lambda *leaves: function(axes, *leaves), *subtrees),
+        numbers(values) if callable(numbers) else numbers,
+        values,
+        *rest,
+        is_leaf=lambda node: node is None or hasattr(node, "reduction_axis"),
+    )
+
+
+def adjoint(x: Array) -> Array:
+    """Return the conjugate transpose of each matrix."""
+    xp = array_namespace(x)
+    return xp.matrix_transpose(xp.conj(x) if is_complex(x) else x)
+
+
+def finite_part(x: Array) -> Array:
+    """Return `x` with zeros for NaN and infinity, on which NumPy's decompositions raise."""
+    xp = array_namespace(x)
+    return xp.where(xp.isfinite(x), x, xp.zeros_like(x))
