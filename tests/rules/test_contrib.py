@@ -108,6 +108,17 @@ def test_start_is_not_moved_by_updates_in_place(tx):
     problem.assert_close(params, descend(tx, 5)[0], "float64")
 
 
+def test_reduce_on_plateau_keeps_the_state_of_optax():
+    call, params = Call("contrib.reduce_on_plateau", **contrib_tuning.IMPATIENT), jnp.ones(2)
+    ours, theirs = call.make(oc), call.make(optax)
+    state, expected, update = ours.init(params), theirs.init(params), jax.jit(theirs.update)
+    for value in contrib_tuning.LOSSES * 3:
+        _, state = ours.update(params, state, value=value)
+        _, expected = update(params, expected, value=value)
+        problem.assert_close(state._asdict(), expected._asdict(), "float64")
+    assert state.scale == contrib_tuning.IMPATIENT["min_scale"]
+
+
 def test_schedule_free_eval_params_matches_optax():
     params, state = descend(contrib.schedule_free_adamw(0.1), 6)
     theirs, their_state = descend(optax.contrib.schedule_free_adamw(0.1), 6, jnp.asarray)
@@ -207,7 +218,12 @@ def test_rule_for_real_numbers_refuses_complex_ones(tx):
 
 @pytest.mark.parametrize(
     "tx",
-    [contrib.simplified_ademamix(0.1), contrib.dadapt_adamw(), contrib.momo(), contrib.prodigy()],
+    [
+        contrib.simplified_ademamix(0.02, b1=0.5),
+        contrib.dadapt_adamw(),
+        contrib.momo(),
+        contrib.prodigy(),
+    ],
 )
 def test_complex_parameters_descend(tx):
     params = problem.parameters("complex128")

@@ -14,6 +14,15 @@ DISTANCE = {
 BOUND = {"lower_bound": 0.1, "weight_decay": 0.02, "adapt_lower_bound": True}
 SGD = Call("sgd", 0.1, momentum=0.5)
 CLIMB = Call("chain", Call("contrib.normalize"), Call("sgd", 0.05, momentum=0.5))
+IMPATIENT = {
+    "factor": 0.5,
+    "patience": 2,
+    "rtol": 0.1,
+    "atol": 0.1,
+    "cooldown": 1,
+    "accumulation_size": 2,
+    "min_scale": 0.2,
+}
 LOSSES = (9.0, 7.0, 8.0, 30.0, 0.5, 2.0, 1.0, 0.499, 4.0, 3.0, 0.2, 6.0)
 
 
@@ -23,6 +32,22 @@ def loss(params, grads, step):
 
 def real(call, **options):
     return Function(call, complex=False, **options)
+
+
+def plateau(steps, **arguments):
+    call = Call("contrib.reduce_on_plateau", **arguments)
+
+    def with_32_bit_counts(optax):
+        """The parity test widens optax's counts, which this rule's branches cannot take."""
+        tx = call.make(optax)
+
+        def update(updates, state, params, **keywords):
+            state = optax.tree.cast_like(state, tx.init(params))
+            return tx.update(updates, state, params, **keywords)
+
+        return optax.GradientTransformationExtraArgs(tx.init, update)
+
+    return real(call, peer=with_32_bit_counts, steps=steps, extra=loss)
 
 
 CASES = [
@@ -111,21 +136,8 @@ CASES = [
         ),
         steps=11,
     ),
-    real(Call("contrib.reduce_on_plateau"), extra=loss, steps=24),
-    real(
-        Call(
-            "contrib.reduce_on_plateau",
-            factor=0.5,
-            patience=2,
-            rtol=0.1,
-            atol=0.1,
-            cooldown=1,
-            accumulation_size=2,
-            min_scale=0.2,
-        ),
-        extra=loss,
-        steps=26,
-    ),
+    plateau(steps=24),
+    plateau(steps=26, **IMPATIENT),
     Function(
         Call("contrib.split_real_and_imaginary", Call("contrib.madgrad", 0.1, weight_decay=0.2))
     ),
