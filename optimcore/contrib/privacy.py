@@ -66,7 +66,7 @@ def differentially_private_aggregate(
     key = check_key("key", key) if seed is None else check_key("seed", seed)
 
     def init(params: Tree) -> DifferentiallyPrivateAggregateState:
-        return DifferentiallyPrivateAggregateState(key, 0)
+        return DifferentiallyPrivateAggregateState(key, 0)  # type: ignore[call-arg]
 
     def update(
         updates: Tree, state: DifferentiallyPrivateAggregateState, params: Tree = None
