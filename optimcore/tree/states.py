@@ -56,7 +56,8 @@ def map_params(
     """Apply `f` to the parts of `state` that mirror the parameters, such as Adam's moments.
 
     Args:
-        initable: The transformation that made `state`, or its `init`.
+        initable: The transformation that made `state`, or its `init`. It is run on an empty
+            stand-in for the parameters, so functions for masks and labels must use `map`.
         f: A function of a leaf of the state, and of the leaves of `rest` in that place.
         state: The state.
         *rest: Trees like the parameters.
@@ -68,9 +69,10 @@ def map_params(
     def mapped(marker: Any, part: Any) -> Any:
         if type(marker) is AnyTree:
             return map(f, part, *rest, is_leaf=is_leaf)
-        return part if transform_non_params is None else transform_non_params(part)
+        return part if transform_non_params is None else map(transform_non_params, part)
 
-    return map(mapped, outline, state, is_leaf=lambda node: type(node) is AnyTree)
+    # State that is made from all the parameters together, as under `flatten`, is `None` here.
+    return map(mapped, outline, state, is_leaf=lambda node: node is None or type(node) is AnyTree)
 
 
 def get_all_with_path(
