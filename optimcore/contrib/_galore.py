@@ -56,6 +56,9 @@ def scale_by_galore(
     right, and other parameters go straight to the rule. From Zhao et al., 2024, "GaLore:
     memory-efficient LLM training by gradient low-rank projection".
 
+    The rule's state is kept when `P` is renewed. A momentum in it then meets vectors whose signs
+    the array library chose, so that runs on two libraries may part there.
+
     Args:
         rank: The most directions to keep.
         update_proj_gap: The number of steps from one decomposition to the next.

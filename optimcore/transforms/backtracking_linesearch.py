@@ -38,7 +38,8 @@ class ScaleByBacktrackingLinesearchState(NamedTuple):
     grad: Tree
     info: BacktrackingLinesearchInfo
 
-    evaluates_loss = True  # type: ignore[misc]
+
+ScaleByBacktrackingLinesearchState.evaluates_loss = True  # type: ignore[attr-defined]
 
 
 def scale_by_backtracking_linesearch(

@@ -55,7 +55,8 @@ class LBFGSState(NamedTuple):
     old_dirs: Tree
     ro: Array
 
-    evaluates_loss = True  # type: ignore[misc]
+
+LBFGSState.evaluates_loss = True  # type: ignore[attr-defined]
 
 
 def lbfgs_rule(

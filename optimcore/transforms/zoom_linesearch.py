@@ -40,7 +40,8 @@ class ScaleByZoomLinesearchState(NamedTuple):
     grad: Tree
     info: ZoomLinesearchInfo
 
-    evaluates_loss = True  # type: ignore[misc]
+
+ScaleByZoomLinesearchState.evaluates_loss = True  # type: ignore[attr-defined]
 
 
 def scale_by_zoom_linesearch(

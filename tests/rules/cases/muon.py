@@ -141,6 +141,7 @@ CASES = [
         Call(
             "contrib.galore",
             learning_rate=FALLING_RATE,
+            rank=2,  # Libraries disagree on the signs of the later singular vectors.
             update_proj_gap=4,
             scale=0.5,
             base_optimizer=Call("scale_by_adam", eps=0.1),
