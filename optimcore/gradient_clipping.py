@@ -9,7 +9,8 @@ from optimcore.interrupts import uninterrupted
 from optimcore.namespace import Array, array_namespace, astype, at_least_float32, is_complex
 from optimcore.optimizers import checks
 from optimcore.optimizers.parameters import Parameters, as_tree
-from optimcore.transforms.clipping import clip, scale_to_norm, wide_norm
+from optimcore.transforms.clipping import clip, scale_to_norm
+from optimcore.tree.norms import wide_norm
 
 
 def clip_grad_norm_(

@@ -1,42 +1,50 @@
 """The public names are a promise, so none comes or goes by accident."""
 
+import importlib
 import inspect
+import re
+from pathlib import Path
 
+import optax
 import pytest
+import torch
 
 import optimcore as oc
 
-TOP_LEVEL = """
-    Adadelta Adagrad Adam AdamW Adamax EmaState EmptyState GradientTransformation
-    GradientTransformationExtraArgs MaskOrFn MaskedNode MaskedState Momentum NAdam Optimizer
-    Param RMSprop SGD ScalarOrSchedule ScaleByAdaDeltaState ScaleByAdamState ScaleByAmsgradState
-    ScaleByLionState ScaleByRStdDevState ScaleByRmsState ScaleByRssState ScaleByScheduleState
-    Schedule TraceState adadelta adagrad adam adamax adamw add_decayed_weights amsgrad
-    apply_updates array_namespace call chain clip clip_by_global_norm cond constant_schedule
-    cosine_decay_schedule ema get_num_threads global_norm identity join_schedules lamb
-    linear_schedule lion masked per_leaf polynomial_schedule rmsprop scale scale_by_adadelta
-    scale_by_adam scale_by_adamax scale_by_amsgrad scale_by_learning_rate scale_by_lion
-    scale_by_rms scale_by_rss scale_by_schedule scale_by_stddev scale_by_trust_ratio schedules
-    set_num_threads sgd trace tree warmup_cosine_decay_schedule with_extra_args_support
-"""
-SCHEDULES = """
-    constant_schedule cosine_decay_schedule join_schedules linear_schedule polynomial_schedule
-    warmup_cosine_decay_schedule
-"""
-TREE = "Tree cast_like leaves map zeros_like"
+LISTING = Path(__file__).with_name("public_names.txt").read_text()
+PINNED = {module: names.split() for module, names in re.findall(r"\[(\S+)\]([^[]*)", LISTING)}
+
+# These serve JAX's own machinery.
+LEFT_OUT = {"scale_gradient", "microbatch", "unwrap_random_key_data", "tree_unwrap_random_key_data"}
 
 
-@pytest.mark.parametrize(
-    ("module", "names"),
-    [(oc, TOP_LEVEL), (oc.schedules, SCHEDULES), (oc.tree, TREE)],
-    ids=["optimcore", "schedules", "tree"],
-)
-def test_public_names_are_these(module, names):
-    assert sorted(module.__all__) == sorted(names.split())
+def names_in(module):
+    public = (name for name in dir(module) if not name.startswith("_"))
+    return {name for name in public if not inspect.ismodule(getattr(module, name))}
+
+
+@pytest.mark.parametrize("name", PINNED)
+def test_public_names_are_these(name):
+    module = importlib.import_module(name)
+    assert sorted(module.__all__) == PINNED[name]
     assert all(hasattr(module, name) for name in module.__all__)
 
 
-def test_public_functions_and_classes_are_documented():
-    public = [getattr(oc, name) for name in oc.__all__]
+@pytest.mark.parametrize("name", PINNED)
+def test_public_functions_and_classes_are_documented(name):
+    public = [getattr(importlib.import_module(name), member) for member in PINNED[name]]
     defined = [value for value in public if inspect.isfunction(value) or type(value) is type]
     assert [value.__name__ for value in defined if not value.__doc__] == []
+
+
+@pytest.mark.parametrize("name", ["", "contrib", "schedules", "transforms", "tree", "tree_utils"])
+def test_every_name_of_optax_is_here(name):
+    ours, theirs = (getattr(oc, name), getattr(optax, name)) if name else (oc, optax)
+    wanted = names_in(theirs) - names_in(optax.losses) - LEFT_OUT
+    assert wanted - set(ours.__all__) == set()
+
+
+def test_every_optimizer_and_scheduler_of_pytorch_is_here():
+    classes = {name for name in torch.optim.__all__ if inspect.isclass(getattr(torch.optim, name))}
+    assert classes - set(oc.__all__) == {"SparseAdam"}
+    assert set(torch.optim.lr_scheduler.__all__) == set(oc.lr_scheduler.__all__)

@@ -22,12 +22,12 @@ from optimcore.transforms.base import (
     ScalarOrSchedule,
     require_params,
 )
-from optimcore.transforms.clipping import global_norm
 from optimcore.transforms.combining import chain
 from optimcore.transforms.masking import MaskOrFn
 from optimcore.transforms.scaling import identity, scale_by_learning_rate
 from optimcore.transforms.weight_decay import add_decayed_weights
 from optimcore.tree import Tree
+from optimcore.tree.norms import global_norm
 
 InitStep = tuple[Literal["distance", "learning_rate", "heuristic"], float]
 

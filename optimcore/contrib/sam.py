@@ -25,9 +25,9 @@ from optimcore.transforms.base import (
     init_empty_state,
     require_params,
 )
-from optimcore.transforms.clipping import wide_norm
 from optimcore.transforms.combining import wrapped
 from optimcore.tree import Tree
+from optimcore.tree.norms import wide_norm
 
 NormalizeState = EmptyState
 

@@ -70,6 +70,11 @@ class Rule:
                 raise TypeError(
                     f"rule must be a transformation or a function that returns one, not {source!r}"
                 )
+            if getattr(source, "keeps_hyperparameters", False):
+                raise TypeError(
+                    "inject_hyperparams keeps the values in its state, where assignments would not "
+                    "reach them; pass the inner function itself, or the rule that it builds"
+                )
             for argument in inspect.signature(source).parameters.values():
                 if argument.kind is argument.VAR_KEYWORD:
                     self.takes_any_keyword = True

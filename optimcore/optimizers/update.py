@@ -19,7 +19,8 @@ from optimcore.namespace import (
 from optimcore.optimizers.hyperparameters import Hyperparameters
 from optimcore.optimizers.parameters import Parameters, Path
 from optimcore.optimizers.state import State, Whole
-from optimcore.transforms.clipping import clip, scale_to_norm, wide_norm
+from optimcore.transforms.clipping import clip, scale_to_norm
+from optimcore.tree.norms import wide_norm
 
 
 @dataclass

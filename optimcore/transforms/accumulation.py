@@ -19,10 +19,10 @@ from optimcore.namespace import (
     is_number,
 )
 from optimcore.transforms.base import GradientTransformation, GradientTransformationExtraArgs
-from optimcore.transforms.clipping import global_norm
 from optimcore.transforms.combining import wrapped
 from optimcore.transforms.moments import init_moment
 from optimcore.tree import Tree
+from optimcore.tree.norms import global_norm
 
 
 class ApplyEvery(NamedTuple):

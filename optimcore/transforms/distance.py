@@ -15,7 +15,6 @@ from optimcore.transforms.base import (
     GradientTransformation,
     require_params,
 )
-from optimcore.transforms.clipping import wide_norm
 from optimcore.transforms.complex import require_real
 from optimcore.transforms.moments import (
     abs_square,
@@ -24,6 +23,7 @@ from optimcore.transforms.moments import (
 )
 from optimcore.transforms.slots import init_statistic, kept
 from optimcore.tree import Tree
+from optimcore.tree.norms import wide_norm
 
 
 class ScaleByDistanceOverGradientsState(NamedTuple):

@@ -96,8 +96,8 @@ def inject_hyperparams(
     """Return a twin of `inner_factory` that keeps its numeric arguments in the rule's state.
 
     Any of them may then be a schedule or a `StatefulSchedule`, and `state.hyperparams` can be read
-    and set between updates. `Optimizer` does the same by itself; there, pass the twin's result
-    rather than the twin, because after `init` only the state's values count.
+    and set between updates. `Optimizer` does the same by itself; it takes the twin's result
+    but not the twin, because after `init` only the state's values count.
 
     Args:
         inner_factory: A function that returns a transformation, such as `adamw`. It is called again
@@ -146,6 +146,7 @@ def inject_hyperparams(
 
         return _injected(build, constants, schedules, hyperparam_dtype)
 
+    factory.keeps_hyperparameters = True  # type: ignore[attr-defined]
     return factory
 
 

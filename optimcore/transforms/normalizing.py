@@ -16,12 +16,12 @@ from optimcore.transforms.base import (
     init_empty_state,
     require_params,
 )
-from optimcore.transforms.clipping import wide_norm
 from optimcore.transforms.moments import (
     times,
 )
 from optimcore.transforms.slots import shape_of
 from optimcore.tree import Tree
+from optimcore.tree.norms import wide_norm
 
 
 def scale_by_param_block_norm(min_scale: float = 1e-3) -> GradientTransformation:

@@ -14,7 +14,6 @@ from optimcore.transforms.base import (
     ScalarOrSchedule,
     require_params,
 )
-from optimcore.transforms.clipping import wide_norm
 from optimcore.transforms.combining import chain
 from optimcore.transforms.moments import (
     divide_by_root,
@@ -26,6 +25,7 @@ from optimcore.transforms.scaling import scale_by_learning_rate
 from optimcore.transforms.slots import init_statistic
 from optimcore.transforms.weight_decay import add_share_of_weights
 from optimcore.tree import Tree
+from optimcore.tree.norms import wide_norm
 
 
 class ScaleByNovogradState(NamedTuple):

@@ -76,9 +76,9 @@ def _equal(labels: Tree, wanted: Hashable) -> Tree:
 
 
 def _check_labels(labels: Tree, values: Tree, known: list[Hashable]) -> None:
-    paths, leaves, structure = optree.tree_flatten_with_path(labels)
+    paths, leaves, _ = optree.tree_flatten_with_path(labels)
     try:
-        structure.flatten_up_to(values)
+        tree.map(lambda label, subtree: None, labels, values)
     except ValueError as error:
         raise ValueError(
             f"param_labels must be a tree like the parameters, or a prefix of them: {error}"

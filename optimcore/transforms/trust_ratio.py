@@ -14,7 +14,6 @@ from optimcore.transforms.base import (
     init_empty_state,
     require_params,
 )
-from optimcore.transforms.clipping import wide_norm
 from optimcore.transforms.combining import chain
 from optimcore.transforms.masking import MaskOrFn, masked
 from optimcore.transforms.moments import times
@@ -22,6 +21,7 @@ from optimcore.transforms.momentum import trace
 from optimcore.transforms.scaling import scale, scale_by_count, scale_by_learning_rate
 from optimcore.transforms.weight_decay import add_decayed_weights, add_share_of_weights
 from optimcore.tree import Tree
+from optimcore.tree.norms import wide_norm
 
 
 def scale_by_trust_ratio(

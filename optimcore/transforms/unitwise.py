@@ -10,9 +10,9 @@ from optimcore.transforms.base import (
     init_empty_state,
     require_params,
 )
-from optimcore.transforms.clipping import wide_norm
 from optimcore.transforms.moments import abs_square, times
 from optimcore.tree import Tree
+from optimcore.tree.norms import wide_norm
 
 Axes: TypeAlias = int | tuple[int, ...] | None
 

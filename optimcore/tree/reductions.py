@@ -11,6 +11,7 @@ from optimcore.namespace import Array, Scalar, array_namespace, at_least_float32
 from optimcore.tree.arithmetic import conj
 from optimcore.tree.averages import abs_square
 from optimcore.tree.core import Tree, leaves, map
+from optimcore.tree.norms import global_norm, in_pairs
 
 
 def size(tree: Tree) -> int:
@@ -59,9 +60,6 @@ def norm(tree: Tree, ord: float | str | None = None, squared: bool = False) -> S
         squared: Whether to return the square of the norm.
     """
     if ord in (None, 2):
-        # The transformations import this package.
-        from optimcore.transforms.clipping import global_norm
-
         return sum(map(abs_square, tree)) if squared else global_norm(tree)
     if ord not in (1, math.inf, "inf", "infinity"):
         raise ValueError(f"ord must be 1, 2 or infinity, not {ord!r}")
@@ -100,9 +98,6 @@ def _without_empty(tree: Tree) -> list[Array]:
 def _reduce(
     within: str, between: Callable[[Scalar, Scalar], Scalar], tree: Tree, empty: Scalar
 ) -> Scalar:
-    """Reduce each leaf, then the results in pairs, which keeps a traced graph shallow."""
+    """Reduce each leaf, and then the results."""
     terms = [x if is_number(x) else getattr(array_namespace(x), within)(x) for x in leaves(tree)]
-    while len(terms) > 1:
-        unpaired = terms[-1:] if len(terms) % 2 else []
-        terms = [between(x, y) for x, y in zip(terms[::2], terms[1::2], strict=False)] + unpaired
-    return terms[0] if terms else empty
+    return in_pairs(between, terms, empty)

@@ -209,3 +209,8 @@ def test_a_mask_is_not_a_schedule(fused):
     }
     oc.Optimizer(params, oc.adamw, hyperparams, fused=fused).step()
     assert_close([params["w"].data, params["b"].data], [[0.75], [1]])
+
+
+def test_a_function_that_would_ignore_assignments_is_refused():
+    with pytest.raises(TypeError, match="inject_hyperparams"):
+        oc.Optimizer([np.ones(2)], oc.inject_hyperparams(oc.adam), {"learning_rate": 0.1})

@@ -11,7 +11,17 @@ from tests.rules import problem
 from tests.rules.cases import CLASSES, FUNCTIONS, REFUSALS, SCHEDULES
 
 NUMERIC = (int, float, float | None, oc.ScalarOrSchedule, oc.ScalarOrSchedule | None)
-MAY_BE_NEGATIVE = {"step_size", "value", "init_value", "peak_value", "end_value"}
+MAY_BE_NEGATIVE = {
+    "scale_factor",
+    "global_scale",
+    "beta2_decay",
+    "lower_bound",
+    "step_size",
+    "value",
+    "init_value",
+    "peak_value",
+    "end_value",
+}
 
 
 def make(call, **overrides):

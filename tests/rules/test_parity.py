@@ -101,7 +101,8 @@ def test_class_without_a_twin_matches_optax(case):
 
 def arguments(function, keyword_only):
     return [
-        (parameter.name, parameter.default)
+        # A default that is a function is each library's own.
+        (parameter.name, None if parameter.name.endswith("_fn") else parameter.default)
         for parameter in inspect.signature(function).parameters.values()
         if (parameter.kind is parameter.KEYWORD_ONLY) == keyword_only
         and parameter.kind is not parameter.VAR_KEYWORD

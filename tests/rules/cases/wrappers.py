@@ -1,5 +1,6 @@
 from functools import partial
 
+from optimcore import tree
 from tests.rules.case import Call, Function, Refusal
 from tests.rules.problem import FALLING_RATE, MASK, matrices
 
@@ -27,7 +28,7 @@ class Injected(Call):
 
 
 def by_rank(params):
-    return {name: int(flag) for name, flag in matrices(params).items()}
+    return tree.map(int, matrices(params))
 
 
 def not_every_third(step):
