@@ -135,7 +135,15 @@ CASES = [
         masked_muon_and_adamw,
         shapes=MATRICES,
     ),
-    galore_case(Call("contrib.scale_by_galore", rank=2, update_proj_gap=4), shapes=MATRICES),
+    galore_case(
+        Call(
+            "contrib.scale_by_galore",
+            rank=2,
+            update_proj_gap=4,
+            base_optimizer=Call("scale_by_adam", b2=0.8),
+        ),
+        shapes=MATRICES,
+    ),
     galore_case(Call("contrib.galore", learning_rate=0.1, rank=3)),
     galore_case(
         Call(
