@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable
 from typing import Any
 
-from optimcore import memory, tree, validation
+from optimcore import hosts, memory, tree, validation
 from optimcore.interrupts import uninterrupted
 from optimcore.namespace import Array, array_namespace, astype, at_least_float32, is_complex
 from optimcore.optimizers import checks
@@ -100,7 +100,9 @@ def _gradients(given: Any) -> tuple[list[Array], Callable[[Callable[[Array], Arr
                 is_own = i not in shared and not memory.is_broadcast(gradient)
                 if is_float and is_own and memory.is_writable(raw[i]):
                     gradient[...] = new
+                    if type(objects[i]) is hosts.Scalars:
+                        objects[i].grad = gradient
                 else:
-                    objects[i].grad = new
+                    hosts.write_gradient(objects[i], new)
 
     return gradients, replace

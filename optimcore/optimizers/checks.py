@@ -58,11 +58,14 @@ def checked_parameters(parameters: Parameters, data: list[Any]) -> list[Array]:
 
 def _parameter(name: str, value: Any, can_rebind: bool) -> Array:
     what = f"parameter {name!r}"
-    if can_rebind and isinstance(value, float | complex | np.generic):
-        value = np.array(value)
+    if can_rebind and isinstance(value, int | float | complex | np.generic):
+        value = np.array(float(value) if type(value) is int else value)
         value.flags.writeable = False
     if not is_array(value):
-        raise TypeError(f"{what} must be an array, not a {type(value).__name__}")
+        raise TypeError(
+            f"{what} must hold an array, not a {type(value).__name__}; if it is a framework's "
+            "own, say how to read it with optimcore.register_parameter_type"
+        )
     array = _plain(value, what)
     if not is_floating(array):
         raise TypeError(

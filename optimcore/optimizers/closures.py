@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
-from optimcore import tree
+from optimcore import hosts, tree
 from optimcore.interrupts import uninterrupted
 from optimcore.namespace import astype, is_array
 from optimcore.optimizers import checks
@@ -27,8 +27,7 @@ def evaluate(closure: Callable[..., Any], parameters: Parameters) -> tuple[Any, 
 
 def loss_value(loss: Any) -> Any:
     """Return a loss as a float or an array, without a framework's wrapping."""
-    if hasattr(loss, "grad") or not (is_array(loss) or isinstance(loss, int | float)):
-        loss = getattr(loss, "data", loss)
+    loss = loss.detach() if is_array(loss) and hasattr(loss, "detach") else hosts.unwrapped(loss)
     return float(loss) if type(loss) is int else loss
 
 

@@ -12,13 +12,18 @@ from optimcore.optimizers.update import Update
 
 
 def compute_step(
-    update: Update, state: State, arrays: list[Array], gradients: list[Array], extra: dict[str, Any]
+    update: Update,
+    state: State,
+    arrays: list[Array],
+    gradients: list[Array],
+    settings: list[float],
+    extra: dict[str, Any],
 ) -> tuple[dict[int, Array], State]:
     """Return the parameters that change, by position, and the next state. Nothing is written."""
     if state.evaluates_loss:  # Its trials overwrite the parameters, and perhaps the gradients.
         arrays, gradients = list(map(own_copy, arrays)), list(map(own_copy, gradients))
     given = list(map(read_only, arrays))
-    present = [gradient is not None for gradient in gradients]
+    present = [None if x is None else g is not None for g, x in zip(gradients, given, strict=True)]
     filled = [
         memory.place_of(array).zeros(array.shape, array.dtype)
         if gradient is None and array is not None
@@ -27,7 +32,6 @@ def compute_step(
     ]
     old_leaves = state.leaves()
     given_leaves = list(map(read_only, old_leaves))
-    settings = update.hyperparameters.settings
     place = next(memory.place_of(array) for array in arrays if array is not None)
     with np.errstate(all="ignore"), place.activated():  # Kernels do not warn either.
         new_arrays, whole = update.apply(

@@ -51,6 +51,7 @@ def fuse(
     state: State,
     specs: Sequence[Spec | None],
     gradient_dtypes: list[Any],
+    setting_count: int,
     form: Any,
 ) -> FusedStep:
     """Return the step over the parameters that have data, their gradients, and extras of `form`."""
@@ -58,7 +59,7 @@ def fuse(
     structure, parts = form or (optree.tree_structure({}), [])
     array_owners, number_owners, _ = state.split(state.owners)
     _, number_kinds, _ = state.split(state.kinds)
-    settings_end = len(number_kinds) + len(update.hyperparameters.settings)
+    settings_end = len(number_kinds) + setting_count
     inputs = [Input(*spec, owner, writable=True) for owner, spec in live.items()]
     inputs += [
         Input(spec.shape, gradient_dtypes[owner], spec.place, owner, optional=True)
@@ -71,7 +72,7 @@ def fuse(
         for array, owner in zip(state.arrays, array_owners, strict=True)
     ]
     numbers = list(zip(number_kinds, number_owners, strict=True))
-    numbers += [(float, SHARED)] * len(update.hyperparameters.settings)
+    numbers += [(float, SHARED)] * setting_count
     numbers += [(kind, SHARED) for kind, _ in parts if kind not in (np.ndarray, None)]
     if foreign := [spec for spec in inputs if not isinstance(spec.dtype, np.dtype)]:
         raise Untraceable(f"{foreign[0].place} arrays have no NumPy dtype")

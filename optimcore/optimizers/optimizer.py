@@ -1,25 +1,49 @@
 """`Optimizer`: any rule, applied in place."""
 
+import contextlib
 import dataclasses
 import math
 import reprlib
 import warnings
-from collections.abc import Callable, Mapping
+import weakref
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
 
-from optimcore import validation
-from optimcore.optimizers import closures, snapshot
+from optimcore import hosts, validation
+from optimcore.interrupts import uninterrupted
+from optimcore.optimizers import checks, closures, snapshot
 from optimcore.optimizers.hyperparameters import Hyperparameters, ParamGroup
+from optimcore.optimizers.options import Options
 from optimcore.optimizers.parameters import Parameters, split_groups
 from optimcore.optimizers.rule import Rule, unknown_argument
+from optimcore.optimizers.state import LOSS_SCALE, PENDING, SKIPPED, SKIPS_IN_A_ROW, own_copy
 from optimcore.optimizers.stepper import Stepper
-from optimcore.optimizers.update import Options
+from optimcore.param import Param
 from optimcore.transforms.base import GradientTransformation
-from optimcore.tree import Tree, zeros_like
+from optimcore.tree import Tree
+
+_SKIPS_TO_WARN = 20
+"""More than a dynamic loss scale needs to fall from its first value to 1."""
 
 _OPTIONS = [field.name for field in dataclasses.fields(Options)]
+
+
+class _Attached:
+    """The schedulers made for an optimizer, in order, for as long as anyone else holds them."""
+
+    def __init__(self, schedulers: Iterable[Any] = ()) -> None:
+        self._references = list(map(weakref.ref, schedulers))
+
+    def append(self, scheduler: Any) -> None:
+        self._references = list(map(weakref.ref, [*self, scheduler]))
+
+    def __iter__(self) -> Iterator[Any]:
+        return (held for reference in self._references if (held := reference()) is not None)
+
+    def __reduce__(self) -> Any:
+        return _Attached, (list(self),)
 
 
 def _option(name: str, description: str) -> Any:
@@ -42,9 +66,12 @@ class Optimizer:
         rule: A transformation, or a function that returns one when called with `hyperparams`.
         hyperparams: The function's arguments. The learning rate, and any argument whose default is
             a number, may be a schedule: a function of `steps`.
-        **options: `clip_value` limits each element of the gradients. `clip_norm` then limits their
-            norm, taken over all groups. `fused` is `None` to fuse what can be fused, `True` to
-            raise rather than run eagerly, and `False` to run eagerly.
+        **options: These apply in the order given. `loss_scale`, a number or `"dynamic"`, is divided
+            out of the gradients. `update_every=k` applies the mean of `k` calls' gradients.
+            `skip_nonfinite` skips an update that holds a NaN or an infinity. `clip_value` limits
+            each element, and `clip_norm` the norm over all groups. After the rule, `average_decay`
+            keeps a moving average of the parameters. `fused` is `None` to fuse what can be fused,
+            `True` to raise rather than run eagerly, and `False` to run eagerly.
     """
 
     def __init__(
@@ -71,7 +98,10 @@ class Optimizer:
         parameters = Parameters(trees, grouped=overrides is not None)
         self._stepper = Stepper(parameters, self._hyperparameters, checked_options)
         self._groups = [ParamGroup(self._stepper, group) for group in range(len(trees))]
-        self._schedulers: list[Any] = []
+        self._schedulers = _Attached()
+        self._is_averaged = False
+        # The usual step is a few microseconds, so it asks one question for all of these.
+        self._needs_care = checked_options.checks_finite or bool(parameters.scalars)
 
     def _describe(self, rule: Any) -> Rule:
         return Rule(rule)
@@ -99,6 +129,8 @@ class Optimizer:
             The closure's loss, or `None`.
         """
         stepper = self._stepper
+        if self._is_averaged:
+            self._refuse_while_averaged("step")
         loss = keywords = None
         if closure is not None or callable(grads):
             if closure is not None and grads is not None:
@@ -115,8 +147,74 @@ class Optimizer:
             return loss
         if self._hyperparameters.schedules:
             self._hyperparameters.follow_schedules(stepper.steps)
-        stepper.step(values, keywords)
+        if self._needs_care:
+            self._step_with_care(values, keywords, is_batch=True)
+        else:
+            stepper.step(values, keywords)
         return loss
+
+    def _step_with_care(self, values: list[Any], keywords: Any, is_batch: bool) -> None:
+        stepper = self._stepper
+        scalars = stepper.parameters.scalars
+        with uninterrupted() if scalars else contextlib.nullcontext():
+            stepper.step(values, keywords, is_batch)
+            for vector in scalars:
+                vector.store()
+        if (
+            self.skipped
+            and (skips := int(stepper.state.numbers[SKIPS_IN_A_ROW])) % _SKIPS_TO_WARN == 0
+        ):
+            message = (
+                f"{skips} updates in a row were skipped, because their gradients were not finite"
+            )
+            warnings.warn(message, RuntimeWarning, stacklevel=3)
+
+    def flush(self, *, value: Any = None, extra: Mapping[str, Any] | None = None) -> None:
+        """Apply the mean of the micro-batches that `update_every` still holds, if there are any.
+
+        Args:
+            value: As for `step`.
+            extra: As for `step`.
+        """
+        stepper = self._stepper
+        self._refuse_while_averaged("flush")
+        if stepper.state.numbers[PENDING]:
+            keywords, data = self._keywords(value, extra, None), stepper.parameters.data()
+            self._hyperparameters.follow_schedules(stepper.steps)
+            self._step_with_care(data + [None] * len(data), keywords, is_batch=False)
+
+    @contextlib.contextmanager
+    def averaged(self) -> Iterator[None]:
+        """Put the moving average in place of the parameters, for the length of a `with` block."""
+        stepper, parameters = self._stepper, self._stepper.parameters
+        self._refuse_while_averaged("averaged")
+        if stepper.options.average_decay is None:
+            raise ValueError(
+                "there is no average; make the optimizer with average_decay=0.999, say"
+            )
+        average = parameters.from_trees(stepper.current_state().whole().average)
+        trained = list(map(own_copy, checks.checked_parameters(parameters, parameters.data())))
+
+        def swap_in(values: list[Any], is_averaged: bool) -> None:
+            arrays = checks.checked_parameters(parameters, parameters.data())
+            with uninterrupted():
+                for position, (array, value) in enumerate(zip(arrays, values, strict=True)):
+                    if value is not None:
+                        parameters.write(position, array, own_copy(value, like=array))
+                self._is_averaged = is_averaged
+
+        try:
+            swap_in(average, True)
+            yield
+        finally:
+            swap_in(trained, False)
+
+    def _refuse_while_averaged(self, action: str) -> None:
+        if self._is_averaged:
+            raise ValueError(
+                f"{action} cannot be called inside `with optimizer.averaged()`, where the "
+                "parameters hold the average; leave that block first"
+            )
 
     def _keywords(self, value: Any, extra: Any, closure: Any) -> dict[str, Any] | None:
         if not isinstance(extra, Mapping | None):
@@ -149,15 +247,16 @@ class Optimizer:
         hyperparameters.add_group(overrides[0], self.steps)
         parameters = Parameters([*stepper.parameters.trees, *trees], grouped=True)
         stepper.reconfigure(parameters=parameters, hyperparameters=hyperparameters)
+        self._needs_care |= bool(parameters.scalars)
         self._groups.append(ParamGroup(stepper, len(self._groups)))
 
     def zero_grad(self, set_to_none: bool = True) -> None:
-        """Clear each parameter's `.grad`: to `None`, or to new zeros. Plain arrays have none."""
+        """Clear each parameter's `.grad`: to `None`, to new zeros, or as its framework needs."""
         for parameter in self._stepper.parameters.objects or ():
-            if set_to_none:
+            if set_to_none and type(parameter) is Param:
                 parameter.grad = None
-            elif parameter.grad is not None:
-                parameter.grad = zeros_like(parameter.data)
+            else:
+                hosts.clear_gradient(parameter, set_to_none)
 
     @property
     def lr(self) -> Any:
@@ -189,8 +288,20 @@ class Optimizer:
     @property
     def grad_norm(self) -> float | None:
         """The norm of the last step's gradients before `clip_norm`, if it was computed."""
-        norm = self._stepper.state.grad_norm()
-        return None if norm is None or not self.steps else float(norm)
+        return self._stepper.state.grad_norm()
+
+    @property
+    def skipped(self) -> bool:
+        """Whether the last call skipped its update, because a gradient was not finite."""
+        return bool(self._stepper.state.numbers[SKIPPED])
+
+    @property
+    def loss_scale(self) -> float:
+        """What to multiply the loss by before the next backward pass; 1.0 without the option."""
+        options = self._stepper.options
+        if options.scales_dynamically:
+            return float(self._stepper.state.numbers[LOSS_SCALE])
+        return float(options.loss_scale or 1.0)
 
     @property
     def state(self) -> Any:
@@ -207,7 +318,10 @@ class Optimizer:
 
         Schedules stay as they are. If anything does not fit, nothing is loaded.
         """
-        snapshot.load_state_dict(self._stepper, state_dict)
+        self._refuse_while_averaged("load_state_dict")
+        commit = snapshot.prepare_load(self._stepper, state_dict)
+        with uninterrupted():
+            commit()
 
     def explain(self, source: bool = False) -> str:
         """Say how a step runs: its back end, passes and traffic, or why it is eager.

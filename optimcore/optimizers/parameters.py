@@ -3,11 +3,14 @@
 from collections.abc import Iterable, Mapping
 from typing import Any
 
+import numpy as np
 import optree
 
+from optimcore import hosts
+from optimcore.hosts import Scalars, is_parameter, named_parameters
 from optimcore.memory import is_writable, place_of
 from optimcore.namespace import Array, is_array
-from optimcore.param import Param, is_parameter, named_parameters
+from optimcore.param import Param
 from optimcore.tree import Tree
 
 Path = tuple[Any, ...]
@@ -75,10 +78,15 @@ class Parameters:
         names: Each parameter's name.
         paths: Its path in its group's tree.
         group_of: Its group.
+        scalars: The objects that stand for many Python numbers, to be stored after a change.
+        ambiguous: Whether the names rest on an order that may differ in another process.
     """
 
     def __init__(self, trees: list[Tree], grouped: bool) -> None:
         self.trees, self.grouped = trees, grouped
+        self.ambiguous = False
+        trees = list(map(_with_scalars_joined, trees))
+        self.scalars = [tree for tree in trees if type(tree) is Scalars]
         self.names: list[str] = []
         self.paths: list[Path] = []
         self.group_of: list[int] = []
@@ -102,17 +110,27 @@ class Parameters:
                         f"{self.group_of[position]} and {group}; keep it in one"
                     )
                 self._listed.append(position)
+        members = [id(member) for scalars in self.scalars for member in scalars.members]
+        if len(set(members)) < len(members):
+            raise ValueError("a scalar parameter is in two groups; keep it in one")
         self.objects = distinct if self._are_objects(distinct) else None
+        self._hosts = list(map(hosts.registered_host, distinct))
+        self._are_params = all(type(leaf) is Param for leaf in distinct)
+        self._any_registered = any(self._hosts)
         self._is_simple = not grouped and len(distinct) == len(self._listed)
         self._flatten = self._structures[0].flatten_up_to
 
     def _add(self, leaf: Any, path: Path, group: int, offset: int) -> None:
         by_position = not path or (type(path[0]) is int and not isinstance(self.trees[group], dict))
+        own_name = getattr(leaf, "name", None) if is_parameter(leaf) else None
+        own_name = own_name if isinstance(own_name, str) else None
         if not by_position:
             name = dotted(path)
-        elif isinstance(leaf, Param) and leaf.name and leaf.name not in self._taken:
-            name = leaf.name
+        elif own_name and own_name not in self._taken:
+            name = own_name
         else:
+            # A framework that repeats its names may list them in any order, as DeZero does.
+            self.ambiguous |= bool(own_name) and not isinstance(leaf, Param)
             # Positions run on through the groups, as PyTorch's do.
             name = dotted((offset + (path[0] if path else 0), *path[1:]))
         while name in self._taken:
@@ -155,31 +173,42 @@ class Parameters:
     def read(self, grads: Tree) -> list[Any]:
         """Return what every parameter holds now, and then every gradient, all unchecked."""
         objects = self.objects
-        if objects is not None:
-            arrays = [parameter.data for parameter in objects]
-            if grads is None:
-                return arrays + [parameter.grad for parameter in objects]
-        elif grads is None:
+        if grads is not None:
+            if self.scalars:
+                raise TypeError("scalar parameters take their gradients from .grad; call step()")
+            return self.data() + self._leaves(grads, "grads")
+        if objects is None:
             raise TypeError(
                 "plain arrays have no .grad; call step(grads), or wrap them in optimcore.Param"
             )
-        else:
-            arrays = self.data()
-        return arrays + self._leaves(grads, "grads")
+        if self._any_registered:
+            pairs = [
+                host.read(p) if host else tuple(_unwrapped([p.data, p.grad]))
+                for host, p in zip(self._hosts, objects, strict=True)
+            ]
+            return [data for data, _ in pairs] + [grad for _, grad in pairs]
+        values = [parameter.data for parameter in objects] + [
+            parameter.grad for parameter in objects
+        ]
+        return values if self._are_params else _unwrapped(values)
 
     def data(self) -> list[Any]:
         """Return what every parameter holds now, unchecked."""
-        if self.objects is not None:
-            return [parameter.data for parameter in self.objects]
-        return self._leaves(self.trees if self.grouped else self.trees[0], "params")
+        if self.objects is None:
+            return self._leaves(self.trees if self.grouped else self.trees[0], "params")
+        if self._any_registered:
+            return self.read(None)[: len(self.objects)]
+        return _unwrapped([parameter.data for parameter in self.objects])
 
     def write(self, position: int, array: Array, new: Array) -> None:
         """Give a parameter new values: in its `array` if that can change, else by rebinding."""
-        if is_writable(array):
-            array[...] = new
-        else:
-            assert self.objects is not None
-            self.objects[position].data = place_of(new).copy(new)
+        parameter = self.objects[position] if self.objects else None
+        if not is_writable(array):
+            hosts.write_data(parameter, place_of(new).copy(new))
+            return
+        array[...] = new
+        if type(parameter) is Scalars:
+            parameter.store()
 
     def as_trees(self, values: list[Any]) -> list[Tree]:
         """Arrange one value a parameter as one tree a group. A repeated object gets `None`."""
@@ -231,6 +260,17 @@ class Parameters:
                     "pass their sum in one place and None in the other"
                 )
         return merged
+
+
+def _unwrapped(values: list[Any]) -> list[Any]:
+    return [x if type(x) is np.ndarray or x is None else hosts.unwrapped(x) for x in values]
+
+
+def _with_scalars_joined(tree: Tree) -> Tree:
+    leaves = optree.tree_leaves(tree)
+    if len(leaves) < 2 or not all(map(Scalars.can_hold, leaves)):
+        return tree
+    return Scalars(list({id(leaf): leaf for leaf in leaves}.values()))
 
 
 def _match(structure: optree.PyTreeSpec, tree: Tree, what: str, path: Path) -> list[Any]:

@@ -1,15 +1,15 @@
 """The state and hyperparameters as plain dicts, and the checks on loading them."""
 
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
-import numpy as np
-
-from optimcore.namespace import is_array
+from optimcore.fusion.graph import LARGEST_EXACT_INTEGER
+from optimcore.memory import is_writable
+from optimcore.namespace import Array, is_array
 from optimcore.optimizers import checks
 from optimcore.optimizers.hyperparameters import Hyperparameters
 from optimcore.optimizers.rule import is_real
-from optimcore.optimizers.state import Address, State, own_copy
+from optimcore.optimizers.state import NO_NORM, Address, own_copy
 from optimcore.optimizers.stepper import Stepper
 
 _PARTS = {"rule": str, "optimizer": Mapping, "state": Mapping, "shared": list, "param_groups": list}
@@ -41,36 +41,68 @@ def _numeric(values: Mapping[str, Any]) -> dict[str, Any]:
     return {name: value for name, value in values.items() if is_numeric(value)}
 
 
-def load_state_dict(stepper: Stepper, saved: Any) -> None:
-    """Check all of `saved`, and then take it over."""
+class Stored(NamedTuple):
+    """An array that is read only when it is needed, so that a load holds one at a time."""
+
+    shape: tuple[int, ...]
+    dtype: Any
+    read: Callable[[], Array]
+
+
+def prepare_load(
+    stepper: Stepper, saved: Any, arrays: list[Array] | None = None
+) -> Callable[[], None]:
+    """Check all of `saved`, and return the function that writes it over the state.
+
+    `arrays` are what the parameters will hold by then, if that is not what they hold now.
+    """
     if not isinstance(saved, Mapping) or not all(
         isinstance(saved.get(part), kind) for part, kind in _PARTS.items()
     ):
         raise ValueError(f"expected a dict from state_dict(), with the keys {list(_PARTS)}")
-    _refuse(_differences_in_outline(stepper, saved))
+    refuse(_differences_in_outline(stepper, saved))
     values = {Address(None, None, key): value for key, value in saved["optimizer"].items()}
     for group, shared in enumerate(saved["shared"]):
         values |= {Address(None, group, key): value for key, value in shared.items()}
     for name, own in saved["state"].items():
         values |= {Address(name, None, key): value for key, value in own.items()}
-    steps = values.get(Address(None, None, "steps"))
-    if type(steps) is not int or steps < 0:
-        raise ValueError(f"the saved count of steps must be a whole number, not {steps!r}")
+    for key in ("steps", "pending"):
+        count = values.get(Address(None, None, key))
+        if type(count) is not int or not 0 <= count <= LARGEST_EXACT_INTEGER:
+            raise ValueError(f"the saved count {key!r} must be a whole number, not {count!r}")
+    steps, pending = saved["optimizer"]["steps"], saved["optimizer"]["pending"]
+    if pending >= stepper.options.update_every:
+        refuse([f"it holds {pending} micro-batches, which update_every is too small for"])
 
     hyperparameters = _with_saved_values(stepper.hyperparameters, saved["param_groups"], steps)
-    arrays = checks.checked_parameters(stepper.parameters, stepper.parameters.data())
-    state = stepper.state_for(arrays, hyperparameters, stepper.state)
+    if arrays is None and hyperparameters.templates is stepper.hyperparameters.templates:
+        state, arrays = stepper.inspect(stepper.parameters.data())
+    else:
+        arrays = arrays or checks.checked_parameters(stepper.parameters, stepper.parameters.data())
+        state = stepper.state_for(arrays, hyperparameters, stepper.state)
     # The last norm is a report, which optimizers with other options need not agree on.
     norm = Address(None, None, "grad_norm")
     ours = dict(zip(state.addresses, state.leaves(), strict=True))
     if norm in ours:
-        values.setdefault(norm, 0.0)
+        values.setdefault(norm, NO_NORM)
     else:
         values.pop(norm, None)
-    _refuse(_differences_in_state(ours, values))
-    loaded: State = state.holding([own_copy(values[key], like=leaf) for key, leaf in ours.items()])
-    vars(stepper.hyperparameters).update(vars(hyperparameters))
-    stepper.adopt(loaded, arrays)
+    refuse(_differences_in_state(ours, values))
+
+    def commit() -> None:
+        loaded = state.holding([_overwritten(leaf, values[key]) for key, leaf in ours.items()])
+        vars(stepper.hyperparameters).update(vars(hyperparameters))
+        stepper.adopt(loaded, arrays)
+
+    return commit
+
+
+def _overwritten(leaf: Any, value: Any) -> Any:
+    new = own_copy(value.read() if isinstance(value, Stored) else value, like=leaf)
+    if not is_writable(leaf):
+        return new
+    leaf[...] = new
+    return leaf
 
 
 def _with_saved_values(current: Hyperparameters, groups: list[Any], steps: int) -> Hyperparameters:
@@ -109,18 +141,19 @@ def _differences_in_state(ours: dict[Address, Any], saved: dict[Address, Any]) -
     for address, leaf in ours.items():
         if address not in saved:
             found.append(f"{_describe(address)} is missing")
-        elif (theirs := _form(saved[address])) != (expected := _form(leaf)):
+        elif (theirs := form_of(saved[address])) != (expected := form_of(leaf)):
             found.append(f"{_describe(address)} has {theirs}, and must have {expected}")
     return found
 
 
-def _form(leaf: Any) -> str:
-    if not is_array(leaf) and not isinstance(leaf, int | float):
+def form_of(leaf: Any) -> str:
+    """Describe what two leaves must have in common, for one to be loaded into the other."""
+    if not is_array(leaf) and not isinstance(leaf, int | float | Stored):
         return f"type {type(leaf).__name__}"
     dtype = str(getattr(leaf, "dtype", "float"))
     is_real_valued = any(kind in dtype for kind in ("float", "int", "bool"))
     kind = "" if is_real_valued else " of complex numbers" if "complex" in dtype else f" of {dtype}"
-    return f"shape {tuple(np.shape(leaf))}{kind}"
+    return f"shape {tuple(getattr(leaf, 'shape', ()))}{kind}"
 
 
 def _describe(address: Address) -> str:
@@ -129,7 +162,8 @@ def _describe(address: Address) -> str:
     return repr(address.key) + ("" if address.group is None else f" of group {address.group}")
 
 
-def _refuse(differences: list[str]) -> None:
+def refuse(differences: list[str]) -> None:
+    """Raise, if there are any differences."""
     if differences:
         more = len(differences) - _MOST_LISTED
         listed = "; ".join(differences[:_MOST_LISTED]) + (f"; and {more} more" if more > 0 else "")

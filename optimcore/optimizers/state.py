@@ -13,26 +13,50 @@ from optimcore.fusion.runtime import Memory
 from optimcore.memory import native_dtype, place_of
 from optimcore.namespace import PYTHON_NUMBERS, is_array
 from optimcore.optimizers.parameters import Parameters, Path, dotted, path_of
-from optimcore.tree import Tree
 
 _MARKS = ("functional_only", "evaluates_loss")
 """Class attributes by which a rule's state tells what it needs, through any wrappers."""
 
 
+NO_NORM = -1.0
+
+
 class Whole(NamedTuple):
-    """The state of an optimizer.
+    """The state of an optimizer. What an option needs is `None` while that option is off.
+
+    The last five fields have one entry a group: the rule's state, or a tree like the parameters.
 
     Attributes:
         steps: The number of updates applied.
-        grad_norm: The last norm of the gradients, if the options compute one.
-        rule: For each group, the state of its transformation.
-        residual: For each group, a tree of what rounding took from its 16-bit parameters.
+        pending: The number of micro-batches in the window.
+        skipped: Whether the last call skipped an update.
+        skips_in_a_row: The number of updates skipped since one was applied.
+        loss_scale: The dynamic loss scale.
+        clean_steps: The number of updates since it changed.
+        grad_norm: The last norm of the gradients, or `NO_NORM`.
+        rule: The state of the transformation.
+        residual: What rounding took from the 16-bit parameters.
+        accumulated: The sum of the window's gradients.
+        seen: Whether the window has had a gradient, without which that sum is stale.
+        average: The moving average of the parameters.
     """
 
-    steps: Any
-    grad_norm: Any
-    rule: list[Any]
-    residual: list[Tree]
+    steps: Any = 0
+    pending: Any = 0
+    skipped: Any = False
+    skips_in_a_row: Any = 0
+    loss_scale: Any = None
+    clean_steps: Any = None
+    grad_norm: Any = None
+    rule: Any = None
+    residual: Any = None
+    accumulated: Any = None
+    seen: Any = None
+    average: Any = None
+
+
+STEPS, PENDING, SKIPPED, SKIPS_IN_A_ROW, LOSS_SCALE = range(5)
+"""Where those are among a state's numbers, for the loops that read them at every step."""
 
 
 class Address(NamedTuple):
@@ -139,7 +163,9 @@ class State(Memory):
         """Take an array for a parameter's own if it has its shape, and its path ends alike."""
         for start in range(2, len(path) + 1):
             position = self._by_path.get((path[1], *path[start:]))
-            if position is not None and getattr(leaf, "shape", None) == shapes[position]:
+            if position is not None and (
+                path[0] != "rule" or getattr(leaf, "shape", None) == shapes[position]
+            ):
                 return position
         return SHARED
 
@@ -195,9 +221,12 @@ class State(Memory):
         """Return the state as a tree, or a tree like it of other leaves."""
         return self.structure.unflatten(self.leaves() if leaves is None else leaves)  # type: ignore[no-any-return]
 
-    def grad_norm(self) -> Any:
-        """Return that field alone, which loops read at every step."""
-        return self.arrays[0] if self.paths[1:2] == [("grad_norm",)] else None
+    def grad_norm(self) -> float | None:
+        """Return the last norm. This is the only place where it is read from its device."""
+        if ("grad_norm",) not in self.paths[: len(Whole._fields)]:
+            return None
+        norm = float(self.arrays[0])
+        return None if norm == NO_NORM else norm
 
     def keep_absent(self, new: Whole, old: Whole, choose: Callable[[int, Any, Any], Any]) -> Whole:
         """Replace each leaf that a parameter owns by `choose(owner, new leaf, old leaf)`."""
@@ -207,7 +236,7 @@ class State(Memory):
             by_path = dict(zip(self.paths, before, strict=True))
             before = [by_path.get(path_of(a), (SHARED, None)) for a in structure.accessors()]
         return structure.unflatten(  # type: ignore[no-any-return]
-            leaf if owner == SHARED else choose(owner, leaf, old_leaf)
+            leaf if owner == SHARED or leaf is old_leaf else choose(owner, leaf, old_leaf)
             for leaf, (owner, old_leaf) in zip(leaves, before, strict=True)
         )
 

@@ -2,6 +2,7 @@
 
 import copy
 import warnings
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -18,9 +19,10 @@ from optimcore.optimizers import checks, eager, fusing
 from optimcore.optimizers.checks import Spec
 from optimcore.optimizers.fusing import NO_EXTRAS, Extras
 from optimcore.optimizers.hyperparameters import Hyperparameters
+from optimcore.optimizers.options import Options
 from optimcore.optimizers.parameters import Parameters
-from optimcore.optimizers.state import State, find_owners, own_copy
-from optimcore.optimizers.update import Options, Update
+from optimcore.optimizers.state import STEPS, State, find_owners, own_copy
+from optimcore.optimizers.update import Update
 
 
 class Stepper:
@@ -34,7 +36,7 @@ class Stepper:
         self._templates: Any = None
         self._fused: FusedStep | None = None
         self._form: Any = None
-        self._all_have_data = False
+        self._without_data: set[int] = set()
         self._gradient_dtypes: list[Any] = []
         self._why_eager: str | None = None
         self._misfits = 0
@@ -49,30 +51,43 @@ class Stepper:
     @property
     def steps(self) -> int:
         """The number of updates applied."""
-        return int(self.state.numbers[0])
+        return int(self.state.numbers[STEPS])
 
-    def step(self, values: list[Any], extra: dict[str, Any] | None) -> None:
+    def step(self, values: list[Any], extra: dict[str, Any] | None, is_batch: bool = True) -> None:
         """Take a step, given each parameter's data and then each gradient, all unchecked."""
         fused, hyperparameters = self._fused, self.hyperparameters
         extras = fusing.split_extras(extra) if extra else NO_EXTRAS
+        settings = (
+            hyperparameters.settings if self.options.update_every == 1 else self._settings(is_batch)
+        )
         # The back end checks all that it binds, so the usual step needs no checks in Python.
-        is_current = hyperparameters.templates is self._templates and extras.form == self._form
-        if fused and is_current and self._all_have_data:
+        if fused and hyperparameters.templates is self._templates and extras.form == self._form:
             try:
-                settings = hyperparameters.settings
-                if extra:
-                    refused = fused.run(values + extras.arrays, settings + extras.numbers)
+                if extra or self._without_data:
+                    refused = self._run_on_some(fused, values, settings, extras)
                 else:
                     refused = fused.run(values, settings)
                 if not refused:
                     return
             except (Untraceable, DoesNotFit):
                 pass
-        self._step_carefully(values, extra or {}, extras)
+        self._step_carefully(values, settings, extra or {}, extras)
+
+    def _settings(self, is_batch: bool = True) -> list[float]:
+        return self.hyperparameters.settings + [float(is_batch)] * (self.options.update_every > 1)
+
+    def _run_on_some(
+        self, fused: FusedStep, values: list[Any], settings: list[float], extras: Extras
+    ) -> Sequence[int]:
+        if self._without_data:
+            if appeared := [i for i in self._without_data if values[i] is not None]:
+                return appeared
+            values = [value for i, value in enumerate(values) if i not in self._without_data]
+        return fused.run(values + extras.arrays, settings + extras.numbers)
 
     def current_state(self) -> State:
         """Return the state, brought in line with the parameters and hyperparameters of now."""
-        self.adopt(*self._inspect(self.parameters.data()))
+        self.adopt(*self.inspect(self.parameters.data()))
         return self.state
 
     def state_for(
@@ -97,7 +112,9 @@ class Stepper:
         return state.holding(leaves)
 
     def _refuse_options_of_a_search(self, groups: int) -> None:
-        refused = [name for name in self.options.changed() if name != "fused"]
+        refused = [
+            name for name in self.options.changed() if name not in ("fused", "average_decay")
+        ]
         if refused or groups > 1:
             raise ValueError(
                 "a rule that evaluates the loss again cannot honour "
@@ -116,23 +133,25 @@ class Stepper:
     def adopt(self, state: State, arrays: list[Array]) -> None:
         """Make `state`, which is for parameters like `arrays`, the current one."""
         if state is not self.state or not self.specs:
-            self.specs = [None if array is None else checks.spec_of(array) for array in arrays]
-            self.state, self._templates, self._fused = state, self.hyperparameters.templates, None
-            self._gradient_dtypes = [spec and spec.dtype for spec in self.specs]
-            self._why_eager = None
+            specs = [None if array is None else checks.spec_of(array) for array in arrays]
+            dtypes, templates = (
+                [spec and spec.dtype for spec in specs],
+                self.hyperparameters.templates,
+            )
+            # With no call among these, Ctrl-C cannot come between them.
+            self.specs, self._gradient_dtypes, self._why_eager = specs, dtypes, None
+            self.state, self._templates, self._fused = state, templates, None
 
     def explain(self, source: bool) -> str:
         """Say how the next step will run."""
-        state, arrays = self._inspect(self.parameters.data())
+        state, arrays = self.inspect(self.parameters.data())
         self.adopt(state, arrays)
         reason = self._reason_not_to_fuse()
         if reason is None:
             try:
                 fused = self._fused or self._fuse(None)
                 live = [array for array in arrays if array is not None]
-                plan = fused.current or fused.plan_for(
-                    live + [None] * len(live), self.hyperparameters.settings
-                )
+                plan = fused.current or fused.plan_for(live + [None] * len(live), self._settings())
                 return report.describe(plan, sum(array.size for array in live), source)
             except DoesNotFit:
                 reason = "the next step changes the form of the state; later ones are traced"
@@ -140,7 +159,7 @@ class Stepper:
                 reason = f"the rule could not be traced: {error}"
         return f"eager, because {reason}"
 
-    def _inspect(self, data: list[Any]) -> tuple[State, list[Array]]:
+    def inspect(self, data: list[Any]) -> tuple[State, list[Array]]:
         """Check the parameters, and return them with the state that suits them."""
         arrays = checks.checked_parameters(self.parameters, data)
         specs = [None if array is None else checks.spec_of(array) for array in arrays]
@@ -154,9 +173,11 @@ class Stepper:
             return self.state, arrays
         return self.state_for(arrays, self.hyperparameters, self.state), arrays
 
-    def _step_carefully(self, values: list[Any], extra: dict[str, Any], extras: Extras) -> None:
+    def _step_carefully(
+        self, values: list[Any], settings: list[float], extra: dict[str, Any], extras: Extras
+    ) -> None:
         names = self.parameters.names
-        state, arrays = self._inspect(values[: len(names)])
+        state, arrays = self.inspect(values[: len(names)])
         specs = [None if array is None else checks.spec_of(array) for array in arrays]
         gradients = list(map(checks.checked_gradient, names, values[len(names) :], specs))
         self.adopt(state, arrays)
@@ -166,7 +187,7 @@ class Stepper:
         failure: Exception | None = None
         if reason is None:
             try:
-                self._step_fused(arrays, gradients, extras)
+                self._step_fused(arrays, gradients, settings + extras.numbers, extras)
                 return
             except DoesNotFit:
                 self._misfits += 1
@@ -175,7 +196,9 @@ class Stepper:
             except Untraceable as error:
                 failure = error
         # A rule's own error comes before any complaint about tracing it.
-        changed, state = eager.compute_step(self._update(), self.state, arrays, gradients, extra)
+        changed, state = eager.compute_step(
+            self._update(), self.state, arrays, gradients, settings, extra
+        )
         if failure is not None:
             reason = f"the rule could not be traced: {failure}"
         if reason is not None and self.options.fused:
@@ -210,12 +233,15 @@ class Stepper:
         return None
 
     def _fuse(self, form: Any) -> FusedStep:
-        dtypes = self._gradient_dtypes
-        self._fused = fusing.fuse(self._update(), self.state, self.specs, dtypes, form)
-        self._form, self._all_have_data = form, all(self.specs)
-        return self._fused
+        dtypes, settings = self._gradient_dtypes, len(self._settings())
+        fused = fusing.fuse(self._update(), self.state, self.specs, dtypes, settings, form)
+        without_data = {i for i, spec in enumerate(self.specs * 2) if spec is None}
+        self._fused, self._form, self._without_data = fused, form, without_data
+        return fused
 
-    def _step_fused(self, arrays: list[Array], gradients: list[Array], extras: Extras) -> None:
+    def _step_fused(
+        self, arrays: list[Array], gradients: list[Array], settings: list[float], extras: Extras
+    ) -> None:
         for position, gradient in enumerate(gradients):
             planned = self._gradient_dtypes[position]
             # A wider gradient is converted while it is loaded; a narrower one loses nothing.
@@ -228,7 +254,6 @@ class Stepper:
         )
         live = [position for position, array in enumerate(arrays) if array is not None]
         values = [*(arrays[i] for i in live), *(gradients[i] for i in live), *extras.arrays]
-        settings = self.hyperparameters.settings + extras.numbers
         staged: set[int] = set()
         refused = fused.run(values, settings)
         while refused:

@@ -3,46 +3,18 @@
 from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
-
-from optimcore import tree, validation
+from optimcore import tree
 from optimcore.control import select
 from optimcore.memory import place_of
-from optimcore.namespace import (
-    Array,
-    array_namespace,
-    astype,
-    at_least_float32,
-    is_16_bit,
-    widest_float,
-)
+from optimcore.namespace import Array, array_namespace, astype, at_least_float32, widest_float
+from optimcore.optimizers import precision
 from optimcore.optimizers.hyperparameters import Hyperparameters
+from optimcore.optimizers.options import Options
 from optimcore.optimizers.parameters import Parameters, Path
-from optimcore.optimizers.state import State, Whole
+from optimcore.optimizers.state import NO_NORM, State, Whole
 from optimcore.transforms.clipping import clip, scale_to_norm
+from optimcore.tree.averages import moving_average, times
 from optimcore.tree.norms import wide_norm
-
-
-@dataclass
-class Options:
-    """What every optimizer takes besides its rule. `Optimizer` describes them."""
-
-    clip_norm: float | None = None
-    clip_value: float | None = None
-    fused: bool | None = None
-
-    def __post_init__(self) -> None:
-        if self.clip_norm is not None:
-            self.clip_norm = validation.positive("clip_norm", self.clip_norm)
-        if self.clip_value is not None:
-            self.clip_value = validation.positive("clip_value", self.clip_value)
-        if self.fused is not None and not isinstance(self.fused, bool | np.bool_):
-            raise TypeError(f"fused must be None, True or False, not {self.fused!r}")
-
-    def changed(self) -> dict[str, Any]:
-        """Return the options that differ from their defaults."""
-        defaults = vars(Options())
-        return {name: value for name, value in vars(self).items() if value != defaults[name]}
 
 
 @dataclass
@@ -55,20 +27,28 @@ class Update:
 
     def init(self, arrays: list[Array]) -> Whole:
         """Return the first state."""
-        hyperparameters = self.hyperparameters
-        trees = self.parameters.as_trees(tree.map(at_least_float32, arrays))
+        hyperparameters, options, as_trees = (
+            self.hyperparameters,
+            self.options,
+            self.parameters.as_trees,
+        )
+        masters = tree.map(at_least_float32, arrays)
         rule = [
             hyperparameters.build(group, hyperparameters.settings).init(params)
-            for group, params in enumerate(trees)
+            for group, params in enumerate(as_trees(masters))
         ]
-        norm = None
-        if self.options.clip_norm is not None and (leaves := tree.leaves(arrays)):
-            norm = place_of(leaves[0]).zeros((), widest_float(leaves[0]))
-        residual = tree.map(
-            lambda p: place_of(p).zeros(p.shape, place_of(p).xp.float32) if is_16_bit(p) else None,
-            arrays,
-        )
-        return Whole(0, norm, rule, self.parameters.as_trees(residual))
+        state = Whole(rule=rule, residual=as_trees(tree.map(precision.init_residual, arrays)))
+        if (options.clip_norm or options.checks_finite) and (leaves := tree.leaves(arrays)):
+            norm = place_of(leaves[0]).copy(NO_NORM, widest_float(leaves[0]))
+            state = state._replace(grad_norm=norm)
+        if options.scales_dynamically:
+            state = state._replace(loss_scale=precision.FIRST_SCALE, clean_steps=0)
+        if options.update_every > 1:
+            unseen = as_trees(tree.map(lambda _: False, masters))
+            state = state._replace(accumulated=as_trees(tree.zeros_like(masters)), seen=unseen)
+        if options.average_decay is not None:
+            state = state._replace(average=as_trees(masters))
+        return state
 
     def lay_out(self, whole: Whole, arrays: list[Array], owners: dict[Path, int]) -> State:
         """Return the storage for a state of these parameters."""
@@ -85,13 +65,79 @@ class Update:
         settings: list[Any],
         extra: dict[str, Any],
     ) -> tuple[list[Array], Whole]:
-        """Return the new parameters and state. Gradients that are not `present` are zeros."""
-        parameters = self.parameters
-        residuals = parameters.from_trees(state.residual)
-        masters = list(map(_master, arrays, residuals))
-        gradients = tree.map(lambda g, p: astype(g, p.dtype), gradients, masters)
-        gradients, norm = self._clip(gradients)
+        """Return the new parameters and state. Gradients that are not `present` are zeros.
 
+        With `update_every`, the last setting is 1 for a micro-batch and 0 for a flush.
+        """
+        options = self.options
+        masters = list(map(precision.master, arrays, self.parameters.from_trees(state.residual)))
+        gradients = tree.map(lambda g, p: astype(g, p.dtype), gradients, masters)
+        if options.loss_scale is not None:
+            scale: Any = state.loss_scale if options.scales_dynamically else options.loss_scale
+            unscale = 1 / scale
+            gradients = tree.map(lambda g: times(unscale, g), gradients)
+
+        if options.update_every > 1:
+            is_batch = settings[-1] > 0
+            count = state.pending + is_batch
+            window = self._accumulate(state, gradients, present)
+            if is_batch & (count < options.update_every):
+                return arrays, window._replace(pending=count, skipped=False)
+            gradients = tree.map(lambda g: times(1 / count, g), self._totals(state, gradients))
+            present = self.parameters.from_trees(window.seen)
+            state = state._replace(pending=0, seen=tree.map(lambda _: False, state.seen))
+
+        limited = gradients
+        if options.clip_value is not None:
+            limited, _ = clip(options.clip_value).update(gradients, None)
+        if state.grad_norm is not None:
+            norm = wide_norm(limited)
+            # Clipping by value would hide an infinity.
+            checked = wide_norm(gradients) if options.checks_finite and options.clip_value else norm
+            if options.checks_finite and not array_namespace(checked).isfinite(checked):
+                return arrays, _skipped(state, checked)
+            state = state._replace(grad_norm=astype(norm, state.grad_norm.dtype))
+            if options.clip_norm is not None:
+                limited = scale_to_norm(limited, norm, options.clip_norm)
+
+        updates, rule = self._run_rule(layout, state, limited, masters, settings, extra)
+        new_arrays, moved = self._move(state._replace(rule=rule), arrays, masters, updates)
+        moved = layout.keep_absent(moved, state, lambda i, new, old: _choose(present[i], new, old))
+        return list(map(_choose, present, new_arrays, arrays)), _counted(moved)
+
+    def _totals(self, state: Whole, gradients: list[Array]) -> Any:
+        """Add to the window. A sum that has not been seen in it is stale, perhaps NaN."""
+        sums, seen = map(self.parameters.from_trees, (state.accumulated, state.seen))
+        return tree.map(
+            lambda g, total, counts: array_namespace(g).where(counts, total + g, g),
+            gradients,
+            sums,
+            seen,
+        )
+
+    def _accumulate(self, state: Whole, gradients: list[Array], present: list[Any]) -> Whole:
+        parameters = self.parameters
+        sums = map(
+            _choose,
+            present,
+            self._totals(state, gradients),
+            parameters.from_trees(state.accumulated),
+        )
+        seen = tree.map(lambda was, now: was | now, parameters.from_trees(state.seen), present)
+        return state._replace(
+            accumulated=parameters.as_trees(list(sums)), seen=parameters.as_trees(seen)
+        )
+
+    def _run_rule(
+        self,
+        layout: State,
+        state: Whole,
+        gradients: list[Array],
+        masters: list[Array],
+        settings: list[Any],
+        extra: dict[str, Any],
+    ) -> tuple[list[Array], list[Any]]:
+        parameters = self.parameters
         updates, rule = [], []
         trees = zip(parameters.as_trees(gradients), parameters.as_trees(masters), strict=True)
         for group, (grads, params) in enumerate(trees):
@@ -101,54 +147,50 @@ class Update:
             update, own = transformation.update(grads, state.rule[group], params, **extra)
             updates.append(update)
             rule.append(own)
+        return parameters.from_trees(updates), rule
 
-        new_arrays = list(arrays)
-        for position, update in enumerate(parameters.from_trees(updates)):
-            if update is not None and arrays[position] is not None:
-                master = self._moved(position, masters[position], update)
-                rounded = astype(master, arrays[position].dtype)
-                new_arrays[position] = _choose(present[position], rounded, arrays[position])
-                if residuals[position] is not None:
-                    residuals[position] = _rounding_error(master, rounded)
-        norm = None if norm is None else astype(norm, state.grad_norm.dtype)
-        new_state = Whole(state.steps + 1, norm, rule, parameters.as_trees(residuals))
-        return new_arrays, layout.keep_absent(
-            new_state, state, lambda owner, new, old: _choose(present[owner], new, old)
-        )
-
-    def _clip(self, gradients: list[Array]) -> tuple[list[Array], Any]:
-        options = self.options
-        if options.clip_value is not None:
-            gradients, _ = clip(options.clip_value).update(gradients, None)
-        if options.clip_norm is None:
-            return gradients, None
-        norm = wide_norm(gradients)
-        return scale_to_norm(gradients, norm, options.clip_norm), norm
-
-    def _moved(self, position: int, master: Array, update: Array) -> Array:
-        moved = astype(master + update, master.dtype)
-        if moved.shape != master.shape:
-            raise ValueError(
-                f"the rule gave an update of shape {tuple(update.shape)} for parameter "
-                f"{self.parameters.names[position]!r} of shape {tuple(master.shape)}; a rule that "
-                "needs other shapes can only be used in the functional form"
+    def _move(
+        self, state: Whole, arrays: list[Array], masters: list[Array], updates: list[Array]
+    ) -> tuple[list[Array], Whole]:
+        """Add the updates, and bring the residuals and the average along."""
+        parameters = self.parameters
+        arrays, masters, residuals = [*arrays], [*masters], parameters.from_trees(state.residual)
+        for position, (master, update) in enumerate(zip(masters, updates, strict=True)):
+            if master is None or update is None:
+                continue
+            masters[position] = moved = astype(master + update, master.dtype)
+            if moved.shape != master.shape:
+                raise ValueError(
+                    f"the rule gave an update of shape {tuple(update.shape)} for parameter "
+                    f"{parameters.names[position]!r} of shape {tuple(master.shape)}; a rule that "
+                    "needs other shapes can only be used in the functional form"
+                )
+            arrays[position] = astype(moved, arrays[position].dtype)
+            if residuals[position] is not None:
+                residuals[position] = moved - at_least_float32(arrays[position])
+        if state.average is not None:
+            latest = parameters.as_trees(masters)
+            state = state._replace(
+                average=moving_average(state.average, latest, self.options.average_decay)
             )
-        return moved
+        return arrays, state._replace(residual=parameters.as_trees(residuals))
 
 
 def _choose(present: Any, new: Any, old: Any) -> Any:
-    if type(present) is bool:
+    if present is None or type(present) is bool:
         return new if present else old
     return select(present, new, old)
 
 
-def _master(array: Array, residual: Array) -> Array:
-    """Return a parameter in full precision. Unlike a master copy, this follows the user's edits."""
-    return array if residual is None else at_least_float32(array) + residual
+def _counted(state: Whole) -> Whole:
+    if state.loss_scale is not None:
+        scale, clean_steps = precision.after_clean_step(state.loss_scale, state.clean_steps)
+        state = state._replace(loss_scale=scale, clean_steps=clean_steps)
+    return state._replace(steps=state.steps + 1, skipped=False, skips_in_a_row=0)
 
 
-def _rounding_error(master: Array, rounded: Array) -> Array:
-    xp = array_namespace(master)
-    error = master - at_least_float32(rounded)
-    # After an overflow, a weight that the user repairs must not turn to NaN again.
-    return xp.where(xp.isfinite(error), error, 0.0)
+def _skipped(state: Whole, norm: Any) -> Whole:
+    if state.loss_scale is not None:
+        state = state._replace(loss_scale=precision.after_skip(state.loss_scale), clean_steps=0)
+    norm = astype(norm, state.grad_norm.dtype)
+    return state._replace(skipped=True, skips_in_a_row=state.skips_in_a_row + 1, grad_norm=norm)

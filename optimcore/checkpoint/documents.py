@@ -1,0 +1,63 @@
+"""Nested values as strict JSON, with their arrays set aside as named tensors."""
+
+import functools
+import math
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from optimcore.checkpoint import tensor_file
+from optimcore.memory import numpy_dtype
+from optimcore.namespace import Array, dtype_name, is_array
+from optimcore.optimizers.snapshot import Stored
+
+
+def encode(value: Any, path: str, tensors: dict[str, Array]) -> Any:
+    """Return `value` as JSON data, and add its arrays to `tensors`, named after their paths."""
+    if isinstance(value, np.generic) and value.dtype.kind in "biuf":
+        value = value.item()
+    if isinstance(value, float) and not math.isfinite(value):
+        return {"$float": repr(value)}
+    if value is None or isinstance(value, bool | int | float | str):
+        return value
+    if is_array(value) and tensor_file.can_store(value):
+        while path in tensors:  # A key may itself hold a slash.
+            path += "'"
+        tensors[path] = value
+        return {"$tensor": path, "dtype": dtype_name(value.dtype)}
+    if isinstance(value, list | tuple):
+        return [encode(item, f"{path}/{i}", tensors) for i, item in enumerate(value)]
+    if isinstance(value, Mapping) and all(isinstance(key, str) for key in value):
+        items = {key: encode(item, f"{path}/{key}", tensors) for key, item in value.items()}
+        return {"$dict": items} if any(key.startswith("$") for key in items) else items
+    kind = f"an array of {value.dtype}" if is_array(value) else f"a {type(value).__name__}"
+    raise TypeError(
+        f"{path} is {kind}, which a checkpoint cannot hold; use numbers, strings, None, arrays of "
+        "numbers, lists, and dicts whose keys are strings"
+    )
+
+
+def decode(data: Any, file: tensor_file.Reader) -> Any:
+    """The inverse of `encode`. Arrays come as `Stored`, and are not yet read."""
+    if isinstance(data, list):
+        return [decode(item, file) for item in data]
+    if not isinstance(data, dict):
+        return data
+    if "$float" in data:
+        return float(data["$float"])
+    if "$tensor" in data:
+        name, dtype = data["$tensor"], data["dtype"]
+        return Stored(
+            file.shape(name, dtype), numpy_dtype(dtype), functools.partial(file.read, name, dtype)
+        )
+    return {key: decode(item, file) for key, item in data.get("$dict", data).items()}
+
+
+def read_arrays(value: Any) -> Any:
+    """Replace each `Stored` by its array."""
+    if isinstance(value, Stored):
+        return value.read()
+    if isinstance(value, dict):
+        return {key: read_arrays(item) for key, item in value.items()}
+    return list(map(read_arrays, value)) if isinstance(value, list) else value

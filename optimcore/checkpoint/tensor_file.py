@@ -1,0 +1,148 @@
+"""A safetensors file, written and read one tensor at a time."""
+
+import contextlib
+import json
+import math
+import os
+import secrets
+import stat
+import zlib
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import safetensors
+
+from optimcore.memory import numpy_dtype, to_numpy
+from optimcore.namespace import Array, dtype_name
+
+_CODES = {"bool": "BOOL", "float16": "F16", "bfloat16": "BF16", "float32": "F32", "float64": "F64"}
+_CODES |= {f"int{bits}": f"I{bits}" for bits in (8, 16, 32, 64)}
+_CODES |= {f"uint{bits}": f"U{bits}" for bits in (8, 16, 32, 64)}
+_PARTS = {"complex64": "float32", "complex128": "float64"}
+"""Complex tensors are stored as their real and imaginary parts, along one more axis."""
+
+_CHECKSUMS = "crc32"
+"""A tensor of one sum for each of the others, in the order of their names. It is written last."""
+
+
+def can_store(array: Array) -> bool:
+    """Whether the format has a place for the dtype of `array`."""
+    return dtype_name(array.dtype) in _CODES | _PARTS
+
+
+def _stored_form(dtype: str, shape: Any) -> tuple[str, list[int]]:
+    return (_PARTS[dtype], [*shape, 2]) if dtype in _PARTS else (dtype, [*shape])
+
+
+def _bytes_of(array: Array) -> Any:
+    host = to_numpy(array)
+    little = (
+        host if host.dtype.kind == "V" else host.astype(host.dtype.newbyteorder("<"), copy=False)
+    )
+    return np.ascontiguousarray(little).reshape(-1).view(np.uint8)
+
+
+def write(path: Path, tensors: dict[str, Array], metadata: dict[str, str]) -> None:
+    """Replace `path` by a whole, flushed file, or leave it as it was.
+
+    The library's own writer wants every tensor on the host at once, which a GPU's state is not.
+    """
+    forms = {name: _stored_form(dtype_name(x.dtype), x.shape) for name, x in tensors.items()}
+    # Wider elements first, so that each tensor is aligned.
+    order = sorted(tensors, key=lambda name: -numpy_dtype(forms[name][0]).itemsize)
+    forms[_CHECKSUMS] = "uint8", [len(tensors), 4]
+    header: dict[str, Any] = {"__metadata__": metadata}
+    end = 0
+    for name in (*order, _CHECKSUMS):
+        dtype, shape = forms[name]
+        start, end = end, end + math.prod(shape) * numpy_dtype(dtype).itemsize
+        header[name] = {"dtype": _CODES[dtype], "shape": shape, "data_offsets": [start, end]}
+    text = json.dumps(header, separators=(",", ":")).encode()
+    text += b" " * (-len(text) % 8)
+    with _replacing(path) as file:
+        file.write(len(text).to_bytes(8, "little") + text)
+        checksums = {}
+        for name in order:
+            data = _bytes_of(tensors[name])
+            checksums[name] = zlib.crc32(data).to_bytes(4, "little")
+            file.write(data)
+            del data
+        file.write(b"".join(checksums[name] for name in sorted(checksums)))
+
+
+@contextlib.contextmanager
+def _replacing(path: Path) -> Iterator[Any]:
+    path = Path(os.path.realpath(path))  # A link stays a link.
+    if path.exists() and not path.is_file():
+        raise ValueError(f"{path} is not a regular file; give the name of one to save to")
+    partial = path.with_name(f".{path.name[:100]}.{secrets.token_hex(4)}.partial")
+    try:
+        with open(partial, "xb") as file:
+            if path.exists():
+                os.chmod(partial, stat.S_IMODE(path.stat().st_mode))
+            yield file
+            file.flush()
+            os.fsync(file.fileno())
+        os.replace(partial, path)
+    finally:
+        partial.unlink(missing_ok=True)
+    if os.name == "posix":  # The new name must reach the disk too.
+        directory = os.open(path.parent, os.O_RDONLY)
+        try:
+            os.fsync(directory)
+        finally:
+            os.close(directory)
+
+
+class Reader:
+    """An open file."""
+
+    def __init__(self, file: Any) -> None:
+        self._file = file
+        self.metadata: dict[str, str] = file.metadata() or {}
+        self._names = set(file.keys())
+
+    def shape(self, name: str, dtype: str) -> tuple[int, ...]:
+        """Return the shape of a tensor that is said to have `dtype`."""
+        if name not in self._names or dtype not in _CODES | _PARTS:
+            raise ValueError(f"it lacks the {dtype} tensor {name!r}")
+        numpy_dtype(dtype)  # The library reads bfloat16 only once NumPy knows it.
+        stored = self._file.get_slice(name)
+        shape = stored.get_shape()[:-1] if dtype in _PARTS else stored.get_shape()
+        part, whole = _stored_form(dtype, shape)
+        if (stored.get_dtype(), stored.get_shape()) != (_CODES[part], whole):
+            raise ValueError(f"its tensor {name!r} is not {dtype}")
+        return tuple(shape)
+
+    def read(self, name: str, dtype: str) -> Array:
+        """Return a tensor whose shape has been asked for."""
+        array = self._file.get_tensor(name)
+        return array.view(dtype)[..., 0] if dtype in _PARTS else array
+
+    def verify(self) -> None:
+        """Read every tensor once, so that damage shows before anything is overwritten."""
+        names = sorted(self._names - {_CHECKSUMS})
+        if self.shape(_CHECKSUMS, "uint8") != (len(names), 4):
+            raise ValueError("it has another number of tensors than of checksums")
+        for name, expected in zip(names, self.read(_CHECKSUMS, "uint8"), strict=True):
+            if zlib.crc32(_bytes_of(self._file.get_tensor(name))).to_bytes(4, "little") != bytes(
+                expected
+            ):
+                raise ValueError(f"its tensor {name!r} does not match its checksum")
+
+
+@contextlib.contextmanager
+def reading(path: Path) -> Iterator[Reader]:
+    """Open a file. One that is not in this format is a `ValueError`."""
+    with open(path, "rb"):  # For the usual errors, which name the path.
+        pass
+    try:
+        opened = safetensors.safe_open(path, "numpy", backend="pread")
+    except safetensors.SafetensorError as error:
+        raise ValueError(
+            f"{path} is not a whole safetensors file ({error}); load one that optimcore.save wrote"
+        ) from None
+    with opened as file:
+        yield Reader(file)

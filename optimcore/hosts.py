@@ -1,0 +1,202 @@
+"""Other frameworks' parameters: how they are read, written and cleared.
+
+They are told apart by what they can do, never by their class, unless a framework registers itself.
+"""
+
+import copy
+import struct
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from optimcore import tree
+from optimcore.namespace import Array, is_array
+
+_MOST_WRAPPERS = 4
+
+
+class Host(NamedTuple):
+    """How one kind of parameter is handled. `register_parameter_type` describes the fields."""
+
+    read: Callable[[Any], tuple[Array, Array]]
+    write: Callable[[Any, Array], None]
+    clear: Callable[[Any], None] | None = None
+
+
+_registered: dict[type, Host] = {}
+
+
+def register_parameter_type(
+    cls: type,
+    read: Callable[[Any], tuple[Array, Array]],
+    write: Callable[[Any, Array], None],
+    clear: Callable[[Any], None] | None = None,
+) -> None:
+    """Let optimizers made from now on take instances of `cls`, and of its subclasses.
+
+    This is needed only where `.data` and `.grad` do not lead to arrays.
+
+    Args:
+        cls: The framework's parameter class.
+        read: `read(parameter)` returns its array and its gradient's array; either may be `None`.
+            It is called at every step. A writable array is updated in place, so return no copy,
+            or mark it read-only.
+        write: `write(parameter, array)` replaces an array that cannot be changed in place.
+        clear: `clear(parameter)` is what `zero_grad` does. The default sets `.grad` to `None`.
+    """
+    if not isinstance(cls, type):
+        raise TypeError(f"cls must be a class, not {cls!r}")
+    if not (callable(read) and callable(write) and (clear is None or callable(clear))):
+        raise TypeError("read, write and clear must be functions of a parameter")
+    _registered[cls] = Host(read, write, clear)
+
+
+def registered_host(value: Any) -> Host | None:
+    """Return what was registered for the type of `value`."""
+    if not _registered:
+        return None
+    return next((_registered[cls] for cls in type(value).__mro__ if cls in _registered), None)
+
+
+def is_parameter(value: Any) -> bool:
+    """Whether `value` is a parameter object rather than a plain array."""
+    return registered_host(value) is not None or (hasattr(value, "grad") and hasattr(value, "data"))
+
+
+def _is_wrapper(value: Any) -> bool:
+    # Arrays come first: NumPy's have a `.data` of their own.
+    return hasattr(value, "data") and not is_array(value)
+
+
+def unwrapped(value: Any) -> Any:
+    """Return the array inside a framework's tensor. Anything else is returned as it is."""
+    inner = value
+    for _ in range(_MOST_WRAPPERS):
+        if not _is_wrapper(inner):
+            return inner
+        inner = inner.data
+    return value
+
+
+def write_data(parameter: Any, array: Array) -> None:
+    """Rebind a parameter's array."""
+    if host := registered_host(parameter):
+        host.write(parameter, array)
+        return
+    while _is_wrapper(parameter.data):
+        parameter = parameter.data
+    parameter.data = array.item() if type(parameter.data) in (int, float) else array
+
+
+def write_gradient(parameter: Any, array: Array) -> None:
+    """Rebind a parameter's gradient. A wrapper around the old one may be shared, and is copied."""
+
+    def rewrapped(old: Any) -> Any:
+        if not _is_wrapper(old):
+            return array.item() if type(old) in (int, float) else array
+        wrapper = copy.copy(old)
+        wrapper.data = rewrapped(old.data)
+        return wrapper
+
+    parameter.grad = rewrapped(parameter.grad)
+
+
+def clear_gradient(parameter: Any, set_to_none: bool) -> None:
+    """Clear a parameter's gradient in the way that its framework needs."""
+    host = registered_host(parameter)
+    if host and host.clear:
+        host.clear(parameter)
+    elif method := getattr(parameter, "cleargrad", None) or getattr(parameter, "null_grad", None):
+        method()
+    elif type(parameter.grad) in (int, float) and type(parameter.data) in (int, float):
+        parameter.grad = 0
+    elif set_to_none or host:
+        parameter.grad = None
+    elif parameter.grad is not None:
+        write_gradient(parameter, tree.zeros_like(unwrapped(parameter.data)))
+
+
+class Scalars:
+    """Parameters whose data and gradients are Python numbers, as one parameter with a vector."""
+
+    name = None
+
+    def __init__(self, members: list[Any]) -> None:
+        self.members = members
+        self._data, self._grad = np.empty(len(members)), np.empty(len(members))
+
+    @staticmethod
+    def can_hold(value: Any) -> bool:
+        """Whether `value` is such a parameter."""
+        fields = (getattr(value, "data", None), getattr(value, "grad", None))
+        return all(isinstance(x, int | float) for x in fields) and not registered_host(value)
+
+    @property
+    def data(self) -> Array:
+        """The members' values. What is written here reaches them through `store`."""
+        return self._packed(self._data, [member.data for member in self.members], "data")
+
+    @property
+    def grad(self) -> Array:
+        """The members' gradients."""
+        return self._packed(self._grad, [member.grad for member in self.members], "grad")
+
+    @grad.setter
+    def grad(self, vector: Array) -> None:
+        for member, value in zip(self.members, vector.tolist(), strict=True):
+            member.grad = value
+
+    def _packed(self, vector: Array, numbers: list[Any], field: str) -> Array:
+        try:
+            struct.pack_into(f"{len(numbers)}d", vector, 0, *numbers)
+        except struct.error:
+            odd = next(x for x in numbers if not isinstance(x, int | float))
+            raise TypeError(
+                f"every .{field} of these scalar parameters must stay a number, not {odd!r}; "
+                "clear gradients with zero_grad"
+            ) from None
+        return vector
+
+    def store(self) -> None:
+        """Write the vector back, as floats."""
+        for member, value in zip(self.members, self._data.tolist(), strict=True):
+            member.data = value
+
+    def cleargrad(self) -> None:
+        """Such frameworks add to `.grad`, so it goes back to 0."""
+        for member in self.members:
+            member.grad = 0
+
+
+def named_parameters(model: Any) -> dict[str, Any] | None:
+    """Return the parameters of a model by name, or `None` if `model` is no model."""
+    if callable(getattr(model, "named_parameters", None)):
+        return dict(model.named_parameters())
+    lister = getattr(model, "parameters", None) or getattr(model, "params", None)
+    if not callable(lister):
+        return None
+    unnamed = {id(parameter): parameter for parameter in lister()}
+    paths = _attribute_paths(model, "", set(unnamed), set())
+    named = {path: unnamed.pop(identity) for path, identity in paths}
+    return named | {str(position): rest for position, rest in enumerate(unnamed.values())}
+
+
+def _attribute_paths(
+    value: Any, path: str, wanted: set[int], seen: set[int]
+) -> Iterator[tuple[str, int]]:
+    if id(value) in seen:
+        return
+    seen.add(id(value))
+    if id(value) in wanted:
+        yield path, id(value)
+        return
+    children: Any = ()
+    if isinstance(value, dict):
+        children = value.items()
+    elif isinstance(value, list | tuple):
+        children = enumerate(value)
+    elif not path or hasattr(value, "parameters") or hasattr(value, "params"):
+        children = getattr(value, "__dict__", {}).items()
+    for key, child in children:
+        yield from _attribute_paths(child, f"{path}.{key}" if path else str(key), wanted, seen)

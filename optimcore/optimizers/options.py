@@ -1,0 +1,55 @@
+"""What every optimizer takes besides its rule."""
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from optimcore import validation
+
+
+@dataclass
+class Options:
+    """`Optimizer` describes them."""
+
+    clip_norm: float | None = None
+    clip_value: float | None = None
+    update_every: int = 1
+    loss_scale: float | str | None = None
+    skip_nonfinite: bool = False
+    average_decay: float | None = None
+    fused: bool | None = None
+
+    def __post_init__(self) -> None:
+        if self.clip_norm is not None:
+            self.clip_norm = validation.positive("clip_norm", self.clip_norm)
+        if self.clip_value is not None:
+            self.clip_value = validation.positive("clip_value", self.clip_value)
+        self.update_every = validation.whole("update_every", self.update_every, 1)
+        if self.loss_scale is not None and not self.scales_dynamically:
+            expected = "'dynamic' or a finite number above 0"
+            self.loss_scale = validation.real(
+                "loss_scale", self.loss_scale, expected, lambda x: 0 < x < math.inf
+            )
+        if not isinstance(self.skip_nonfinite, bool | np.bool_):
+            raise TypeError(f"skip_nonfinite must be True or False, not {self.skip_nonfinite!r}")
+        if self.average_decay is not None:
+            self.average_decay = validation.decay_rate("average_decay", self.average_decay)
+        if not isinstance(self.fused, bool | np.bool_ | None):
+            raise TypeError(f"fused must be None, True or False, not {self.fused!r}")
+
+    @property
+    def scales_dynamically(self) -> bool:
+        """Whether the loss scale adapts."""
+        return isinstance(self.loss_scale, str) and self.loss_scale == "dynamic"
+
+    @property
+    def checks_finite(self) -> bool:
+        """Whether an update with a NaN or an infinity is skipped."""
+        return bool(self.skip_nonfinite) or self.scales_dynamically
+
+    def changed(self) -> dict[str, Any]:
+        """Return the options that differ from their defaults."""
+        defaults = vars(Options())
+        return {name: value for name, value in vars(self).items() if value != defaults[name]}
