@@ -66,7 +66,7 @@ def is_parameter(value: Any) -> bool:
 
 def _is_wrapper(value: Any) -> bool:
     # Arrays come first: NumPy's have a `.data` of their own.
-    return hasattr(value, "data") and not is_array(value)
+    return not is_array(value) and hasattr(value, "data")
 
 
 def unwrapped(value: Any) -> Any:
@@ -129,8 +129,9 @@ class Scalars:
     @staticmethod
     def can_hold(value: Any) -> bool:
         """Whether `value` is such a parameter."""
-        fields = (getattr(value, "data", None), getattr(value, "grad", None))
-        return all(isinstance(x, int | float) for x in fields) and not registered_host(value)
+        if not is_parameter(value) or registered_host(value):
+            return False
+        return isinstance(value.data, int | float) and isinstance(value.grad, int | float)
 
     @property
     def data(self) -> Array:
