@@ -15,7 +15,7 @@ demo: .venv-demo/.installed
 	.venv-demo/bin/python examples/digits.py
 
 test: lint docs
-	.venv/bin/python -m pytest -n 2
+	.venv/bin/python -m pytest -n 2 --dist worksteal
 
 test-gpu: $(GPU_SETUP)
 	OPTIMCORE_TEST_GPU=1 $(GPU_RUN) -m pytest tests/cupy_suite

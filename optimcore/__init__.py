@@ -7,9 +7,11 @@ import pkgutil
 from typing import Any
 
 from optimcore import schedules, transforms, tree, tree_utils
+from optimcore.checkpoint import load, save
 from optimcore.control import call, cond
 from optimcore.distributions import multi_normal
 from optimcore.gradient_clipping import clip_grad_norm_, clip_grad_value_
+from optimcore.hosts import register_parameter_type
 from optimcore.linear_algebra import matrix_inverse_pth_root, nnls, power_iteration
 from optimcore.namespace import array_namespace
 from optimcore.numerics import (
@@ -355,6 +357,7 @@ __all__ = [
     "linear_onecycle_schedule",
     "linear_schedule",
     "lion",
+    "load",
     "lookahead",
     "lr_scheduler",
     "masked",
@@ -386,12 +389,14 @@ __all__ = [
     "polynomial_schedule",
     "power_iteration",
     "radam",
+    "register_parameter_type",
     "rmsprop",
     "rprop",
     "safe_increment",
     "safe_int32_increment",
     "safe_norm",
     "safe_root_mean_squares",
+    "save",
     "scale",
     "scale_by_adadelta",
     "scale_by_adam",

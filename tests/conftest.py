@@ -22,3 +22,8 @@ def pytest_runtest_makereport():
 @pytest.hookimpl(wrapper=True, tryfirst=True)
 def pytest_make_collect_report():
     return fail_if_skipped_in_ci((yield))
+
+
+def pytest_collection_modifyitems(items):
+    """Start the CuPy suite first: its longest part would otherwise run alone at the end."""
+    items.sort(key=lambda item: item.path.name != "test_cupy.py")
