@@ -12,13 +12,17 @@ nav:
   - Using:
       - guide.md
       - choosing.md
+      - long-runs.md
+      - frameworks.md
       - migrating.md
+      - compat.md
       - conventions.md
       - gpu.md
       - performance.md
   - Extending:
       - writing-rules.md
       - backends.md
+      - checkpoint-format.md
       - architecture.md
 
 # This adds a reference page for each public module, and its entry in `nav`.

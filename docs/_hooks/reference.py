@@ -8,13 +8,16 @@ import sys
 from mkdocs.structure.files import File
 
 import optimcore
+import optimcore.compat
 
 
 def public_modules():
-    """Return the package, and each module directly under it that has an `__all__`."""
-    found = pkgutil.iter_modules(optimcore.__path__, "optimcore.")
-    modules = [optimcore, *(importlib.import_module(info.name) for info in found)]
-    return [module for module in modules if hasattr(module, "__all__")]
+    """Return the package, and each module directly under it or `compat` that has an `__all__`."""
+    modules = [optimcore]
+    for package in (optimcore, optimcore.compat):
+        found = pkgutil.iter_modules(package.__path__, f"{package.__name__}.")
+        modules += [importlib.import_module(info.name) for info in found]
+    return [module for module in modules if getattr(module, "__all__", None)]
 
 
 def page(module):
