@@ -2,24 +2,21 @@
 
 import contextlib
 import dataclasses
-import math
-import reprlib
 import warnings
-import weakref
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
-
-import numpy as np
 
 from optimcore import hosts, validation
 from optimcore.interrupts import uninterrupted
-from optimcore.optimizers import checks, closures, snapshot
+from optimcore.optimizers import averaging, closures, pickling, snapshot
+from optimcore.optimizers.attached import Attached
 from optimcore.optimizers.hyperparameters import Hyperparameters, ParamGroup
 from optimcore.optimizers.options import Options
 from optimcore.optimizers.parameters import Parameters, split_groups
 from optimcore.optimizers.rule import Rule, unknown_argument
-from optimcore.optimizers.state import LOSS_SCALE, PENDING, SKIPPED, SKIPS_IN_A_ROW, own_copy
+from optimcore.optimizers.state import LOSS_SCALE, PENDING, SKIPPED, SKIPS_IN_A_ROW
 from optimcore.optimizers.stepper import Stepper
+from optimcore.optimizers.summary import summary
 from optimcore.param import Param
 from optimcore.transforms.base import GradientTransformation
 from optimcore.tree import Tree
@@ -30,20 +27,7 @@ _SKIPS_TO_WARN = 20
 _OPTIONS = [field.name for field in dataclasses.fields(Options)]
 
 
-class _Attached:
-    """The schedulers made for an optimizer, in order, for as long as anyone else holds them."""
-
-    def __init__(self, schedulers: Iterable[Any] = ()) -> None:
-        self._references = list(map(weakref.ref, schedulers))
-
-    def append(self, scheduler: Any) -> None:
-        self._references = list(map(weakref.ref, [*self, scheduler]))
-
-    def __iter__(self) -> Iterator[Any]:
-        return (held for reference in self._references if (held := reference()) is not None)
-
-    def __reduce__(self) -> Any:
-        return _Attached, (list(self),)
+pickling.register()
 
 
 def _option(name: str, description: str) -> Any:
@@ -98,7 +82,7 @@ class Optimizer:
         parameters = Parameters(trees, grouped=overrides is not None)
         self._stepper = Stepper(parameters, self._hyperparameters, checked_options)
         self._groups = [ParamGroup(self._stepper, group) for group in range(len(trees))]
-        self._schedulers = _Attached()
+        self._schedulers = Attached()
         self._is_averaged = False
         # The usual step is a few microseconds, so it asks one question for all of these.
         self._needs_care = checked_options.checks_finite or bool(parameters.scalars)
@@ -186,28 +170,9 @@ class Optimizer:
     @contextlib.contextmanager
     def averaged(self) -> Iterator[None]:
         """Put the moving average in place of the parameters, for the length of a `with` block."""
-        stepper, parameters = self._stepper, self._stepper.parameters
         self._refuse_while_averaged("averaged")
-        if stepper.options.average_decay is None:
-            raise ValueError(
-                "there is no average; make the optimizer with average_decay=0.999, say"
-            )
-        average = parameters.from_trees(stepper.current_state().whole().average)
-        trained = list(map(own_copy, checks.checked_parameters(parameters, parameters.data())))
-
-        def swap_in(values: list[Any], is_averaged: bool) -> None:
-            arrays = checks.checked_parameters(parameters, parameters.data())
-            with uninterrupted():
-                for position, (array, value) in enumerate(zip(arrays, values, strict=True)):
-                    if value is not None:
-                        parameters.write(position, array, own_copy(value, like=array))
-                self._is_averaged = is_averaged
-
-        try:
-            swap_in(average, True)
+        with averaging.swapped_in(self._stepper, lambda now: setattr(self, "_is_averaged", now)):
             yield
-        finally:
-            swap_in(trained, False)
 
     def _refuse_while_averaged(self, action: str) -> None:
         if self._is_averaged:
@@ -331,23 +296,10 @@ class Optimizer:
         """
         return f"{self._hyperparameters.rule.name}: {self._stepper.explain(source)}"
 
+    def __getstate__(self) -> dict[str, Any]:
+        # The copy would have the average for its weights, and no block to leave.
+        self._refuse_while_averaged("copy or pickle")
+        return vars(self)
+
     def __repr__(self) -> str:
-        stepper, rule = self._stepper, self._hyperparameters.rule
-        elements = sum(math.prod(np.shape(x)) for x in stepper.parameters.data() if x is not None)
-        parts = [] if rule.name == type(self).__name__ else [rule.name]
-        parts.append(f"{len(stepper.parameters.names)} tensors, {elements:,} elements")
-        groups = [
-            ", ".join(f"{key}={_brief(value)}" for key, value in {**notes, **given}.items())
-            for given, notes in zip(
-                self._hyperparameters.given, self._hyperparameters.notes, strict=True
-            )
-        ]
-        parts += groups if len(groups) == 1 else [f"group {i}: ({g})" for i, g in enumerate(groups)]
-        parts += [f"{name}={value!r}" for name, value in stepper.options.changed().items()]
-        return f"{type(self).__name__}({', '.join(filter(None, parts))}, steps={self.steps})"
-
-
-def _brief(value: Any) -> str:
-    if callable(value):
-        return f"<{getattr(value, '__qualname__', type(value).__name__).partition('.<')[0]}>"
-    return reprlib.repr(value)
+        return summary(type(self).__name__, self._stepper)

@@ -249,6 +249,9 @@ class Stepper:
             if is_float and planned.kind != "c" and not np.can_cast(gradient.dtype, planned):
                 wider = np.float64 if gradient.dtype.itemsize == 8 else np.float32
                 self._gradient_dtypes[position], self._fused = np.dtype(wider), None
+            elif gradient is not None and not is_float and planned.itemsize == 2:
+                # It will be copied to the planned dtype, and the step computes in float32.
+                self._gradient_dtypes[position], self._fused = np.dtype(np.float32), None
         fused = (
             self._fused if self._fused and extras.form == self._form else self._fuse(extras.form)
         )

@@ -13,7 +13,7 @@ from optimcore.optimizers.options import Options
 from optimcore.optimizers.parameters import Parameters, Path
 from optimcore.optimizers.state import NO_NORM, State, Whole
 from optimcore.transforms.clipping import clip, scale_to_norm
-from optimcore.tree.averages import moving_average, times
+from optimcore.tree.averages import times
 from optimcore.tree.norms import wide_norm
 
 
@@ -169,10 +169,15 @@ class Update:
             if residuals[position] is not None:
                 residuals[position] = moved - at_least_float32(arrays[position])
         if state.average is not None:
-            latest = parameters.as_trees(masters)
-            state = state._replace(
-                average=moving_average(state.average, latest, self.options.average_decay)
+            # As a difference, since in float32 `decay` and `1 - decay` do not add up to 1, and a
+            # slow average would drift away from a weight that stands still.
+            weight = 1 - (self.options.average_decay or 0.0)
+            average = tree.map(
+                lambda old, new: old + times(weight, new - old),
+                state.average,
+                parameters.as_trees(masters),
             )
+            state = state._replace(average=average)
         return arrays, state._replace(residual=parameters.as_trees(residuals))
 
 

@@ -1,0 +1,34 @@
+"""Lend the parameters' place to their moving average."""
+
+import contextlib
+from collections.abc import Callable, Iterator
+
+from optimcore.interrupts import uninterrupted
+from optimcore.namespace import Array
+from optimcore.optimizers import checks
+from optimcore.optimizers.state import own_copy
+from optimcore.optimizers.stepper import Stepper
+
+
+@contextlib.contextmanager
+def swapped_in(stepper: Stepper, announce: Callable[[bool], None]) -> Iterator[None]:
+    """Hold the average in the parameters. `announce` is told whether they do, at each swap."""
+    parameters = stepper.parameters
+    if stepper.options.average_decay is None:
+        raise ValueError("there is no average; make the optimizer with average_decay=0.999, say")
+    average = parameters.from_trees(stepper.current_state().whole().average)
+    trained = list(map(own_copy, checks.checked_parameters(parameters, parameters.data())))
+
+    def swap_in(values: list[Array], is_averaged: bool) -> None:
+        with uninterrupted():
+            arrays = checks.checked_parameters(parameters, parameters.data())
+            for position, (array, value) in enumerate(zip(arrays, values, strict=True)):
+                if value is not None:
+                    parameters.write(position, array, own_copy(value, like=array))
+            announce(is_averaged)
+
+    try:
+        swap_in(average, True)
+        yield
+    finally:
+        swap_in(trained, False)
