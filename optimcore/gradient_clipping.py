@@ -74,6 +74,11 @@ def _norm(gradients: list[Array], order: float) -> float:
     return float(peak * sum(powers) ** (1 / order))
 
 
+def _can_overwrite(gradient: Array, raw: Any) -> bool:
+    is_plain = checks.is_floating(gradient) and not memory.is_broadcast(gradient)
+    return is_plain and memory.is_writable(raw)
+
+
 def _gradients(given: Any) -> tuple[list[Array], Callable[[Callable[[Array], Array]], None]]:
     """Return the checked gradients, and a function that maps them to new values."""
     listed = as_tree(given)
@@ -91,14 +96,25 @@ def _gradients(given: Any) -> tuple[list[Array], Callable[[Callable[[Array], Arr
 
     def replace(change: Callable[[Array], Array]) -> None:
         shared = {i for pair in memory.overlaps(gradients + arrays) for i in pair}
+        rebound = {
+            i
+            for i, gradient in enumerate(gradients)
+            if gradient is not None and (i in shared or not _can_overwrite(gradient, raw[i]))
+        }
+        for i in sorted(rebound):
+            if not hosts.can_write_gradient(objects[i]):
+                raise TypeError(
+                    f"the gradient of {parameters.names[i]!r} is read-only or shared, and a "
+                    f"{type(objects[i]).__name__} cannot be given another; use the optimizer's "
+                    "option clip_norm or clip_value"
+                )
         with uninterrupted():
             for i, gradient in enumerate(gradients):
                 if gradient is None:
                     continue
                 is_float = checks.is_floating(gradient)
                 new = change(gradient if is_float else astype(gradient, arrays[i].dtype))
-                is_own = i not in shared and not memory.is_broadcast(gradient)
-                if is_float and is_own and memory.is_writable(raw[i]):
+                if i not in rebound:
                     gradient[...] = new
                     if type(objects[i]) is hosts.Scalars:
                         objects[i].grad = gradient

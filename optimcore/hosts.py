@@ -4,6 +4,7 @@ They are told apart by what they can do, never by their class, unless a framewor
 """
 
 import copy
+import numbers
 import struct
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
@@ -12,6 +13,7 @@ import numpy as np
 
 from optimcore import tree
 from optimcore.namespace import Array, is_array
+from optimcore.param import Param
 
 _MOST_WRAPPERS = 4
 
@@ -22,6 +24,16 @@ class Host(NamedTuple):
     read: Callable[[Any], tuple[Array, Array]]
     write: Callable[[Any, Array], None]
     clear: Callable[[Any], None] | None = None
+
+    def pair(self, parameter: Any) -> tuple[Array, Array]:
+        """Call `read`. A bare array of two rows would otherwise pass for data and gradient."""
+        pair = self.read(parameter)
+        if not isinstance(pair, tuple | list) or len(pair) != 2:
+            raise TypeError(
+                f"the read function registered for {type(parameter).__name__} must return "
+                f"(data, gradient), not this {type(pair).__name__}"
+            )
+        return pair
 
 
 _registered: dict[type, Host] = {}
@@ -69,6 +81,21 @@ def _is_wrapper(value: Any) -> bool:
     return not is_array(value) and hasattr(value, "data")
 
 
+def has_unstable_order(value: Any) -> bool:
+    """Whether the framework of `value` may list its parameters differently in each process."""
+    # DeZero, known by this method, keeps the attributes of a layer in a set.
+    return hasattr(value, "cleargrad") and type(value) is not Scalars
+
+
+def _is_scalar(parameter: Any) -> bool:
+    # A gradient becomes a NumPy scalar as soon as one is among the inputs.
+    return (
+        not isinstance(parameter, Param)
+        and isinstance(parameter.data, int | float)
+        and isinstance(parameter.grad, numbers.Real)
+    )
+
+
 def unwrapped(value: Any) -> Any:
     """Return the array inside a framework's tensor. Anything else is returned as it is."""
     inner = value
@@ -86,7 +113,17 @@ def write_data(parameter: Any, array: Array) -> None:
         return
     while _is_wrapper(parameter.data):
         parameter = parameter.data
-    parameter.data = array.item() if type(parameter.data) in (int, float) else array
+    is_number = type(parameter.data) in (int, float) or (
+        is_parameter(parameter) and _is_scalar(parameter)
+    )
+    parameter.data = array.item() if is_number else array
+
+
+def can_write_gradient(parameter: Any) -> bool:
+    """Whether `write_gradient` knows how. Registration says only how to read one."""
+    attribute = getattr(type(parameter), "grad", None)
+    is_fixed = isinstance(attribute, property) and attribute.fset is None
+    return not is_fixed and registered_host(parameter) is None
 
 
 def write_gradient(parameter: Any, array: Array) -> None:
@@ -94,7 +131,7 @@ def write_gradient(parameter: Any, array: Array) -> None:
 
     def rewrapped(old: Any) -> Any:
         if not _is_wrapper(old):
-            return array.item() if type(old) in (int, float) else array
+            return array.item() if type(old) in (int, float) or _is_scalar(parameter) else array
         wrapper = copy.copy(old)
         wrapper.data = rewrapped(old.data)
         return wrapper
@@ -109,9 +146,17 @@ def clear_gradient(parameter: Any, set_to_none: bool) -> None:
         host.clear(parameter)
     elif method := getattr(parameter, "cleargrad", None) or getattr(parameter, "null_grad", None):
         method()
-    elif type(parameter.grad) in (int, float) and type(parameter.data) in (int, float):
+    elif host:
+        if not hasattr(parameter, "grad") and host.pair(parameter)[1] is not None:
+            raise TypeError(
+                f"a {type(parameter).__name__} has no .grad to set to None; pass clear to "
+                "optimcore.register_parameter_type"
+            )
+        if hasattr(parameter, "grad"):
+            parameter.grad = None
+    elif _is_scalar(parameter):
         parameter.grad = 0
-    elif set_to_none or host:
+    elif set_to_none:
         parameter.grad = None
     elif parameter.grad is not None:
         write_gradient(parameter, tree.zeros_like(unwrapped(parameter.data)))
@@ -120,18 +165,14 @@ def clear_gradient(parameter: Any, set_to_none: bool) -> None:
 class Scalars:
     """Parameters whose data and gradients are Python numbers, as one parameter with a vector."""
 
-    name = None
-
-    def __init__(self, members: list[Any]) -> None:
-        self.members = members
+    def __init__(self, members: list[Any], name: str | None) -> None:
+        self.members, self.name = members, name
         self._data, self._grad = np.empty(len(members)), np.empty(len(members))
 
     @staticmethod
     def can_hold(value: Any) -> bool:
         """Whether `value` is such a parameter."""
-        if not is_parameter(value) or registered_host(value):
-            return False
-        return isinstance(value.data, int | float) and isinstance(value.grad, int | float)
+        return is_parameter(value) and not registered_host(value) and _is_scalar(value)
 
     @property
     def data(self) -> Array:
@@ -148,11 +189,11 @@ class Scalars:
         for member, value in zip(self.members, vector.tolist(), strict=True):
             member.grad = value
 
-    def _packed(self, vector: Array, numbers: list[Any], field: str) -> Array:
+    def _packed(self, vector: Array, values: list[Any], field: str) -> Array:
         try:
-            struct.pack_into(f"{len(numbers)}d", vector, 0, *numbers)
+            struct.pack_into(f"{len(values)}d", vector, 0, *values)
         except struct.error:
-            odd = next(x for x in numbers if not isinstance(x, int | float))
+            odd = next(x for x in values if not isinstance(x, numbers.Real))
             raise TypeError(
                 f"every .{field} of these scalar parameters must stay a number, not {odd!r}; "
                 "clear gradients with zero_grad"

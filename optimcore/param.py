@@ -37,6 +37,8 @@ class Param:
     @property
     def xp(self) -> Any:
         """The module whose arrays `data` is one of, such as `numpy` or `cupy`."""
+        if not is_array(self.data):  # A number, or no data yet.
+            return np
         place = place_of(self.data)
         return sys.modules["cupy"] if place.library == "cupy" else place.xp
 

@@ -1,5 +1,6 @@
 """The forms that `params` may take, reduced to one flat, named list."""
 
+import zlib
 from collections.abc import Iterable, Mapping
 from typing import Any
 
@@ -31,6 +32,18 @@ def _is_group(value: Any) -> bool:
 
 def as_tree(params: Any) -> Tree:
     """Turn a model, an iterable or `(name, parameter)` pairs into a tree."""
+    tree = _outermost_as_tree(params)
+    if all(_model_in(leaf) is leaf for leaf in optree.tree_leaves(tree)):
+        return tree  # The caller's own container, from which plain arrays are read at each step.
+    return optree.tree_map(_model_in, tree)
+
+
+def _model_in(leaf: Any) -> Tree:
+    named = None if is_array(leaf) or is_parameter(leaf) else named_parameters(leaf)
+    return leaf if named is None else named
+
+
+def _outermost_as_tree(params: Any) -> Tree:
     if is_parameter(params) or is_array(params):
         return params
     if isinstance(params, set | frozenset):
@@ -103,7 +116,7 @@ class Parameters:
                 if position is None:
                     position_of[id(leaf)] = position = len(distinct)
                     distinct.append(leaf)
-                    self._add(leaf, path_of(accessor), group, offset)
+                    self._add(leaf, accessor, group, offset)
                 elif self.group_of[position] != group:
                     raise ValueError(
                         f"parameter {self.names[position]!r} is in groups "
@@ -113,6 +126,7 @@ class Parameters:
         members = [id(member) for scalars in self.scalars for member in scalars.members]
         if len(set(members)) < len(members):
             raise ValueError("a scalar parameter is in two groups; keep it in one")
+        self.ambiguous &= len(distinct) > 1
         self.objects = distinct if self._are_objects(distinct) else None
         self._hosts = list(map(hosts.registered_host, distinct))
         self._are_params = all(type(leaf) is Param for leaf in distinct)
@@ -120,19 +134,26 @@ class Parameters:
         self._is_simple = not grouped and len(distinct) == len(self._listed)
         self._flatten = self._structures[0].flatten_up_to
 
-    def _add(self, leaf: Any, path: Path, group: int, offset: int) -> None:
+    def _add(self, leaf: Any, accessor: optree.PyTreeAccessor, group: int, offset: int) -> None:
+        path = path_of(accessor)
+        is_listed = bool(path) and type(accessor[-1]) is optree.SequenceEntry
+        may_move = is_listed and hosts.has_unstable_order(leaf)
         by_position = not path or (type(path[0]) is int and not isinstance(self.trees[group], dict))
         own_name = getattr(leaf, "name", None) if is_parameter(leaf) else None
-        own_name = own_name if isinstance(own_name, str) else None
+        own_name = own_name if isinstance(own_name, str) and (is_listed or not path) else None
         if not by_position:
+            self.ambiguous |= may_move
             name = dotted(path)
         elif own_name and own_name not in self._taken:
             name = own_name
         else:
             # A framework that repeats its names may list them in any order, as DeZero does.
-            self.ambiguous |= bool(own_name) and not isinstance(leaf, Param)
+            repeats = bool(own_name) and not isinstance(leaf, Param | Scalars)
+            self.ambiguous |= may_move or (repeats and is_listed)
             # Positions run on through the groups, as PyTorch's do.
             name = dotted((offset + (path[0] if path else 0), *path[1:]))
+            if own_name and type(leaf) is Scalars:
+                name = own_name
         while name in self._taken:
             name = f"{group}.{name}"
         self._taken.add(name)
@@ -153,7 +174,8 @@ class Parameters:
             if not is_object and not is_array(leaf):
                 raise TypeError(
                     f"parameter {name!r} is a {type(leaf).__name__}, which cannot change in place; "
-                    "pass an array, or wrap it in optimcore.Param"
+                    "pass an array, or wrap it in optimcore.Param; if it is a framework's own, say "
+                    "how to read it with optimcore.register_parameter_type"
                 )
         if any(objects) and not all(objects):
             raise TypeError(
@@ -164,10 +186,14 @@ class Parameters:
         return objects[0]
 
     def __getstate__(self) -> dict[str, Any]:
-        return {key: value for key, value in vars(self).items() if key != "_flatten"}
+        # What a framework registered may be lambdas, which do not pickle.
+        return {
+            key: value for key, value in vars(self).items() if key not in ("_flatten", "_hosts")
+        }
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
+        self._hosts = list(map(hosts.registered_host, self.objects or ()))
         self._flatten = self._structures[0].flatten_up_to
 
     def read(self, grads: Tree) -> list[Any]:
@@ -183,7 +209,7 @@ class Parameters:
             )
         if self._any_registered:
             pairs = [
-                host.read(p) if host else tuple(_unwrapped([p.data, p.grad]))
+                host.pair(p) if host else tuple(_unwrapped([p.data, p.grad]))
                 for host, p in zip(self._hosts, objects, strict=True)
             ]
             return [data for data, _ in pairs] + [grad for _, grad in pairs]
@@ -203,6 +229,10 @@ class Parameters:
     def write(self, position: int, array: Array, new: Array) -> None:
         """Give a parameter new values: in its `array` if that can change, else by rebinding."""
         parameter = self.objects[position] if self.objects else None
+        if parameter is not None and type(parameter) is not Scalars and not self._hosts[position]:
+            # A line search writes several times, and an earlier write may have rebound it.
+            current = hosts.unwrapped(parameter.data)
+            array = current if type(current) is np.ndarray else array
         if not is_writable(array):
             hosts.write_data(parameter, place_of(new).copy(new))
             return
@@ -270,7 +300,12 @@ def _with_scalars_joined(tree: Tree) -> Tree:
     leaves = optree.tree_leaves(tree)
     if len(leaves) < 2 or not all(map(Scalars.can_hold, leaves)):
         return tree
-    return Scalars(list({id(leaf): leaf for leaf in leaves}.values()))
+    # The members' names decide their order in the vector, so a checkpoint must see them differ.
+    paths = optree.tree_paths(tree)
+    name = None
+    if any(type(key) is not int for path in paths for key in path):
+        name = f"scalars-{zlib.crc32(repr(list(map(dotted, paths))).encode()):08x}"
+    return Scalars(list({id(leaf): leaf for leaf in leaves}.values()), name)
 
 
 def _match(structure: optree.PyTreeSpec, tree: Tree, what: str, path: Path) -> list[Any]:
