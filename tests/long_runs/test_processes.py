@@ -1,0 +1,114 @@
+"""Signals, forks, threads, and what a long run must not pile up."""
+
+import gc
+import subprocess
+import sys
+import threading
+import tracemalloc
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+
+import optimcore as oc
+from tests.long_runs.helpers import ALL_OPTIONS, draws
+from tests.processes import CHECKOUT
+
+
+def python(*arguments):
+    """Return what a process prints. The limit turns a deadlock into a failure."""
+    done = subprocess.run(
+        [sys.executable, *arguments], cwd=CHECKOUT, capture_output=True, text=True, timeout=300
+    )
+    assert done.returncode == 0, done.stderr
+    return done.stdout.strip()
+
+
+def test_ctrl_c_never_tears_a_step():
+    assert python("-m", "tests.long_runs.interrupted") == "whole"
+
+
+def test_a_fork_goes_on_with_the_optimizer_and_makes_new_ones():
+    script = """
+import os, signal, numpy as np, optimcore as oc
+oc.set_num_threads(3)
+w, grad = np.zeros(1_000_000, np.float32), np.ones(1_000_000, np.float32)
+opt = oc.SGD(w, lr=1.0, skip_nonfinite=True, fused=True)
+opt.step(grad)
+if not (child := os.fork()):
+    signal.alarm(200)
+    opt.step(grad)
+    oc.Lion(w, lr=1.0, fused=True).step(grad)
+    os._exit(0 if (w == -3).all() else 1)
+opt.step(grad)
+print(os.waitpid(child, 0)[1], w.min(), w.max())
+"""
+    assert python("-c", script) == "0 -2.0 -2.0"
+
+
+def test_two_optimizers_on_two_threads(fused):
+    def train(make, barrier):
+        w = np.ones(200_000, np.float32)
+        opt = make(w, fused=fused, **ALL_OPTIONS)
+        for grad in draws(6, w.shape):
+            barrier.wait(timeout=300)
+            opt.step(grad * opt.loss_scale)
+        return w
+
+    with ThreadPoolExecutor(2) as executor:
+        together = list(executor.map(train, [oc.Adam, oc.LAMB], [threading.Barrier(2)] * 2))
+    alone = [train(make, threading.Barrier(1)) for make in (oc.Adam, oc.LAMB)]
+    np.testing.assert_array_equal(together, alone)
+
+
+def growth(work, rounds):
+    """Return the bytes and the threads that `rounds` calls leave behind, once caches are warm."""
+    for _ in range(12):
+        work()
+    gc.collect()
+    threads = threading.active_count()
+    tracemalloc.start()
+    try:
+        for _ in range(rounds):
+            work()
+        gc.collect()
+        return tracemalloc.get_traced_memory()[0], threading.active_count() - threads
+    finally:
+        tracemalloc.stop()
+
+
+def test_thousands_of_steps_pile_nothing_up():
+    w = np.ones(5, np.float32)
+    opt = oc.Adam(w, fused=True, **{**ALL_OPTIONS, "loss_scale": 2.0})
+
+    def work():
+        opt.lr *= 0.999
+        for value in (1.0, 2.0, np.nan, 1.0, 3.0):
+            opt.step(np.full(5, value, np.float32))
+        opt.flush()
+
+    size, threads = growth(work, 1000)
+    assert size < 20_000  # One object a step would be ten times that.
+    assert threads == 0
+
+
+def test_a_thousand_dropped_optimizers_leave_neither_memory_nor_threads():
+    # Compiled code and native threads show only in what the system knows of the process.
+    script = """
+import gc, resource, sys, os, threading, numpy as np, optimcore as oc
+oc.set_num_threads(2)
+w, grad = np.zeros(300_000, np.float32), np.ones(300_000, np.float32)
+def after(count):
+    for _ in range(count):
+        oc.SGD(w, momentum=0.9, fused=True).step(grad)
+    gc.collect()
+    linux = sys.platform == "linux"
+    threads = len(os.listdir("/proc/self/task")) if linux else threading.active_count()
+    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1024 if linux else 1)
+    return np.array([peak, sys.getallocatedblocks(), threads])
+first = after(50)
+print(*(after(1000) - first))
+"""
+    size, objects, threads = map(int, python("-c", script).split())
+    assert size < 10_000_000  # Each optimizer's state is 1.2 MB.
+    assert objects < 1000
+    assert threads == 0
