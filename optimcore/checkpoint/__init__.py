@@ -9,16 +9,13 @@ from typing import Any
 
 from optimcore.checkpoint import documents, tensor_file
 from optimcore.interrupts import uninterrupted
-from optimcore.memory import HOST, place_of
 from optimcore.namespace import Array, dtype_name
 from optimcore.optimizers import checks, snapshot
 from optimcore.optimizers.optimizer import Optimizer
 from optimcore.optimizers.snapshot import Stored
-from optimcore.optimizers.state import own_copy
 
 _FORMAT, _VERSION = "optimcore", 1
-_SECTIONS: dict[str, type] = {"params": dict, "rule": str, "optimizer": dict, "state": dict}
-_SECTIONS |= {"shared": list, "param_groups": list, "schedulers": list, "extra": object}
+_SECTIONS: dict[str, type] = {"params": dict, **snapshot.PARTS, "schedulers": list, "extra": object}
 
 
 def save(path: str | os.PathLike[str], optimizer: Optimizer, extra: Any = None) -> None:
@@ -62,7 +59,7 @@ def load(path: str | os.PathLike[str], optimizer: Optimizer) -> Any:
         optimizer: An optimizer made as the saved one was.
 
     Returns:
-        The `extra` that was saved, with NumPy arrays for its arrays and lists for its tuples.
+        The `extra` that was saved, with NumPy arrays for its arrays.
     """
     _check_arguments("load", path, optimizer)
     with tensor_file.reading(Path(path)) as file:
@@ -103,13 +100,14 @@ def _read_sections(path: Any, file: tensor_file.Reader) -> dict[str, Any]:
             "install a newer one"
         )
     try:
+        file.verify_metadata()
         saved = {
             name: documents.decode(json.loads(file.metadata[name]), file) for name in _SECTIONS
         }
         for name, kind in _SECTIONS.items():
             if not isinstance(saved[name], kind):
                 raise ValueError(f"its {name!r} is not a {kind.__name__}")
-        file.verify()
+        file.verify_tensors()
     except (KeyError, TypeError, ValueError, AttributeError, RecursionError) as error:
         raise ValueError(f"{path} is damaged ({error}); load an earlier checkpoint") from None
     return saved
@@ -132,7 +130,7 @@ def _prepare_parameters(
             found.append(f"parameter {name!r} has {_form(stored)}, and must have {_form(array)}")
     snapshot.refuse(found)
 
-    place = next((place_of(array) for array in arrays if array is not None), HOST)
+    place = snapshot.place_of_first(arrays)
     filled = {
         position: place.copy(saved[name].read())
         for position, name in enumerate(parameters.names)
@@ -142,7 +140,7 @@ def _prepare_parameters(
     def write() -> None:
         for position, (name, array) in enumerate(zip(parameters.names, arrays, strict=True)):
             if array is not None:
-                parameters.write(position, array, own_copy(saved[name].read(), like=array))
+                parameters.write(position, array, snapshot.read_for(saved[name], array))
             elif position in filled:
                 parameters.write(position, None, filled[position])
 

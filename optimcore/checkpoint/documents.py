@@ -22,15 +22,21 @@ def encode(value: Any, path: str, tensors: dict[str, Array]) -> Any:
     if value is None or isinstance(value, bool | int | float | str):
         return value
     if is_array(value) and tensor_file.can_store(value):
+        path = path.encode(errors="backslashreplace").decode()  # A name must be valid UTF-8.
         while path in tensors:  # A key may itself hold a slash.
             path += "'"
         tensors[path] = value
         return {"$tensor": path, "dtype": dtype_name(value.dtype)}
     if isinstance(value, list | tuple):
-        return [encode(item, f"{path}/{i}", tensors) for i, item in enumerate(value)]
+        entries = [encode(item, f"{path}/{i}", tensors) for i, item in enumerate(value)]
+        # `random.setstate` takes no list for a tuple.
+        return entries if isinstance(value, list) else {"$tuple": entries}
     if isinstance(value, Mapping) and all(isinstance(key, str) for key in value):
         items = {key: encode(item, f"{path}/{key}", tensors) for key, item in value.items()}
         return {"$dict": items} if any(key.startswith("$") for key in items) else items
+    if isinstance(value, Mapping):
+        key = next(key for key in value if not isinstance(key, str))
+        raise TypeError(f"{path} has the key {key!r}; a checkpoint's keys must be strings")
     kind = f"an array of {value.dtype}" if is_array(value) else f"a {type(value).__name__}"
     raise TypeError(
         f"{path} is {kind}, which a checkpoint cannot hold; use numbers, strings, None, arrays of "
@@ -46,6 +52,8 @@ def decode(data: Any, file: tensor_file.Reader) -> Any:
         return data
     if "$float" in data:
         return float(data["$float"])
+    if "$tuple" in data:
+        return tuple(decode(item, file) for item in data["$tuple"])
     if "$tensor" in data:
         name, dtype = data["$tensor"], data["dtype"]
         return Stored(
@@ -60,4 +68,4 @@ def read_arrays(value: Any) -> Any:
         return value.read()
     if isinstance(value, dict):
         return {key: read_arrays(item) for key, item in value.items()}
-    return list(map(read_arrays, value)) if isinstance(value, list) else value
+    return type(value)(map(read_arrays, value)) if isinstance(value, list | tuple) else value

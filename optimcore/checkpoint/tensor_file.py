@@ -1,6 +1,7 @@
 """A safetensors file, written and read one tensor at a time."""
 
 import contextlib
+import errno
 import json
 import math
 import os
@@ -24,7 +25,10 @@ _PARTS = {"complex64": "float32", "complex128": "float64"}
 """Complex tensors are stored as their real and imaginary parts, along one more axis."""
 
 _CHECKSUMS = "crc32"
-"""A tensor of one sum for each of the others, in the order of their names. It is written last."""
+"""The last tensor: a sum for the metadata, then one for each other tensor, sorted by name."""
+
+_LARGEST_HEADER = 100_000_000
+"""The library reads none that is longer."""
 
 
 def can_store(array: Array) -> bool:
@@ -44,6 +48,14 @@ def _bytes_of(array: Array) -> Any:
     return np.ascontiguousarray(little).reshape(-1).view(np.uint8)
 
 
+def _checksum(data: Any) -> bytes:
+    return zlib.crc32(data).to_bytes(4, "little")
+
+
+def _metadata_checksum(metadata: dict[str, str]) -> bytes:
+    return _checksum("".join(key + metadata[key] for key in sorted(metadata)).encode())
+
+
 def write(path: Path, tensors: dict[str, Array], metadata: dict[str, str]) -> None:
     """Replace `path` by a whole, flushed file, or leave it as it was.
 
@@ -52,7 +64,7 @@ def write(path: Path, tensors: dict[str, Array], metadata: dict[str, str]) -> No
     forms = {name: _stored_form(dtype_name(x.dtype), x.shape) for name, x in tensors.items()}
     # Wider elements first, so that each tensor is aligned.
     order = sorted(tensors, key=lambda name: -numpy_dtype(forms[name][0]).itemsize)
-    forms[_CHECKSUMS] = "uint8", [len(tensors), 4]
+    forms[_CHECKSUMS] = "uint8", [1 + len(tensors), 4]
     header: dict[str, Any] = {"__metadata__": metadata}
     end = 0
     for name in (*order, _CHECKSUMS):
@@ -61,14 +73,20 @@ def write(path: Path, tensors: dict[str, Array], metadata: dict[str, str]) -> No
         header[name] = {"dtype": _CODES[dtype], "shape": shape, "data_offsets": [start, end]}
     text = json.dumps(header, separators=(",", ":")).encode()
     text += b" " * (-len(text) % 8)
+    if len(text) > _LARGEST_HEADER:
+        raise ValueError(
+            f"the checkpoint has {len(text):,} bytes of JSON, and no more than {_LARGEST_HEADER:,} "
+            "can be read back; put the long lists and strings of extra in arrays"
+        )
     with _replacing(path) as file:
         file.write(len(text).to_bytes(8, "little") + text)
         checksums = {}
         for name in order:
             data = _bytes_of(tensors[name])
-            checksums[name] = zlib.crc32(data).to_bytes(4, "little")
+            checksums[name] = _checksum(data)
             file.write(data)
             del data
+        file.write(_metadata_checksum(metadata))
         file.write(b"".join(checksums[name] for name in sorted(checksums)))
 
 
@@ -77,7 +95,10 @@ def _replacing(path: Path) -> Iterator[Any]:
     path = Path(os.path.realpath(path))  # A link stays a link.
     if path.exists() and not path.is_file():
         raise ValueError(f"{path} is not a regular file; give the name of one to save to")
-    partial = path.with_name(f".{path.name[:100]}.{secrets.token_hex(4)}.partial")
+    if not path.parent.is_dir():
+        raise FileNotFoundError(errno.ENOENT, "No such directory", str(path.parent))
+    # Even in four-byte characters, this name is within the usual limit of 255 bytes.
+    partial = path.with_name(f".{path.name[:50]}.{secrets.token_hex(4)}.partial")
     try:
         with open(partial, "xb") as file:
             if path.exists():
@@ -88,12 +109,21 @@ def _replacing(path: Path) -> Iterator[Any]:
         os.replace(partial, path)
     finally:
         partial.unlink(missing_ok=True)
-    if os.name == "posix":  # The new name must reach the disk too.
-        directory = os.open(path.parent, os.O_RDONLY)
+    if os.name == "posix":
+        _flush_directory(path.parent)
+
+
+def _flush_directory(path: Path) -> None:
+    """The new name must reach the disk too, where the file system has a way to ask for that."""
+    try:
+        directory = os.open(path, os.O_RDONLY)
         try:
             os.fsync(directory)
         finally:
             os.close(directory)
+    except OSError as error:
+        if error.errno not in (errno.EINVAL, errno.ENOTSUP, errno.EACCES):
+            raise
 
 
 class Reader:
@@ -121,15 +151,21 @@ class Reader:
         array = self._file.get_tensor(name)
         return array.view(dtype)[..., 0] if dtype in _PARTS else array
 
-    def verify(self) -> None:
+    def _checksums(self) -> list[bytes]:
+        if self.shape(_CHECKSUMS, "uint8") != (len(self._names), 4):
+            raise ValueError("it has another number of tensors than of checksums")
+        return list(map(bytes, self.read(_CHECKSUMS, "uint8")))
+
+    def verify_metadata(self) -> None:
+        """Check the text, where one wrong digit would pass for another count or rate."""
+        if _metadata_checksum(self.metadata) != self._checksums()[0]:
+            raise ValueError("its metadata does not match its checksum")
+
+    def verify_tensors(self) -> None:
         """Read every tensor once, so that damage shows before anything is overwritten."""
         names = sorted(self._names - {_CHECKSUMS})
-        if self.shape(_CHECKSUMS, "uint8") != (len(names), 4):
-            raise ValueError("it has another number of tensors than of checksums")
-        for name, expected in zip(names, self.read(_CHECKSUMS, "uint8"), strict=True):
-            if zlib.crc32(_bytes_of(self._file.get_tensor(name))).to_bytes(4, "little") != bytes(
-                expected
-            ):
+        for name, expected in zip(names, self._checksums()[1:], strict=True):
+            if _checksum(_bytes_of(self._file.get_tensor(name))) != expected:
                 raise ValueError(f"its tensor {name!r} does not match its checksum")
 
 

@@ -1,18 +1,24 @@
 """The state and hyperparameters as plain dicts, and the checks on loading them."""
 
+import collections
+import math
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 from optimcore.fusion.graph import LARGEST_EXACT_INTEGER
-from optimcore.memory import is_writable
+from optimcore.memory import HOST, Place, is_writable, place_of
 from optimcore.namespace import Array, is_array
 from optimcore.optimizers import checks
 from optimcore.optimizers.hyperparameters import Hyperparameters
 from optimcore.optimizers.rule import is_real
-from optimcore.optimizers.state import NO_NORM, Address, own_copy
+from optimcore.optimizers.state import NO_NORM, Address, State, own_copy
 from optimcore.optimizers.stepper import Stepper
 
-_PARTS = {"rule": str, "optimizer": Mapping, "state": Mapping, "shared": list, "param_groups": list}
+PARTS: dict[str, type] = {"rule": str, "optimizer": Mapping, "state": Mapping}
+PARTS |= {"shared": list, "groups": list, "param_groups": list}
+_KEYS_OF_OPTIONS = ("residual", "accumulated", "seen", "average")
+"""What the options keep for each parameter, beside the keys of the rule."""
+
 _MOST_LISTED = 8
 
 
@@ -22,7 +28,7 @@ def state_dict(stepper: Stepper, keep: Callable[[Any], Any] = own_copy) -> dict[
     own: dict[str, Any] = {name: {} for name in stepper.parameters.names}
     shared: list[dict[str, Any]] = [{} for _ in hyperparameters.given]
     optimizer: dict[str, Any] = {}
-    for (parameter, group, key), leaf in zip(state.addresses, state.leaves(), strict=True):
+    for (parameter, group, key), leaf in _by_address(state).items():
         part = own[parameter] if parameter is not None else optimizer
         (part if group is None else shared[group])[key] = keep(leaf)
     return {
@@ -30,15 +36,54 @@ def state_dict(stepper: Stepper, keep: Callable[[Any], Any] = own_copy) -> dict[
         "optimizer": optimizer,
         "state": own,
         "shared": shared,
-        "param_groups": [_numeric(given) for given in hyperparameters.given],
+        "groups": _members(stepper),
+        "param_groups": [_numeric(_values(hyperparameters, i)) for i in range(len(shared))],
     }
 
 
-def _numeric(values: Mapping[str, Any]) -> dict[str, Any]:
-    def is_numeric(value: Any) -> bool:
-        return all(map(is_real, value)) if isinstance(value, tuple | list) else is_real(value)
+def _by_address(state: State) -> dict[Address, Any]:
+    addresses = [
+        address._replace(key=f"rule.{address.key}")
+        if path[0] == "rule" and address.key in _KEYS_OF_OPTIONS
+        else address
+        for address, path in zip(state.addresses, state.paths, strict=True)
+    ]
+    leaves = dict(zip(addresses, state.leaves(), strict=True))
+    if len(leaves) < len(addresses):
+        [(repeated, _)] = collections.Counter(addresses).most_common(1)
+        raise ValueError(
+            f"two parts of the rule's state are both called {_describe(repeated)}, so one would "
+            "be lost; give them different names"
+        )
+    return leaves
 
-    return {name: value for name, value in values.items() if is_numeric(value)}
+
+def _members(stepper: Stepper) -> list[list[str]]:
+    members: list[list[str]] = [[] for _ in stepper.hyperparameters.given]
+    for name, group in zip(stepper.parameters.names, stepper.parameters.group_of, strict=True):
+        members[group].append(name)
+    return members
+
+
+def _values(hyperparameters: Hyperparameters, group: int) -> dict[str, Any]:
+    """Defaults count too, since the optimizer that loads them may have been given others."""
+    defaults = {name: hyperparameters.rule.default(name) for name in hyperparameters.rule.arguments}
+    return defaults | hyperparameters.given[group] | hyperparameters.notes[group]
+
+
+def _numeric(values: Mapping[Any, Any]) -> dict[str, Any]:
+    def number(value: Any) -> Any:
+        return value.item() if hasattr(value, "item") else value
+
+    found = {}
+    for name, value in values.items():
+        if not isinstance(name, str) or callable(value):  # A dtype may be a class.
+            continue
+        if is_real(value):
+            found[name] = number(value)
+        elif type(value) in (tuple, list) and all(map(is_real, value)):
+            found[name] = type(value)(map(number, value))
+    return found
 
 
 class Stored(NamedTuple):
@@ -57,9 +102,9 @@ def prepare_load(
     `arrays` are what the parameters will hold by then, if that is not what they hold now.
     """
     if not isinstance(saved, Mapping) or not all(
-        isinstance(saved.get(part), kind) for part, kind in _PARTS.items()
+        isinstance(saved.get(part), kind) for part, kind in PARTS.items()
     ):
-        raise ValueError(f"expected a dict from state_dict(), with the keys {list(_PARTS)}")
+        raise ValueError(f"expected a dict from state_dict(), with the keys {list(PARTS)}")
     refuse(_differences_in_outline(stepper, saved))
     values = {Address(None, None, key): value for key, value in saved["optimizer"].items()}
     for group, shared in enumerate(saved["shared"]):
@@ -82,40 +127,55 @@ def prepare_load(
         state = stepper.state_for(arrays, hyperparameters, stepper.state)
     # The last norm is a report, which optimizers with other options need not agree on.
     norm = Address(None, None, "grad_norm")
-    ours = dict(zip(state.addresses, state.leaves(), strict=True))
+    ours = _by_address(state)
     if norm in ours:
         values.setdefault(norm, NO_NORM)
     else:
         values.pop(norm, None)
     refuse(_differences_in_state(ours, values))
+    refuse(_differences_in_order(stepper, ours, arrays, saved["groups"]))
+    place = place_of_first(arrays)
 
     def commit() -> None:
-        loaded = state.holding([_overwritten(leaf, values[key]) for key, leaf in ours.items()])
+        loaded = state.holding([_overwritten(x, values[key], place) for key, x in ours.items()])
         vars(stepper.hyperparameters).update(vars(hyperparameters))
         stepper.adopt(loaded, arrays)
 
     return commit
 
 
-def _overwritten(leaf: Any, value: Any) -> Any:
-    new = own_copy(value.read() if isinstance(value, Stored) else value, like=leaf)
-    if not is_writable(leaf):
-        return new
-    leaf[...] = new
-    return leaf
+def place_of_first(arrays: list[Array]) -> Place:
+    """Return where to put an array that has no counterpart yet."""
+    return next((place_of(array) for array in arrays if array is not None), HOST)
+
+
+def read_for(stored: Stored, target: Array) -> Array:
+    """Return values to assign to `target`. For NumPy that takes no second copy."""
+    values = stored.read()
+    return values if place_of(target) == HOST else own_copy(values, like=target)
+
+
+def _overwritten(leaf: Any, value: Any, place: Place) -> Any:
+    if is_writable(leaf):
+        leaf[...] = read_for(value, leaf) if isinstance(value, Stored) else own_copy(value, leaf)
+        return leaf
+    value = value.read() if isinstance(value, Stored) else value
+    if is_array(value) and not is_array(leaf):  # A rule may start a sum as the number 0.
+        return place.copy(value)
+    return own_copy(value, like=leaf)
 
 
 def _with_saved_values(current: Hyperparameters, groups: list[Any], steps: int) -> Hyperparameters:
     loaded = current.copy()
-    rule = current.rule
-    changes = {
-        group: {
-            name: value
-            for name, value in _numeric(saved).items()
-            if current.argument_for(name) and not rule.is_schedule(name, current.value(group, name))
-        }
-        for group, saved in enumerate(groups)
-    }
+    changes: dict[int, dict[str, Any]] = {}
+    for group, saved in enumerate(groups):
+        changes[group], loaded.notes[group] = {}, dict(current.notes[group])
+        ours = _numeric(_values(current, group))
+        for key, value in _numeric(saved).items():
+            if not (name := current.argument_for(key)):
+                loaded.notes[group][key] = value
+            elif value != ours.get(name) and not callable(current.value(group, name)):
+                changes[group][name] = value
     loaded.assign(changes, steps)
     return loaded
 
@@ -125,7 +185,7 @@ def _differences_in_outline(stepper: Stepper, saved: Mapping[str, Any]) -> list[
     rule, groups = stepper.hyperparameters.rule.name, len(stepper.hyperparameters.given)
     if saved["rule"] != rule:
         found.append(f"it is for the rule {saved['rule']}, and this optimizer's is {rule}")
-    if {len(saved["shared"]), len(saved["param_groups"])} != {groups}:
+    if {len(saved[part]) for part in ("shared", "groups", "param_groups")} != {groups}:
         found.append(f"it has {len(saved['param_groups'])} groups, and this optimizer has {groups}")
     names = dict.fromkeys(stepper.parameters.names)
     found += [f"parameter {name!r} is missing" for name in names if name not in saved["state"]]
@@ -133,7 +193,37 @@ def _differences_in_outline(stepper: Stepper, saved: Mapping[str, Any]) -> list[
     parts = (*saved["state"].values(), *saved["shared"], *saved["param_groups"])
     if not all(isinstance(part, Mapping) for part in parts):
         found.append("its entries for parameters and groups are not all dicts")
-    return found
+    if not all(isinstance(members, list) for members in saved["groups"]):
+        return [*found, "its groups are not all lists of names"]
+    theirs = {str(name): i for i, members in enumerate(saved["groups"]) for name in members}
+    return found + [
+        f"parameter {name!r} was in group {theirs.get(name)}, and is in group {group}"
+        for name, group in zip(names, stepper.parameters.group_of, strict=True)
+        if name in saved["state"] and theirs.get(name) != group
+    ]
+
+
+def _differences_in_order(
+    stepper: Stepper, leaves: dict[Address, Any], arrays: list[Array], saved: list[list[str]]
+) -> list[str]:
+    """An array for a whole group, as under `flatten`, cannot be matched by name."""
+    pairs = zip(stepper.parameters.names, arrays, strict=True)
+    sizes = {name: math.prod(array.shape) for name, array in pairs if array is not None}
+    owners = {address.parameter for address in leaves if address.key not in _KEYS_OF_OPTIONS}
+    members = _members(stepper)
+
+    def spans(shape: tuple[int, ...], names: list[str]) -> bool:
+        # Beside each parameter's own state, a short vector is a history, as in L-BFGS.
+        total = sum(sizes.get(name, 0) for name in names)
+        return total in shape or (len(shape) > 0 and not owners.issuperset(names))
+
+    return [
+        f"{_describe(address)} spans the parameters, so they must be listed in the saved order"
+        for address, leaf in leaves.items()
+        if address.group is not None
+        and members[address.group] != saved[address.group]
+        and spans(getattr(leaf, "shape", ()), members[address.group])
+    ]
 
 
 def _differences_in_state(ours: dict[Address, Any], saved: dict[Address, Any]) -> list[str]:
@@ -167,4 +257,7 @@ def refuse(differences: list[str]) -> None:
     if differences:
         more = len(differences) - _MOST_LISTED
         listed = "; ".join(differences[:_MOST_LISTED]) + (f"; and {more} more" if more > 0 else "")
-        raise ValueError(f"the saved state does not fit this optimizer: {listed}")
+        raise ValueError(
+            f"the saved state does not fit this optimizer: {listed}. Make the optimizer as the "
+            "saved one was made."
+        )
