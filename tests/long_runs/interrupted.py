@@ -13,7 +13,6 @@ import numpy as np
 
 import optimcore as oc
 
-INTERRUPTS = 30
 SIZE = 20_000
 LAYOUTS = {
     "contiguous": lambda: np.zeros(SIZE, np.float32),
@@ -45,7 +44,8 @@ def check(ctrl_c, layout, **options):
     grads = [np.ones(SIZE, np.float32)] * 3
     for each in (opt, calm) * 2:
         each.step(grads)
-    for _ in range(INTERRUPTS):
+    # The writes are a small part of an eager step, so it takes more tries to land among them.
+    for _ in range(30 if options["fused"] else 150):
         try:
             ctrl_c.armed.release()
             while True:
