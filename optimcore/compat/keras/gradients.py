@@ -1,0 +1,95 @@
+"""Gradients without a tape: from a loss's `backward`, or as the caller pairs them."""
+
+import warnings
+from collections.abc import Iterable
+from typing import Any
+
+from optimcore import hosts, tree
+from optimcore.namespace import Array
+from optimcore.optimizers import checks
+from optimcore.optimizers.parameters import Parameters, as_tree
+
+
+def listed(var_list: Any) -> list[Any]:
+    """Return the variables of a nest, an iterable or a model."""
+    return list(tree.leaves(as_tree(var_list)))
+
+
+def array_of(variable: Any) -> Array:
+    """Return what a variable holds now."""
+    if host := hosts.registered_host(variable):
+        return host.read(variable)[0]
+    return hosts.unwrapped(variable.data) if hosts.is_parameter(variable) else variable
+
+
+def differentiate(loss: Any, var_list: Any) -> list[tuple[Array, Any]]:
+    """Return each variable after its gradient, which holds nothing of an earlier pass."""
+    loss = loss() if callable(loss) else loss
+    if not callable(getattr(loss, "backward", None)):
+        raise TypeError(
+            f"the loss is a {type(loss).__name__}, which has no backward(), and there is no tape; "
+            "compute the gradients yourself and call apply_gradients(zip(grads, variables))"
+        )
+    is_function = callable(var_list) and hosts.named_parameters(var_list) is None
+    variables = listed(var_list() if is_function else var_list)
+    if not all(map(hosts.is_parameter, variables)):
+        raise TypeError(
+            "plain arrays have no .grad for backward() to fill; pass the framework's own "
+            "parameters, or call apply_gradients(zip(grads, variables))"
+        )
+    for variable in variables:
+        hosts.clear_gradient(variable, True)
+    loss.backward()
+    return [(_gradient_of(variable), variable) for variable in variables]
+
+
+def _gradient_of(variable: Any) -> Array:
+    host = hosts.registered_host(variable)
+    return host.read(variable)[1] if host else hosts.unwrapped(variable.grad)
+
+
+def label(variable: Any, position: int) -> str:
+    """Return what a message calls a variable."""
+    return str(getattr(variable, "name", None) or position)
+
+
+def present(grads_and_vars: Iterable[Any]) -> tuple[list[Array], list[Any]]:
+    """Return the gradients that are not `None`, and their variables, each once."""
+    grads: dict[int, Array] = {}
+    variables, missing = [], []
+    for position, pair in enumerate(grads_and_vars):
+        if not isinstance(pair, tuple | list) or len(pair) != 2:
+            raise TypeError(
+                f"item {position} of grads_and_vars is a {type(pair).__name__}, and must be a pair "
+                "(gradient, variable); pass zip(grads, variables)"
+            )
+        grad, variable = hosts.unwrapped(pair[0]), pair[1]
+        if grad is None:
+            missing.append(label(variable, position))
+        elif id(variable) not in grads:
+            grads[id(variable)] = grad
+            variables.append(variable)
+        elif grads[id(variable)] is not grad:
+            raise ValueError(
+                f"variable {label(variable, position)!r} is listed twice and got two gradients; "
+                "pass their sum once"
+            )
+    if not variables:
+        cause = f"those of {missing} are None" if missing else "a zip can be used only once"
+        raise ValueError(f"No gradients provided for any variable: {cause}")
+    if missing:
+        message = f"Gradients do not exist for variables {missing}; they are left as they are"
+        warnings.warn(message, RuntimeWarning, stacklevel=3)
+    return list(grads.values()), variables
+
+
+def checked(parameters: Parameters, grads: list[Array]) -> list[Array]:
+    """Check one gradient or `None` a parameter, as a step does, and return them as arrays."""
+    if parameters.scalars:
+        raise TypeError(
+            "these variables hold Python numbers, which have no slots; use a class such as "
+            "optimcore.Adam, which takes them as one vector"
+        )
+    arrays = checks.checked_parameters(parameters, parameters.data())
+    specs = [None if array is None else checks.spec_of(array) for array in arrays]
+    return list(map(checks.checked_gradient, parameters.names, grads, specs))
