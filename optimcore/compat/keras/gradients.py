@@ -4,6 +4,8 @@ import warnings
 from collections.abc import Iterable
 from typing import Any
 
+import numpy as np
+
 from optimcore import hosts, tree
 from optimcore.namespace import Array
 from optimcore.optimizers import checks
@@ -58,12 +60,14 @@ def present(grads_and_vars: Iterable[Any]) -> tuple[list[Array], list[Any]]:
     grads: dict[int, Array] = {}
     variables, missing = [], []
     for position, pair in enumerate(grads_and_vars):
-        if not isinstance(pair, tuple | list) or len(pair) != 2:
+        if not isinstance(pair, (tuple, list)) or len(pair) != 2:
             raise TypeError(
                 f"item {position} of grads_and_vars is a {type(pair).__name__}, and must be a pair "
                 "(gradient, variable); pass zip(grads, variables)"
             )
-        grad, variable = hosts.unwrapped(pair[0]), pair[1]
+        grad, variable = pair
+        if type(grad) is not np.ndarray:  # Asking costs as much as a small tensor's update.
+            grad = hosts.unwrapped(grad)
         if grad is None:
             missing.append(label(variable, position))
         elif id(variable) not in grads:
