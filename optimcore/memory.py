@@ -1,6 +1,7 @@
 """Where arrays live, and how they are made, copied, moved and overwritten in any library."""
 
 import contextlib
+import importlib
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from types import SimpleNamespace
@@ -83,9 +84,7 @@ def _numpy_to_torch(torch: Any, array: np.ndarray[Any, Any]) -> Array:
 def numpy_dtype(name: str) -> np.dtype[Any]:
     """Return NumPy's dtype of this name."""
     if name == "bfloat16":
-        import ml_dtypes
-
-        name = ml_dtypes.bfloat16.__name__  # The import has taught NumPy the name.
+        importlib.import_module("ml_dtypes")  # It teaches NumPy the name.
     return np.dtype(name)
 
 

@@ -60,7 +60,7 @@ def library_of(value: Any) -> Any:
         if isinstance(value, np.ndarray | np.generic):
             # NumPy follows the standard by itself, and its compat module is slow to import.
             _libraries[kind] = np
-        elif array_api_compat.is_array_api_obj(value):
+        elif not isinstance(value, type) and array_api_compat.is_array_api_obj(value):
             _libraries[kind] = array_api_compat.array_namespace(value)
         else:
             _libraries[kind] = None

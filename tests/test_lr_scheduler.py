@@ -182,7 +182,7 @@ def test_resuming_is_exact_in_any_order(name, order):
         original = MAKERS[name](ours, optimizer())
         history(original, range(stop), meddle=True)
         original.optimizer.param_groups[1]["lr"] *= 1.25
-        states = [scheduler.state_dict() for scheduler in original.optimizer._schedulers]
+        states = [scheduler.state_dict() for scheduler in list(original.optimizer._schedulers)]
         assert json.loads(json.dumps(states)) == states
         opt = optimizer()
         for action in order.split():
@@ -191,7 +191,7 @@ def test_resuming_is_exact_in_any_order(name, order):
             elif action == "optimizer":
                 opt.load_state_dict(original.optimizer.state_dict())
             else:
-                pairs = list(zip(opt._schedulers, states, strict=True))
+                pairs = list(zip(list(opt._schedulers), states, strict=True))
                 for scheduler, state in pairs[:: -1 if stop == 3 else 1]:
                     scheduler.load_state_dict(state)
         assert resumed.state_dict() == original.state_dict()
@@ -270,7 +270,7 @@ def test_users_own_state_is_saved(make):
 def test_copy_goes_with_its_optimizer(clone):
     original = sequential(ours, optimizer())
     twin = clone(original)
-    assert twin.optimizer._schedulers[-1] is twin
+    assert list(twin.optimizer._schedulers)[-1] is twin
     assert history(twin) == history(original)
 
 
@@ -325,7 +325,7 @@ def test_refused_scheduler_leaves_no_trace(make, message):
     opt = optimizer()
     with pytest.raises((TypeError, ValueError), match=message):
         make(opt)
-    assert (settings(opt), opt._schedulers) == (settings(optimizer()), [])
+    assert (settings(opt), list(opt._schedulers)) == (settings(optimizer()), [])
 
 
 def test_rule_without_momentum_cannot_cycle_it():

@@ -11,13 +11,11 @@ from optimcore.namespace import Array, is_array
 from optimcore.optimizers import checks
 from optimcore.optimizers.hyperparameters import Hyperparameters
 from optimcore.optimizers.rule import is_real
-from optimcore.optimizers.state import NO_NORM, Address, State, own_copy
+from optimcore.optimizers.state import KEYS_OF_OPTIONS, NO_NORM, Address, State, own_copy
 from optimcore.optimizers.stepper import Stepper
 
 PARTS: dict[str, type] = {"rule": str, "optimizer": Mapping, "state": Mapping}
 PARTS |= {"shared": list, "groups": list, "param_groups": list}
-_KEYS_OF_OPTIONS = ("residual", "accumulated", "seen", "average")
-"""What the options keep for each parameter, beside the keys of the rule."""
 
 _MOST_LISTED = 8
 
@@ -42,12 +40,7 @@ def state_dict(stepper: Stepper, keep: Callable[[Any], Any] = own_copy) -> dict[
 
 
 def _by_address(state: State) -> dict[Address, Any]:
-    addresses = [
-        address._replace(key=f"rule.{address.key}")
-        if path[0] == "rule" and address.key in _KEYS_OF_OPTIONS
-        else address
-        for address, path in zip(state.addresses, state.paths, strict=True)
-    ]
+    addresses = state.addresses
     leaves = dict(zip(addresses, state.leaves(), strict=True))
     if len(leaves) < len(addresses):
         [(repeated, _)] = collections.Counter(addresses).most_common(1)
@@ -209,7 +202,7 @@ def _differences_in_order(
     """An array for a whole group, as under `flatten`, cannot be matched by name."""
     pairs = zip(stepper.parameters.names, arrays, strict=True)
     sizes = {name: math.prod(array.shape) for name, array in pairs if array is not None}
-    owners = {address.parameter for address in leaves if address.key not in _KEYS_OF_OPTIONS}
+    owners = {address.parameter for address in leaves if address.key not in KEYS_OF_OPTIONS}
     members = _members(stepper)
 
     def spans(shape: tuple[int, ...], names: list[str]) -> bool:

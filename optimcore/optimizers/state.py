@@ -55,6 +55,9 @@ class Whole(NamedTuple):
     average: Any = None
 
 
+KEYS_OF_OPTIONS = ("residual", "accumulated", "seen", "average")
+"""What the options keep for each parameter, beside the keys of the rule."""
+
 STEPS, PENDING, SKIPPED, SKIPS_IN_A_ROW, LOSS_SCALE = range(5)
 """Where those are among a state's numbers, for the loops that read them at every step."""
 
@@ -192,6 +195,8 @@ class State(Memory):
             key = self._state_keys.get(str(rest[-1]), str(rest[-1]))
         else:
             key = dotted(tuple(rest))
+        if field == "rule" and key in KEYS_OF_OPTIONS:
+            key = f"rule.{key}"
         if owner == SHARED:
             return Address(None, group, key)
         return Address(self.parameters.names[owner], None, key)

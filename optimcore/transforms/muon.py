@@ -4,6 +4,8 @@ import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from optimcore import tree, validation
 from optimcore.namespace import Array, Scalar, array_namespace, device_of, is_complex
 from optimcore.transforms.adam import adamw
@@ -105,9 +107,8 @@ def scale_by_muon(
 
     def init(params: Tree) -> MuonState:
         record = rows if is_table(ns_coeffs) else rows[0]
-        if tree.leaves(params):
-            like = coordinate_zeros(params, ())
-            record = array_namespace(like).asarray(record, dtype=like.dtype, device=device_of(like))
+        like = coordinate_zeros(params, ()) if tree.leaves(params) else np.zeros(())
+        record = array_namespace(like).asarray(record, dtype=like.dtype, device=device_of(like))
         return MuonState(0, init_moment(params, mu_dtype), record)
 
     def direction(axes: MuonDimensionNumbers | None, x: Array) -> Array:
