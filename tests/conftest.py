@@ -4,6 +4,9 @@ import os
 
 import pytest
 
+# JAX compiles thousands of tiny programs here, and optimizing them would be most of the run.
+os.environ.setdefault("JAX_DISABLE_MOST_OPTIMIZATIONS", "1")
+
 
 def fail_if_skipped_in_ci(report):
     expected_failure = hasattr(report, "wasxfail")

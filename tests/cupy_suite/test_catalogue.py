@@ -6,7 +6,7 @@ import optimcore as oc
 from tests.cupy_suite.device import IS_REAL, cp
 from tests.engine.helpers import to_host
 from tests.rules import problem
-from tests.rules.cases import CLASSES, FUNCTIONS
+from tests.rules.cases import CLASSES, FUNCTIONS, one_of_each
 
 CASES = [case for case in FUNCTIONS + CLASSES if IS_REAL or not case.needs_cuda_libraries]
 
@@ -24,9 +24,7 @@ def test_fused(case):
     assert_equals_numpy(case, "float64", fused=True)
 
 
-@pytest.mark.parametrize(
-    "case", {case.call.name: case for case in CLASSES if case in CASES}.values(), ids=str
-)
+@pytest.mark.parametrize("case", one_of_each(case for case in CLASSES if case in CASES), ids=str)
 @pytest.mark.parametrize("fused", [True, False])
 def test_float32(case, fused):
     assert_equals_numpy(case, "float32", fused)

@@ -3,7 +3,7 @@
 import pytest
 
 from tests.rules import problem
-from tests.rules.cases import CLASSES, FUNCTIONS
+from tests.rules.cases import CLASSES, FUNCTIONS, one_of_each
 
 
 @pytest.mark.parametrize("missing", [False, True], ids=["all", "missing"])
@@ -18,7 +18,7 @@ def test_fused_equals_eager(case, dtype, missing):
 
 
 @pytest.mark.parametrize(
-    "case", {case.call.name: case for case in FUNCTIONS + CLASSES if case.complex}.values(), ids=str
+    "case", one_of_each(case for case in FUNCTIONS + CLASSES if case.complex), ids=str
 )
 def test_complex_parameters_run_in_a_plan_too(case):
     params, _ = problem.run_optimizer(case, "complex128", missing=True, fused=True)

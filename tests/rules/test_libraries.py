@@ -9,7 +9,7 @@ import torch
 
 import optimcore as oc
 from tests.rules import problem
-from tests.rules.cases import CLASSES, FUNCTIONS, SCHEDULES
+from tests.rules.cases import CLASSES, FUNCTIONS, SCHEDULES, one_of_each
 
 CONVERTERS = {
     "numpy": np.array,
@@ -51,7 +51,7 @@ def test_functional(case, convert, dtype):
     assert problem.layout(state) == problem.layout(tx.init(params))
 
 
-@pytest.mark.parametrize("case", FUNCTIONS + CLASSES, ids=str)
+@pytest.mark.parametrize("case", one_of_each(FUNCTIONS + CLASSES), ids=str)
 def test_through_optimizer(case, convert):
     params, _ = problem.run_optimizer(case, "float32", convert, missing=True, fused=False)
     expected, _ = problem.run_optimizer(case, "float32", missing=True, fused=False)
@@ -66,7 +66,9 @@ def test_optimizer_equals_functional(case):
     problem.assert_close(params, expected, "float64")
 
 
-@pytest.mark.parametrize("case", [case for case in FUNCTIONS + CLASSES if case.complex], ids=str)
+@pytest.mark.parametrize(
+    "case", one_of_each(case for case in FUNCTIONS + CLASSES if case.complex), ids=str
+)
 def test_complex(case, convert):
     with jax.enable_x64(True):
         params, _ = problem.run_optimizer(case, "complex128", convert, fused=False)
@@ -74,7 +76,9 @@ def test_complex(case, convert):
     problem.assert_close(to_numpy(params), expected, "complex128")
 
 
-@pytest.mark.parametrize("case", [case for case in FUNCTIONS if not case.random], ids=str)
+@pytest.mark.parametrize(
+    "case", one_of_each(case for case in FUNCTIONS if not case.random), ids=str
+)
 def test_jit(case):
     result = problem.run_case(case, "float32", jnp.asarray, wrap=jax.jit)
     problem.assert_close(result, problem.run_case(case, "float32"), "float32")

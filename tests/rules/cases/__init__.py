@@ -22,3 +22,9 @@ FUNCTIONS = [case for case in CASES if isinstance(case, Function)]
 CLASSES = [case for case in CASES if isinstance(case, Class)]
 SCHEDULES = [case for case in CASES if isinstance(case, Schedule)]
 REFUSALS = [case for case in CASES if isinstance(case, Refusal)]
+
+
+def one_of_each(cases):
+    """The last entry of each rule, for tests that are slow and do not turn on its arguments."""
+    by_rule = {str(case) if case.call.name == "chain" else case.call.name: case for case in cases}
+    return list(by_rule.values())
