@@ -77,14 +77,9 @@ def device_of(array: Array) -> Any:
     return array_api_compat.device(array) if library_of(array) is not np else None
 
 
+@functools.lru_cache(maxsize=None, typed=True)
 def dtype_name(dtype: Any) -> str:
     """Return the name of any library's dtype, such as `float32`."""
-    kind: type = type(dtype)
-    return _dtype_name(kind, dtype)
-
-
-@functools.cache
-def _dtype_name(_: type, dtype: Any) -> str:
     # Names cover what `isdtype` does not: it raises on bfloat16.
     if isinstance(dtype, np.dtype | type):
         return str(np.dtype(dtype).name)

@@ -23,7 +23,9 @@ _BYTE_ORDER, _TYPE_NUMBER = _HEAD + 10, _HEAD + 12
 _C_CONTIGUOUS, _ALIGNED, _WRITABLE = 0x1, 0x100, 0x400
 _SWAPPED = ord(">" if np.little_endian else "<")
 
-_MOVED = -1
+_STALE = -1
+_NEVER_MOVED = -1
+"""Complex arrays are checked here, but only the library computes with them."""
 
 
 @functools.cache
@@ -88,6 +90,8 @@ def _write_inspect(module: Module) -> Function:
     is_contiguous = flags & _C_CONTIGUOUS != 0
     low, high = f.variable(address), f.variable(address + view.nbytes)
     with f.when(~is_contiguous):
+        with f.when(view.mover == 0):
+            binding.stale = 1
         high.set(address + view.itemsize)
         for axis in f.range(0, view.ndim * 8, 8):
             last, stride = f.load(shape + axis) - 1, f.load(strides + axis)
@@ -96,14 +100,14 @@ def _write_inspect(module: Module) -> Function:
             low.set(low + (stride < 0).choose(last * stride, 0))
             high.set(high + (stride < 0).choose(0, last * stride))
     with f.when(is_exclusive & ((low != view.low) | (high != view.high))):
-        binding.moved = 1
+        binding.stale = 1
     view.layout = is_contiguous.choose(CONTIGUOUS, STRIDED)
     view.address, view.low, view.high = address, low, high
     return f
 
 
 def write_bind(module: Module, target: Target) -> Function:
-    """`bind(binding, first, list)`: return the number refused, or `_MOVED`."""
+    """`bind(binding, first, list)`: return the number refused, or `_STALE`."""
     inspect, check_overlaps = _write_inspect(module), write_check_overlaps(module, target)
     f = module.function("bind", 3)
     binding, first, items = tables.Binding(f.args[0]), f.args[1], f.args[2]
@@ -113,8 +117,8 @@ def write_bind(module: Module, target: Target) -> Function:
         with f.when(view.role != OTHER_DEVICE):
             item = f.load(f.load(items + _ITEMS) + index * 8)
             view.refused = f.call(inspect, view.at, item, binding.at)
-    with f.when(binding.moved != 0):
-        f.leave(_MOVED)
+    with f.when(binding.stale != 0):
+        f.leave(_STALE)
     f.leave(f.call(check_overlaps, binding.at, first, count))
     return f
 
@@ -141,15 +145,9 @@ def write_check_overlaps(module: Module, target: Target) -> Function:
     return f
 
 
-def recipes(program: Program) -> list[Recipe]:
-    """Return the functions that binding `program` needs."""
-    movers = {_mover(buffer) for buffer in program.buffers if buffer}
-    return [(write_bind,) if can_read_objects() else (write_check_overlaps,), *filter(None, movers)]
-
-
-def _mover(buffer: Buffer) -> Recipe | None:
-    is_moved = buffer.shape and buffer.dtype.itemsize <= 8 and buffer.dtype.kind != "c"
-    return (write_mover, buffer.dtype.itemsize) if is_moved else None
+def recipe() -> Recipe:
+    """Return the function that binding needs."""
+    return (write_bind,) if can_read_objects() else (write_check_overlaps,)
 
 
 class Binder:
@@ -157,7 +155,8 @@ class Binder:
 
     def __init__(self, program: Program, compiler: Compiler) -> None:
         self._buffers, self._registers = program.buffers, program.registers
-        code = compiler.addresses(recipes(program))
+        self._compiler = compiler
+        code = compiler.addresses([recipe()])
         self._shapes = np.array([n for b in program.buffers if b for n in b.shape], np.int64)
         self._strides = np.zeros_like(self._shapes)
         shapes, strides = tables.address(self._shapes), tables.address(self._strides)
@@ -170,7 +169,7 @@ class Binder:
             shape, dtype, exclusive, presence = buffer
             nbytes = functools.reduce(int.__mul__, shape, dtype.itemsize)
             presence = 0 if presence is None else registers + 8 * presence
-            mover = code.get(_mover(buffer) or (), 0)
+            mover = _NEVER_MOVED if dtype.kind == "c" else 0
             wanted = (len(shape), shapes, dtype.num, dtype.itemsize, nbytes, presence, mover)
             records.append((EXCLUSIVE if exclusive else SHARED, *wanted, 0, 0, 0, strides, 0, 0))
             shapes, strides = shapes + 8 * len(shape), strides + 8 * len(shape)
@@ -198,11 +197,21 @@ class Binder:
         if not outcome:
             return ()
         refused = self.views["refused"][first : first + len(arrays)]
-        if outcome == _MOVED and not refused.any():
+        if outcome == _STALE and not refused.any():
+            self._provide_movers()
             self._index_extents(first, len(arrays))
-            if not self._binding["moved"]:
+            if not self._binding["stale"]:
                 return self.bind(first, arrays)
         return np.flatnonzero(refused).tolist()
+
+    def _provide_movers(self) -> None:
+        """They take as long to compile as a kernel, and many programs never need one."""
+        views = self.views
+        for itemsize in set(
+            views["itemsize"][(views["layout"] == STRIDED) & (views["mover"] == 0)].tolist()
+        ):
+            (mover,) = self._compiler.addresses([(write_mover, itemsize)]).values()
+            views["mover"][(views["itemsize"] == itemsize) & (views["mover"] == 0)] = mover
 
     def _index_extents(self, first: int, count: int) -> None:
         """Sort the exclusive arrays by address, or refuse those whose extents cross."""
@@ -217,7 +226,7 @@ class Binder:
                 raise RuntimeError("the state's own arrays overlap")
             return
         self._extents[:, 1 : len(order) + 1] = low, high
-        self._binding["extent_count"], self._binding["moved"] = len(order) + 1, 0
+        self._binding["extent_count"], self._binding["stale"] = len(order) + 1, 0
 
     def _bind_in_python(self, first: int, arrays: list[Any]) -> int:
         """What the generated `bind` does, through NumPy's public attributes."""
@@ -234,14 +243,16 @@ class Binder:
             if not refused:
                 low, high = extent(array) or (0, 0)
                 if buffer.exclusive and (low, high) != (view["low"], view["high"]):
-                    self._binding["moved"] = 1
+                    self._binding["stale"] = 1
+                if not array.flags.c_contiguous and not view["mover"]:
+                    self._binding["stale"] = 1
                 view["layout"] = CONTIGUOUS if array.flags.c_contiguous else STRIDED
                 view["address"], view["low"], view["high"] = tables.address(array), low, high
                 start = (view["strides"] - tables.address(self._strides)) // 8
                 self._strides[start : start + array.ndim] = array.strides
         return (
-            _MOVED
-            if self._binding["moved"]
+            _STALE
+            if self._binding["stale"]
             else int(self._check(self._address, first, len(arrays)))
         )
 

@@ -33,7 +33,7 @@ def write_sweep(module: Module, target: Target) -> Function:
     work = _write_work(module, target)
     f = module.function("sweep", 1)
     sweep = tables.Sweep(tables.Command(f.args[0]).table)
-    sweep.next_batch = 0
+    sweep.next_batch, sweep.work = 0, f.emit("i64", f"ptrtoint ptr @{work.name} to i64")
     with f.when(sweep.threads > 1):
         pool = tables.Pool(sweep.pool)
         # If another Python thread's step has the workers, this one does without.
@@ -60,7 +60,6 @@ def write_sweep(module: Module, target: Target) -> Function:
 
 def write_worker(module: Module, target: Target) -> Function:
     """The life of a worker thread: spin briefly, sleep, and help whenever its ticket changes."""
-    work = _write_work(module, target)
     f = module.function("worker", 1)
     worker = tables.Worker(f.args[0])
     pool, ticket, asleep = tables.Pool(worker.pool), *map(worker.address_of, ("ticket", "asleep"))
@@ -83,7 +82,7 @@ def write_worker(module: Module, target: Target) -> Function:
             f.atomic("add", pool.address_of("inside"), 1)
             sweep = tables.Sweep(f.atomic("load", pool.address_of("sweep")))
             with f.when(sweep.at != 0), f.when(worker.number < sweep.threads):
-                f.call(work, sweep.at, worker.number)
+                f.call(sweep.work, sweep.at, worker.number)
             f.atomic("sub", pool.address_of("inside"), 1)
             spins.set(0)
     return f
@@ -99,7 +98,7 @@ def _pause(f: Function, target: Target) -> None:
 def _write_work(module: Module, target: Target) -> Function:
     """`work(sweep, thread)`: take batches of tasks until none is left."""
     run_task = _write_task(module)
-    f = module.function(f"work{len(module.functions)}", 2)
+    f = module.function("work", 2)
     sweep, thread = tables.Sweep(f.args[0]), f.args[1]
     staging = sweep.staging + thread * sweep.staging_per_thread
     with _without_subnormals(f, target):
@@ -128,7 +127,7 @@ def _without_subnormals(f: Function, target: Target) -> Iterator[None]:
 
 def _write_task(module: Module) -> Function:
     """`task(task, sweep, staging)`: give the kernel contiguous memory for each stream."""
-    f = module.function(f"task{len(module.functions)}", 3)
+    f = module.function("task", 3)
     task, sweep, staging = tables.Task(f.args[0]), tables.Sweep(f.args[1]), f.args[2]
     row = tables.Row(task.row)
     with f.when(f.load(row.when, "double") == 0.0):

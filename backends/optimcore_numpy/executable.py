@@ -17,7 +17,7 @@ from optimcore_numpy.sweeps import Sweep
 
 def recipes(program: Program) -> Iterator[Recipe]:
     """Yield every function that `program` needs."""
-    yield from binder.recipes(program)
+    yield binder.recipe()
     yield (driver.write_segment,)
     for segment in program.segments:
         for work in segment.passes:

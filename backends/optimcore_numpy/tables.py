@@ -23,7 +23,7 @@ View = Struct(
 
 Binding = Struct(
     "views",
-    "moved",  # Whether an exclusive array has moved since the index below was made.
+    "stale",  # An exclusive array has moved since the index below was made, or a mover is needed.
     *("lows", "highs", "extent_count"),  # Their extents, sorted.
 )
 
@@ -44,7 +44,7 @@ Sweep = Struct(
     "tasks",
     *("bounds", "batch_count"),  # Threads take tasks in batches; this is where each one starts.
     "next_batch",
-    *("threads", "pool"),
+    *("threads", "pool", "work"),
     "zeros",  # What an absent array reads.
     *("staging", "staging_per_thread", "staging_per_stream"),  # Room for strided elements.
 )

@@ -81,6 +81,7 @@ class Graph:
     def __init__(self, outcomes: tuple[bool, ...] = ()) -> None:
         self.guards: list[Node] = []
         self.outcomes = list(outcomes)
+        self._constants: dict[str, Node] = {}
         self.call_results: dict[Any, Any] = {}
         self._nodes: dict[Any, Node] = {}
         self._values: dict[Node, Any] = {}
@@ -97,9 +98,9 @@ class Graph:
     ) -> Node:
         """Return the node of this description, which is made only once."""
         key = (op, args, shape, dtype, place and place.device_name, place and place.library, detail)
-        node = self._nodes.get(key)
-        if node is None:
-            self._nodes[key] = node = Node()
+        fresh = Node()
+        node = self._nodes.setdefault(key, fresh)
+        if node is fresh:
             node.op, node.args, node.detail, node.index = op, args, detail, len(self._nodes)
             node.shape, node.dtype, node.place = shape, dtype, place
             owner = SHARED
@@ -117,11 +118,13 @@ class Graph:
 
     def constant(self, value: bool | int | float) -> Node:
         """Return the node of a Python number."""
-        if not fits_register(value):
-            raise Untraceable(f"the integer {value} is too large for a register")
-        # By its text, since 0.0 equals -0.0 and NaN equals nothing.
-        node = self.node("constant", (), None, NUMBER_DTYPES[type(value)], None, repr(value))
-        return self.known(node, value)
+        text = repr(value)  # As numbers, 0.0 equals -0.0 and NaN equals nothing.
+        if text not in self._constants:
+            if not fits_register(value):
+                raise Untraceable(f"the integer {value} is too large for a register")
+            node = self.node("constant", (), None, NUMBER_DTYPES[type(value)], None, text)
+            self._constants[text] = self.known(node, value)
+        return self._constants[text]
 
     def decide(self, predicate: Node) -> bool:
         """Return what a boolean scalar is in this step, and record a guard that it stays so."""

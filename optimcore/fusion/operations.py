@@ -76,8 +76,10 @@ def as_array(graph: Graph, node: Node, place: Place | None = None) -> Node:
 
 
 @functools.cache
-def _signature(name: str, kinds: tuple[Any, ...]) -> tuple[np.dtype[Any], ...] | None:
+def _signature(name: str, *kinds: Any) -> tuple[np.dtype[Any], ...] | None:
     """Return the dtypes of the operands and the result, if kernels implement that combination."""
+    if not all(isinstance(kind, type) or in_kernels(kind) for kind in kinds):
+        return None
     if name in _LOGICAL:
         return (BOOL,) * (len(kinds) + 1)
     if name == "where":
@@ -103,18 +105,18 @@ def primitive(graph: Graph, name: str, args: list[Node]) -> Node | None:
             if shape is not None and arg.place is not place and arg.place != place:
                 raise Untraceable(f"a {place} array is combined with a {arg.place} array")
             shape, place = arg.shape, arg.place
-        elif shape is None and place in (None, HOST):
+        elif shape is None and (place is None or place is HOST):
             place = arg.place or place
         kinds.append(NUMBER_TYPES[arg.dtype] if arg.place is None else arg.dtype)
-    dtypes = _signature(name, tuple(kinds))
+    dtypes = _signature(name, *kinds)
     if dtypes is None:
         return None
-    operands = tuple(
-        arg if arg.dtype == dtype else cast(graph, arg, dtype, arg.place or place)
-        for arg, dtype in zip(args, dtypes, strict=False)
-    )
+    operands = list(args)
+    for position, arg in enumerate(args):
+        if arg.dtype is not dtypes[position]:
+            operands[position] = cast(graph, arg, dtypes[position], arg.place or place)
     if dtypes[0].itemsize == 2:
         # As NumPy does it: each operation runs in float32 and is rounded.
         wide = primitive(graph, name, [cast(graph, arg, FLOAT32, arg.place) for arg in operands])
         return wide and cast(graph, wide, dtypes[-1], place)
-    return graph.node(name, operands, shape, dtypes[-1], place)
+    return graph.node(name, tuple(operands), shape, dtypes[-1], place)

@@ -1,6 +1,8 @@
 """Run plans: bind the arrays, follow the guards to the right plan, and call between segments."""
 
-from collections.abc import Sequence
+import contextlib
+import gc
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -138,6 +140,18 @@ def _uses(step: Step) -> Sequence[Node]:
     return step.node.args if isinstance(step, PythonCall) else [step.value]
 
 
+@contextlib.contextmanager
+def _collector_paused() -> Iterator[None]:
+    """A graph has no cycles, yet the collector would walk its nodes again and again as it grows."""
+    was_enabled = gc.isenabled()
+    try:
+        gc.disable()
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
 class FusedStep:
     """A pure function, run in place by plans that are traced as its branches are met."""
 
@@ -163,8 +177,10 @@ class FusedStep:
             )
         memory = self._memory
         numbers = [*memory.numbers.tolist(), *settings]
-        traced = tracing.trace(self.signature, arrays + memory.arrays, numbers, outcomes)
-        self.plans.append(CompiledPlan(traced, memory))
+        with _collector_paused():
+            traced = tracing.trace(self.signature, arrays + memory.arrays, numbers, outcomes)
+            self.plans.append(CompiledPlan(traced, memory))
+            del traced
         return self.plans[-1]
 
     def run(self, arrays: list[Any], settings: list[float]) -> Sequence[int]:

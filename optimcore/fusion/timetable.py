@@ -41,7 +41,8 @@ class Timetable:
         for node in nodes:
             time = (0, 0)
             for arg in node.args:
-                time = max(time, ready[arg])
+                if ready[arg] > time:
+                    time = ready[arg]
             if node.op == "call":
                 # Kernels may run ahead of a guard, since they only fill scratch; Python may raise.
                 time = _next_turn(max(time, last_guard, *map(self._in_memory, node.args)), CALLS)

@@ -37,7 +37,7 @@ class Tracer(Symbolic):
     shape = property(lambda self: self.node.shape or ())
     ndim = property(lambda self: len(self.shape))
     size = property(lambda self: math.prod(self.shape))
-    dtype = property(lambda self: self.node.dtype)
+    dtype = property(operator.attrgetter("node.dtype"))
     device = property(lambda self: self.place.device or "cpu")
     real = property(lambda self: apply("real", self))
     imag = property(lambda self: apply("imag", self))
@@ -88,7 +88,7 @@ class Tracer(Symbolic):
         raise Untraceable("part of an array was assigned to")
 
     def __array_namespace__(self, api_version: str | None = None) -> "TracingNamespace":
-        return TracingNamespace(self.place.xp)
+        return _namespace_over(self.place.xp)
 
     def __array_ufunc__(self, ufunc: Any, method: str, *args: Any, **kwargs: Any) -> Any:
         if "out" in kwargs or method == "at":
@@ -179,7 +179,11 @@ class TracingNamespace:
                 return real(*args, **kwargs)
             return apply(self._prefix + name, *args, **kwargs)
 
+        setattr(self, name, function)
         return function
+
+
+_namespace_over = functools.cache(TracingNamespace)
 
 
 def _first_tracer(args: Any, kwargs: Any) -> Tracer | None:
@@ -246,24 +250,22 @@ _IN_PLACE = ("copyto", "put", "place", "fill_diagonal")
 def _primitive(name: str, args: tuple[Any, ...]) -> Tracer | None:
     if name == "where" and len(args) == 1:
         raise Untraceable("the shape that where(condition) gives depends on the data")
-    tracer = _first_tracer(args, {})
-    assert tracer is not None
-    graph = tracer.graph
-    nodes = [to_node(graph, arg) for arg in args]
-    shape = None
-    for node in nodes:
-        if not operations.in_kernels(node.dtype):
-            return None
+    graph = (args[0] if type(args[0]) is Tracer else _first_tracer(args, {})).graph  # type: ignore[union-attr]
+    nodes, shape, shapes_differ = [], None, False
+    for arg in args:
+        node = arg.node if type(arg) is Tracer and arg.graph is graph else to_node(graph, arg)
+        nodes.append(node)
         if node.shape is not None and node.shape != shape:
+            shapes_differ = shape is not None
             shape = node.shape if shape is None else np.broadcast_shapes(shape, node.shape)
-    for position, node in enumerate(nodes):
+    for position, node in enumerate(nodes) if shapes_differ else ():
         if node.shape is not None and node.shape != shape:
             nodes[position] = apply("broadcast_to", Tracer(graph, node), shape).node
     node_or_none = operations.primitive(graph, name, nodes)
     if node_or_none is None:
         return None
     result = Tracer(graph, node_or_none)
-    is_product = name == "multiply" and result.node.shape is None and result.dtype == INT
+    is_product = name == "multiply" and node_or_none.shape is None and node_or_none.dtype == INT
     if is_product and not abs(result.astype(FLOAT)) < LARGEST_EXACT_INTEGER:
         raise Untraceable("a product of integers is too large for a register")
     return result

@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import sys
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
@@ -104,11 +105,13 @@ def find_owners(init: Callable[[list[Any]], Whole], arrays: list[Any]) -> dict[P
     except Exception:  # It reads the arrays without tree.map; the paths will have to tell.
         return {}
     owners = {}
-    for accessor in optree.tree_accessors(state):
-        path = path_of(accessor)
-        marks = [entry for entry in path if type(entry) is _Owner]
-        unmarked = tuple(entry for entry in path if type(entry) is not _Owner)
-        owners[unmarked] = marks[0].position if marks else SHARED
+    for path in optree.tree_paths(state):
+        for depth, entry in enumerate(path):
+            if type(entry) is _Owner:
+                owners[path[:depth] + path[depth + 1 :]] = entry.position
+                break
+        else:
+            owners[path] = SHARED
     return owners
 
 
@@ -135,12 +138,11 @@ class State(Memory):
         known_owners: dict[Path, int],
         state_keys: Mapping[str, str] | None,
     ) -> None:
-        accessors, leaves, self.structure = optree.tree_flatten_with_accessor(whole)
+        self.paths, leaves, self.structure = optree.tree_flatten_with_path(whole)
         self.parameters, self.known_owners, self._state_keys = parameters, known_owners, state_keys
-        self.paths = list(map(path_of, accessors))
         self.owners = [
-            known_owners[path] if path in known_owners else self._guess_owner(path, leaf, shapes)
-            for path, leaf in zip(self.paths, leaves, strict=True)
+            known_owners[path] if path in known_owners else self._guess_owner(i, leaves[i], shapes)
+            for i, path in enumerate(self.paths)
         ]
         marked = optree.tree_leaves(whole.rule, lambda node: any(hasattr(node, m) for m in _MARKS))
         for node in marked:
@@ -162,15 +164,20 @@ class State(Memory):
         state._hold(leaves)
         return state
 
-    def _guess_owner(self, path: Path, leaf: Any, shapes: list[Any]) -> int:
+    def _guess_owner(self, position: int, leaf: Any, shapes: list[Any]) -> int:
         """Take an array for a parameter's own if it has its shape, and its path ends alike."""
+        path = self._named_paths[position]
         for start in range(2, len(path) + 1):
-            position = self._by_path.get((path[1], *path[start:]))
-            if position is not None and (
-                path[0] != "rule" or getattr(leaf, "shape", None) == shapes[position]
+            owner = self._by_path.get((path[1], *path[start:]))
+            if owner is not None and (
+                path[0] != "rule" or getattr(leaf, "shape", None) == shapes[owner]
             ):
-                return position
+                return owner
         return SHARED
+
+    @functools.cached_property
+    def _named_paths(self) -> list[Path]:
+        return list(map(path_of, self.structure.accessors()))
 
     @functools.cached_property
     def _by_path(self) -> dict[Path, int]:
@@ -180,7 +187,7 @@ class State(Memory):
     @functools.cached_property
     def addresses(self) -> list[Address]:
         """The name of each leaf."""
-        return list(map(self._address, self.paths, self.owners))
+        return list(map(self._address, self._named_paths, self.owners))
 
     def _address(self, path: Path, owner: int) -> Address:
         field, group, *rest = path if len(path) > 1 else (*path, None)
@@ -228,7 +235,7 @@ class State(Memory):
 
     def grad_norm(self) -> float | None:
         """Return the last norm. This is the only place where it is read from its device."""
-        if ("grad_norm",) not in self.paths[: len(Whole._fields)]:
+        if (Whole._fields.index("grad_norm"),) not in self.paths[: len(Whole._fields)]:
             return None
         norm = float(self.arrays[0])
         return None if norm == NO_NORM else norm
@@ -239,7 +246,7 @@ class State(Memory):
         before = list(zip(self.owners, optree.tree_leaves(old), strict=True))
         if structure != self.structure:
             by_path = dict(zip(self.paths, before, strict=True))
-            before = [by_path.get(path_of(a), (SHARED, None)) for a in structure.accessors()]
+            before = [by_path.get(path, (SHARED, None)) for path in structure.paths()]
         return structure.unflatten(  # type: ignore[no-any-return]
             leaf if owner == SHARED or leaf is old_leaf else choose(owner, leaf, old_leaf)
             for leaf, (owner, old_leaf) in zip(leaves, before, strict=True)
@@ -253,3 +260,22 @@ def own_copy(leaf: Any, like: Any = None) -> Any:
             return leaf
         like = leaf
     return place_of(like).copy(leaf, native_dtype(like))
+
+
+def owned(leaves: list[Any]) -> list[Any]:
+    """Empty `leaves` into a list that shares memory with nothing, copying only what must be.
+
+    Copying new zeros would touch all their pages, twice. That nothing else can reach an array shows
+    in its count of references, which is compared with that of an object known to be alone.
+    """
+    leaves.append(object())
+    *counts, alone = map(sys.getrefcount, leaves)
+    leaves.pop()
+    kept = []
+    for count in reversed(counts):
+        leaf = leaves.pop()
+        is_private = count == alone and type(leaf) is np.ndarray and leaf.flags.owndata
+        kept.append(
+            leaf if is_private and leaf.flags.carray and leaf.dtype.isnative else own_copy(leaf)
+        )
+    return kept[::-1]

@@ -21,7 +21,7 @@ from optimcore.optimizers.fusing import NO_EXTRAS, Extras
 from optimcore.optimizers.hyperparameters import Hyperparameters
 from optimcore.optimizers.options import Options
 from optimcore.optimizers.parameters import Parameters
-from optimcore.optimizers.state import STEPS, State, find_owners, own_copy
+from optimcore.optimizers.state import STEPS, State, find_owners, own_copy, owned
 from optimcore.optimizers.update import Update
 
 
@@ -99,16 +99,13 @@ class Stepper:
         state = update.lay_out(update.init(arrays), arrays, find_owners(update.init, arrays))
         if state.evaluates_loss:
             self._refuse_options_of_a_search(len(hyperparameters.given))
-        kept = dict(zip(old.addresses, old.leaves(), strict=True)) if old else {}
         leaves = state.leaves()
         state.arrays = []
-        for position, leaf in enumerate(leaves):
-            before = kept.get(state.addresses[position], leaf) if old else leaf
-            if np.shape(before) != np.shape(leaf):
-                before = leaf
-            is_ready = before is not leaf and is_array(before) and is_array(leaf)
-            is_ready = is_ready and checks.spec_of(before) == checks.spec_of(leaf)
-            leaves[position] = before if is_ready else own_copy(before, like=leaf)
+        leaves = owned(leaves)
+        if old is not None:
+            kept = dict(zip(old.addresses, old.leaves(), strict=True))
+            pairs = zip(state.addresses, leaves, strict=True)
+            leaves = [_carried_over(kept.get(address, leaf), leaf) for address, leaf in pairs]
         return state.holding(leaves)
 
     def _refuse_options_of_a_search(self, groups: int) -> None:
@@ -272,6 +269,13 @@ class Stepper:
                         self.parameters.write(
                             live[position], arrays[live[position]], values[position]
                         )
+
+
+def _carried_over(old: Any, fresh: Any) -> Any:
+    if np.shape(old) != np.shape(fresh):
+        return fresh
+    is_ready = is_array(old) and is_array(fresh) and checks.spec_of(old) == checks.spec_of(fresh)
+    return old if is_ready else own_copy(old, like=fresh)
 
 
 _LOADABLE = ("float16", "bfloat16", "float32", "float64")
