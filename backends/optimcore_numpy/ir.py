@@ -201,6 +201,13 @@ class Function:
         """Write memory, which need not be aligned."""
         self.line(f"store {self.constant(value)}, {self.pointer(address)}, align 1")
 
+    def prefetch(self, address: Value) -> None:
+        """Ask for memory that will soon be read. Any address will do: it is only a hint."""
+        for_reading, to_keep, is_data = (self.constant(flag, "i32") for flag in (0, 3, 1))
+        self.call(
+            "llvm.prefetch.p0", self.pointer(address), for_reading, to_keep, is_data, returns="void"
+        )
+
     def atomic(self, operation: str, address: Value, operand: Any = None) -> Value:
         """`load` a word that threads share, or `xchg`, `add` or `sub`; return its old value."""
         pointer = self.pointer(address)

@@ -32,7 +32,7 @@ def _write_strided(module: Module, itemsize: int) -> Function:
     view, (buffer, start, count, outward) = tables.View(f.args[0]), f.args[1:]
     last = (view.ndim - 1) * 8
     length, stride = f.load(view.shape + last), f.load(view.strides + last)
-    done = f.variable(0)
+    done, element = f.variable(0), f"i{8 * itemsize}"
     with f.loop(lambda: done < count):
         address, rest = f.variable(view.address), f.variable(start + done)
         for back in f.range(0, last + 8, 8):
@@ -45,8 +45,18 @@ def _write_strided(module: Module, itemsize: int) -> Function:
         source, sink = is_outward.choose(packed, address), is_outward.choose(address, packed)
         source_step = is_outward.choose(itemsize, stride)
         sink_step = is_outward.choose(stride, itemsize)
-        for i in f.range(0, run):
-            f.store(sink + i * sink_step, f.load(source + i * source_step, f"i{8 * itemsize}"))
+        # Runs that are contiguous, or broadcast, go a vector at a time.
+        lanes = 32 // itemsize
+        whole = ((stride == itemsize) | (stride == 0)).choose(run - run % lanes, 0)
+        with f.when(stride == 0):
+            repeated = f.pack([f.load(source, element)] * lanes)
+            for i in f.range(0, whole * itemsize, 32):
+                f.store(sink + i, repeated)
+        with f.when(stride != 0):
+            for i in f.range(0, whole * itemsize, 32):
+                f.store(sink + i, f.load(source + i, vector(element, lanes)))
+        for i in f.range(whole, run):
+            f.store(sink + i * sink_step, f.load(source + i * source_step, element))
         done.set(done + run)
     return f
 

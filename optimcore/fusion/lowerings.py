@@ -7,8 +7,9 @@ from typing import Any
 import numpy as np
 
 from optimcore.fusion import operations
-from optimcore.fusion.graph import BOOL, FLOAT, INT
-from optimcore.fusion.tracer import LOWERINGS, Tracer, apply, to_node
+from optimcore.fusion.graph import BOOL, FLOAT, FLOAT32, INT
+from optimcore.fusion.tracer import LOWERINGS, Tracer, apply, call_python, to_node
+from optimcore.memory import HOST
 from optimcore.namespace import is_number
 
 
@@ -161,6 +162,42 @@ def _mean(x: Tracer, dtype: Any = None) -> Any:
     return _astype(_reduced("sum", x) / x.size, dtype)
 
 
+def _along_an_axis(name: str, whole: Callable[..., Any]) -> Callable[..., Any]:
+    """Lower a sum or a mean of products so that the library is not handed all the products."""
+
+    def lowered(x: Tracer, axis: Any = None, *, keepdims: bool = False, **options: Any) -> Any:
+        result = whole(x, axis, keepdims=keepdims, **options)
+        is_plain = type(axis) is int and -x.ndim <= axis < x.ndim and not options and x.size
+        if (
+            result is not None
+            or not is_plain
+            or x.place is not HOST
+            or x.dtype not in (FLOAT32, FLOAT)
+        ):
+            return result
+        if x.node.op not in ("add", "multiply"):
+            return None
+        # The array comes first.
+        a, b = (Tracer(x.graph, arg) for arg in sorted(x.node.args, key=lambda n: n.shape is None))
+        if b.node.shape is None:
+            inner = apply(name, a, axis=axis, keepdims=keepdims)
+            if x.node.op == "multiply":
+                return inner * b
+            return inner + (b if name == "mean" else b * x.shape[axis])
+        if x.node.op == "add":
+            return None
+        total = call_python(_sum_of_products, a, b, axis % x.ndim, keepdims)
+        return total / x.shape[axis] if name == "mean" else total
+
+    return lowered
+
+
+def _sum_of_products(a: Any, b: Any, axis: int, keepdims: bool) -> Any:
+    axes = list(range(a.ndim))
+    total = np.einsum(a, axes, b, axes, axes[:axis] + axes[axis + 1 :])
+    return np.expand_dims(total, axis) if keepdims else total
+
+
 def _extreme(name: str) -> Callable[[Tracer], Any]:
     return lambda x: _astype(_reduced(name, x), x.dtype) if x.size else None
 
@@ -180,8 +217,8 @@ def _vector_norm(x: Any, ord: Any = 2) -> Any:
 
 LOWERINGS.update(
     {
-        "sum": _whole(_sum),
-        "mean": _whole(_mean),
+        "sum": _along_an_axis("sum", _whole(_sum)),
+        "mean": _along_an_axis("mean", _whole(_mean)),
         "max": _whole(_extreme("max")),
         "min": _whole(_extreme("min")),
         "any": _whole(_any),
