@@ -26,6 +26,9 @@ IN_KERNELS = {
 
 BETWEEN_KERNELS = {
     "axis sums": lambda xp, g, p: g / xp.sqrt(xp.mean(g * g, axis=0, keepdims=True) + 1),
+    "sums of products": lambda xp, g, p: (
+        xp.mean(0.5 * (g * p) + 1, axis=-1)[:, None] + xp.sum(2 + g * g, axis=0)
+    ),
     "outer": lambda xp, g, p: xp.sum(g, axis=1)[:, None] * xp.max(p, axis=0)[None, :] / 9,
     "view of a parameter": lambda xp, g, p: p[::-1] * 0.5 + p.T.T + g,
     "reshape": lambda xp, g, p: xp.reshape(xp.reshape(g * 2, (-1,))[::-1], g.shape),

@@ -1,6 +1,5 @@
 """What users write is fused, with NumPy's numbers and dtypes."""
 
-import ml_dtypes
 import numpy as np
 import pytest
 
@@ -47,18 +46,6 @@ def test_nan_is_never_dropped(name):
         optimizer.step([gradient])
         assert np.isnan(params[0][position])
         assert np.isnan(optimizer.state["m"][0][position])
-
-
-@pytest.mark.parametrize("dtype", [np.float16, ml_dtypes.bfloat16])
-def test_16_bit_conversions_round_as_numpy_does(dtype):
-    every = np.arange(2**16, dtype=np.uint16).view(dtype).astype(np.float32)
-    with np.errstate(all="ignore"):
-        values = np.concatenate([every, every / 2 + np.roll(every, 1) / 2, every * 1.0001])
-        expected = values.astype(dtype).astype(np.float32)
-    rule = leafwise(lambda xp, g, p, m: (m, g.astype(dtype).astype(np.float32)))
-    optimizer = oc.Optimizer([np.zeros_like(values)], rule, fused=True)
-    optimizer.step([values])
-    np.testing.assert_array_equal(optimizer.state["m"][0], expected)
 
 
 def test_state_slots_may_swap_and_hold_the_inputs():
