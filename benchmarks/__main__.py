@@ -1,14 +1,30 @@
-"""Time optimcore's AdamW step beside a NumPy loop, fused PyTorch and jitted optax.
+"""Time optimcore's AdamW step beside NumPy, PyTorch and optax, and then the harder cases.
 
 Run it on an idle machine: with one core busy, PyTorch's threads can take many times as long.
 """
 
 import argparse
+import pkgutil
 import sys
 from collections.abc import Sequence
 from pathlib import Path
 
 from benchmarks.workloads import WORKLOADS
+
+CASES = {
+    "start-up": "scaling:start_up",
+    "growth": "scaling:growth",
+    "memory": "steps:memory",
+    "own-rule": "steps:own_rule",
+    "classes": "steps:classes",
+    "functions": "steps:functions",
+    "transposed": "steps:transposed",
+    "missing": "steps:missing",
+    "new-rate": "steps:new_rate",
+    "16-bit": "steps:sixteen_bits",
+    "training": "training:whole_steps",
+}
+"""Each is a function that takes an `Effort` and yields `Measurement`s."""
 
 
 def parse_arguments(argv: Sequence[str] | None) -> argparse.Namespace:
@@ -17,7 +33,7 @@ def parse_arguments(argv: Sequence[str] | None) -> argparse.Namespace:
         "workloads",
         nargs="*",
         metavar="workload",
-        help=f"any of {', '.join(WORKLOADS)} (default: all; gpt-124m takes about 12 GB of memory)",
+        help=f"any of {', '.join(WORKLOADS | CASES)} (default: all; gpt-124m takes gigabytes)",
     )
     parser.add_argument(
         "--quick",
@@ -33,10 +49,15 @@ def parse_arguments(argv: Sequence[str] | None) -> argparse.Namespace:
     )
     arguments = parser.parse_args(argv)
     for name in arguments.workloads:
-        if name not in WORKLOADS:
-            parser.error(f"no workload is called {name!r}; choose from {', '.join(WORKLOADS)}")
+        if name not in WORKLOADS | CASES:
+            parser.error(f"no workload is called {name!r}; see --help")
     arguments.workloads = arguments.workloads or [
-        name for name, workload in WORKLOADS.items() if not (arguments.quick and workload.is_huge)
+        *(
+            name
+            for name, workload in WORKLOADS.items()
+            if not (arguments.quick and workload.is_huge)
+        ),
+        *CASES,
     ]
     return arguments
 
@@ -47,15 +68,18 @@ def main(argv: Sequence[str] | None = None) -> None:
     from benchmarks import report, timing
 
     effort = timing.QUICK if arguments.quick else timing.FULL
-    results = []
+    results, figures, texts = [], [], {}
     for name in arguments.workloads:
-        print(f"{name}: ", end="", file=sys.stderr, flush=True)
-        results.append(timing.measure(WORKLOADS[name], effort))
-        print(f"ratio {results[-1].ratio:.2f}", file=sys.stderr)
+        print(f"{name}...", file=sys.stderr, flush=True)
         # Written as it goes, so that running out of memory on a large model loses nothing.
-        text = report.write(results, effort, arguments.output)
-    print(f"\n{text}")
-    print(f"Wrote the table, the JSON and the chart to {arguments.output}", file=sys.stderr)
+        if name in WORKLOADS:
+            results.append(timing.measure(WORKLOADS[name], effort))
+            texts["adamw"] = report.write(results, effort, arguments.output)
+        else:
+            figures += pkgutil.resolve_name(f"benchmarks.{CASES[name]}")(effort)
+            texts["cases"] = report.write_cases(figures, arguments.output)
+    print("", *texts.values(), sep="\n")
+    print(f"Wrote the tables, the JSON and the chart to {arguments.output}", file=sys.stderr)
 
 
 if __name__ == "__main__":

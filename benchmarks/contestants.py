@@ -3,6 +3,7 @@
 PyTorch and JAX are imported by the contestants that use them, so that the others run without them.
 """
 
+import functools
 import itertools
 import math
 from collections.abc import Callable, Iterable, Iterator
@@ -18,6 +19,7 @@ LR = 1e-3
 B1, B2 = 0.9, 0.999
 EPS = 1e-8
 WEIGHT_DECAY = 0.1
+ADAMW = {"lr": LR, "betas": (B1, B2), "eps": EPS, "weight_decay": WEIGHT_DECAY}
 
 
 class Timed(Protocol):
@@ -35,26 +37,28 @@ class Contestant(Timed, Protocol):
 
 
 def cycle_of(gradient_sets: list[Arrays], convert: Callable[[np.ndarray], Any]) -> Iterator[list]:
-    return itertools.cycle([[convert(g) for g in grads] for grads in gradient_sets])
+    return itertools.cycle(
+        [[g if g is None else convert(g) for g in grads] for grads in gradient_sets]
+    )
 
 
 class Optimcore:
+    """`make(params, **options)` gives another optimizer than AdamW."""
+
     name = "optimcore"
 
     def __init__(
-        self, weights: Arrays, gradient_sets: list[Arrays], clip_norm: float | None, xp=np
+        self,
+        weights: Arrays,
+        gradient_sets: list[Arrays],
+        clip_norm: float | None = None,
+        xp=np,
+        make=None,
     ):
         self.params = [oc.Param(xp.array(w)) for w in weights]
         self.gradient_sets = cycle_of(gradient_sets, xp.asarray)
-        self.optimizer = oc.AdamW(
-            self.params,
-            lr=LR,
-            betas=(B1, B2),
-            eps=EPS,
-            weight_decay=WEIGHT_DECAY,
-            clip_norm=clip_norm,
-            fused=True,
-        )
+        make = make or functools.partial(oc.AdamW, **ADAMW)
+        self.optimizer = make(self.params, clip_norm=clip_norm, fused=True)
 
     def next_gradients(self) -> None:
         for param, grad in zip(self.params, next(self.gradient_sets), strict=True):
@@ -73,7 +77,7 @@ class NumPyLoop:
     name = "NumPy loop"
 
     def __init__(
-        self, weights: Arrays, gradient_sets: list[Arrays], clip_norm: float | None, xp=np
+        self, weights: Arrays, gradient_sets: list[Arrays], clip_norm: float | None = None, xp=np
     ):
         self.xp = xp
         self.params = [xp.array(w) for w in weights]
@@ -94,6 +98,8 @@ class NumPyLoop:
             norm = math.sqrt(float(sum(xp.sum(g * g) for g in self.grads)))
             scale = min(1.0, self.clip_norm / norm)
         for i, g in enumerate(self.grads):
+            if g is None:
+                continue
             if scale < 1:
                 g = g * scale
             self.m[i] = B1 * self.m[i] + (1 - B1) * g
@@ -110,7 +116,12 @@ class PyTorch:
     name = "PyTorch"
 
     def __init__(
-        self, weights: Arrays, gradient_sets: list[Arrays], clip_norm: float | None, device="cpu"
+        self,
+        weights: Arrays,
+        gradient_sets: list[Arrays],
+        clip_norm: float | None = None,
+        device="cpu",
+        make=None,
     ):
         import torch
 
@@ -120,9 +131,8 @@ class PyTorch:
         self.gradient_sets = cycle_of(gradient_sets, lambda g: torch.tensor(g, device=device))
         self.clip = torch.nn.utils.clip_grad_norm_
         self.clip_norm = clip_norm
-        self.optimizer = torch.optim.AdamW(
-            self.params, lr=LR, betas=(B1, B2), eps=EPS, weight_decay=WEIGHT_DECAY, fused=True
-        )
+        make = make or functools.partial(torch.optim.AdamW, **ADAMW, fused=True)
+        self.optimizer = make(self.params)
 
     def next_gradients(self) -> None:
         for param, grad in zip(self.params, next(self.gradient_sets), strict=True):
@@ -140,14 +150,16 @@ class PyTorch:
 class Optax:
     name = "optax"
 
-    def __init__(self, weights: Arrays, gradient_sets: list[Arrays], clip_norm: float | None):
+    def __init__(
+        self, weights: Arrays, gradient_sets: list[Arrays], clip_norm: float | None = None, tx=None
+    ):
         import jax
         import optax
 
         # Where JAX has a GPU it would use it, and the others would not.
         jax.config.update("jax_platforms", "cpu")
 
-        tx = optax.adamw(LR, b1=B1, b2=B2, eps=EPS, weight_decay=WEIGHT_DECAY)
+        tx = tx or optax.adamw(LR, b1=B1, b2=B2, eps=EPS, weight_decay=WEIGHT_DECAY)
         if clip_norm is not None:
             tx = optax.chain(optax.clip_by_global_norm(clip_norm), tx)
 

@@ -13,6 +13,7 @@ import numpy as np
 from matplotlib.figure import Figure
 
 from benchmarks.contestants import PEERS, Optimcore
+from benchmarks.measurement import Measurement
 from benchmarks.text import duration, installed_version, table
 from benchmarks.timing import Effort, Result
 
@@ -34,6 +35,20 @@ def write(results: Sequence[Result], effort: Effort, folder: Path) -> str:
     (folder / "adamw.md").write_text(text, encoding="utf-8")
     (folder / "adamw.json").write_text(json.dumps(record, indent=2) + "\n", encoding="utf-8")
     chart(results, machine).savefig(folder / "adamw.png", dpi=120)
+    return text
+
+
+def write_cases(figures: Sequence[Measurement], folder: Path) -> str:
+    """Write cases.md and cases.json into `folder`, and return the Markdown."""
+    rows = [
+        [each.case, each.detail, f"{each.value:.2f}{each.unit}", each.target, each.verdict]
+        for each in figures
+    ]
+    text = table(["Case", "Measured", "Figure", "Target", "Met"], rows) + "\n"
+    record = {"machine": describe_machine(), "figures": list(map(dataclasses.asdict, figures))}
+    folder.mkdir(parents=True, exist_ok=True)
+    (folder / "cases.md").write_text(text, encoding="utf-8")
+    (folder / "cases.json").write_text(json.dumps(record, indent=2) + "\n", encoding="utf-8")
     return text
 
 

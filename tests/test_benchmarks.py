@@ -1,12 +1,13 @@
 """The benchmark runs, and measures what it says. Nothing here depends on how fast it is."""
 
 import json
+import pkgutil
 
 import numpy as np
 import pytest
 
 from benchmarks import contestants, timing
-from benchmarks.__main__ import main, parse_arguments
+from benchmarks.__main__ import CASES, main, parse_arguments
 from benchmarks.workloads import WORKLOADS, Workload
 
 
@@ -60,3 +61,15 @@ def test_quick_mode_leaves_out_the_largest_model_unless_it_is_named():
     assert "gpt-124m" in parse_arguments([]).workloads
     assert "gpt-124m" not in parse_arguments(["--quick"]).workloads
     assert parse_arguments(["--quick", "gpt-124m"]).workloads == ["gpt-124m"]
+
+
+def test_harder_cases_are_written_with_their_targets(tmp_path):
+    main(["new-rate", "--quick", "--output", str(tmp_path)])
+    figures = json.loads((tmp_path / "cases.json").read_text(encoding="utf-8"))["figures"]
+    assert [figure["at_least"] for figure in figures] == [3, 3]
+    assert all(figure["case"] in (tmp_path / "cases.md").read_text() for figure in figures)
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_every_harder_case_exists(name):
+    assert callable(pkgutil.resolve_name(f"benchmarks.{CASES[name]}"))
