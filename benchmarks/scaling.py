@@ -32,7 +32,7 @@ print(imported - start, first - made, sorted(later)[3])
 
 
 def in_new_processes(shapes, effort):
-    """Return the median seconds of the imports, of construction and a first step, and of a later one.
+    """Return the median seconds of the imports, of construction with a first step, and of a step.
 
     No kernel is cached between processes. Python's bytecode is, as it is in an installed package.
     """
