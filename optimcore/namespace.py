@@ -77,13 +77,15 @@ def device_of(array: Array) -> Any:
     return array_api_compat.device(array) if library_of(array) is not np else None
 
 
-@functools.lru_cache(maxsize=None, typed=True)
-def dtype_name(dtype: Any) -> str:
-    """Return the name of any library's dtype, such as `float32`."""
+def _dtype_name(dtype: Any) -> str:
     # Names cover what `isdtype` does not: it raises on bfloat16.
     if isinstance(dtype, np.dtype | type):
         return str(np.dtype(dtype).name)
     return str(dtype).rpartition(".")[2]
+
+
+dtype_name: Callable[[Any], str] = functools.lru_cache(maxsize=None, typed=True)(_dtype_name)
+"""Return the name of any library's dtype, such as `float32`."""
 
 
 def is_complex(array: Array) -> bool:

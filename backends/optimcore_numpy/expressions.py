@@ -35,7 +35,6 @@ OPERATIONS: dict[str, Callable[..., Value]] = {
     "add": operator.add,
     "subtract": operator.sub,
     "multiply": operator.mul,
-    "divide": operator.truediv,
     "less": operator.lt,
     "less_equal": operator.le,
     "equal": operator.eq,
@@ -55,7 +54,11 @@ OPERATIONS: dict[str, Callable[..., Value]] = {
 
 
 def evaluate(
-    kernel: Kernel, target: Target, load: Callable[[int], Value], scalars: dict[int, Value]
+    kernel: Kernel,
+    target: Target,
+    load: Callable[[int], Value],
+    scalars: dict[int, Value],
+    divide: Callable[[Value, Value, int], Value] = lambda x, y, divisor: x / y,
 ) -> list[Value]:
     """Write a kernel's operations. `scalars` has the value of each `scalar` one, by position."""
     values: list[Value] = []
@@ -64,6 +67,8 @@ def evaluate(
             value = load(args[0])
         elif name == "scalar":
             value = scalars[position]
+        elif name == "divide":
+            value = divide(values[args[0]], values[args[1]], args[1])
         elif name == "astype":
             value = convert(values[args[0]], kernel.operations[args[0]].dtype, dtype, target)
         else:

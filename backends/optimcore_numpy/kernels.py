@@ -1,6 +1,8 @@
 """A kernel as a loop: over contiguous elements, or over the lines of a scalar batch."""
 
+import functools
 import math
+from collections.abc import Callable
 
 from optimcore.fusion import Kernel
 from optimcore_numpy import tables
@@ -14,6 +16,9 @@ from optimcore_numpy.expressions import (
 )
 from optimcore_numpy.ir import Function, Module, Value, Variable, vector
 from optimcore_numpy.jit import Target
+
+_BYTES_AHEAD = 512
+_STREAMS_IN_FLIGHT = 4
 
 REDUCTIONS = {
     "sum": (0.0, OPERATIONS["add"]),
@@ -33,39 +38,82 @@ def _scalars(f: Function, kernel: Kernel, target: Target, addresses: Value) -> d
     }
 
 
+def _reciprocals(
+    f: Function, kernel: Kernel, scalars: dict[int, Value]
+) -> tuple[dict[int, Value], Value]:
+    """Return the reciprocals of scalar divisors, and whether none is near the range's ends.
+
+    Multiplying by one may change the last bit, so it is done only where the divider would be the
+    bottleneck, and where no rounding to whole numbers could magnify that bit.
+    """
+    names = [operation.name for operation in kernel.operations]
+    rounds = "floor" in names or any("int" in operation.dtype for operation in kernel.operations)
+    pays = names.count("divide") + names.count("sqrt") > 2 and not rounds
+    divisors = {args[1] for name, _, args in kernel.operations if pays and name == "divide"}
+    reciprocals, in_range = {}, f.constant(True, "i1")
+    for position in sorted(divisors & scalars.keys()):
+        size = OPERATIONS["abs"](scalars[position])
+        reciprocals[position] = size.like(1.0) / scalars[position]
+        in_range &= (size > 2.0**-100) & (size < 2.0**100)
+    return reciprocals, in_range
+
+
 def write_array_kernel(module: Module, target: Target, kernel: Kernel) -> Function:
     """`kernel(streams, scalars, count, results)`: the first two are arrays of addresses."""
     f = module.function(f"kernel{len(module.functions)}", 4)
     stream_addresses, scalar_addresses, count, results = f.args
     streams = [f.load(stream_addresses + 8 * stream) for stream in range(len(kernel.streams))]
     scalars = _scalars(f, kernel, target, scalar_addresses)
+    reciprocals, in_range = _reciprocals(f, kernel, scalars)
     reductions = [REDUCTIONS[name] for name, _ in kernel.reductions]
 
-    def sweep(start: Value | int, stop: Value, lanes: int, totals: list[Variable]) -> None:
+    def body(lanes: int) -> Callable[[Value, list[Variable]], None]:
         spread = {position: f.pack([scalar] * lanes) for position, scalar in scalars.items()}
-        for index in f.range(start, stop, lanes):
+        inverses = {position: f.pack([value] * lanes) for position, value in reciprocals.items()}
+
+        def divide(x: Value, y: Value, divisor: int) -> Value:
+            if divisor not in inverses:
+                return x / y
+            product = x * inverses[divisor]
+            return product if lanes > 1 else in_range.choose(product, x / y)
+
+        def write(index: Value, totals: list[Variable]) -> None:
             at = [base + index * SIZES[t] for base, t in zip(streams, kernel.streams, strict=True)]
             loaded = {s: load_element(at[s], kernel.streams[s], lanes) for s in kernel.loaded}
-            values = evaluate(kernel, target, loaded.__getitem__, spread)
+            # The processor's own prefetching stops at the end of each page.
+            for stream in kernel.loaded if lanes > 1 else ():
+                f.prefetch(at[stream] + _BYTES_AHEAD)
+            values = evaluate(kernel, target, loaded.__getitem__, spread, divide)
             for stream, position in kernel.stores:
                 store_element(at[stream], values[position])
             for total, (name, position) in zip(totals, kernel.reductions, strict=True):
                 total.set(REDUCTIONS[name][1](total.get(), values[position]))
 
-    # A sum waits for the one before, so a kernel that only reduces keeps more of them going.
-    lanes = target.vector_bytes // (4 if kernel.stores else 2)
-    whole = count - count % lanes
-    by_lane = [f.variable(f.constant(start, vector("double", lanes))) for start, _ in reductions]
-    sweep(0, whole, lanes, by_lane)
+        return write
+
+    # One stream, and one chain of sums, leave the core waiting. A kernel that only reads few arrays
+    # therefore goes through several parts of them at once.
+    lanes = target.vector_bytes // 4
+    parts = 1 if kernel.stores else max(_STREAMS_IN_FLIGHT // max(len(streams), 1), 1)
+    length = in_range.choose(count // (parts * lanes) * lanes, 0)
+    by_part = [
+        [f.variable(f.constant(start, vector("double", lanes))) for start, _ in reductions]
+        for _ in range(parts)
+    ]
+    write_vector, write_element = body(lanes), body(1)
+    for index in f.range(0, length, lanes):
+        for part, partials in enumerate(by_part):
+            write_vector(index + length * part, partials)
     totals = []
-    for partial, (_, combine) in zip(by_lane, reductions, strict=True):
-        value = partial.get()
+    for position, (_, combine) in enumerate(reductions):
+        value = functools.reduce(combine, [partials[position].get() for partials in by_part])
         while value.lanes > 2:
             half = value.lanes // 2
             halves = value.shuffle(value, range(half)), value.shuffle(value, range(half, 2 * half))
             value = combine(*halves)
         totals.append(f.variable(combine(value.lane(0), value.lane(1))))
-    sweep(whole, count, 1, totals)
+    for index in f.range(length * parts, count):
+        write_element(index, totals)
     for position, total in enumerate(totals):
         f.store(results + 8 * position, total)
     return f

@@ -5,6 +5,8 @@ from optimcore_numpy.ir import Function, Module, Value, vector
 from optimcore_numpy.jit import Target
 
 BLOCK = 8
+_TILE_ROWS = 2 * BLOCK
+"""Two blocks at a time, so that whole cache lines are written."""
 
 
 def write_mover(module: Module, target: Target, itemsize: int) -> Function:
@@ -66,7 +68,7 @@ def _write_transpose(module: Module, itemsize: int) -> Function:
     f = module.function(f"transpose{itemsize}", 6)
     sink, sink_stride, source, source_stride, rows, columns = f.args
     element = {4: "float", 8: "double"}.get(itemsize, f"i{8 * itemsize}")
-    block_rows, block_columns = rows - rows % BLOCK, columns - columns % BLOCK
+    block_rows, block_columns = rows - rows % _TILE_ROWS, columns - columns % BLOCK
 
     def read(row: Value, column: Value, lanes: int) -> Value:
         return f.load(source + row * source_stride + column * itemsize, vector(element, lanes))
@@ -74,11 +76,20 @@ def _write_transpose(module: Module, itemsize: int) -> Function:
     def write(row: Value, column: Value, value: Value) -> None:
         f.store(sink + column * sink_stride + row * itemsize, value)
 
-    for row in f.range(0, block_rows, BLOCK):
+    for row in f.range(0, block_rows, _TILE_ROWS):
         for column in f.range(0, block_columns, BLOCK):
-            lines = _transposed([read(row + i, column, BLOCK) for i in range(BLOCK)])
-            for i, line in enumerate(lines):
-                write(row, column + i, line)
+            # The processor cannot guess at rows that are pages apart.
+            with f.when(column * itemsize % 64 == 0):
+                for i in range(_TILE_ROWS, 2 * _TILE_ROWS):
+                    f.prefetch(source + (row + i) * source_stride + column * itemsize)
+            firsts = range(0, _TILE_ROWS, BLOCK)
+            blocks = [
+                _transposed([read(row + first + i, column, BLOCK) for i in range(BLOCK)])
+                for first in firsts
+            ]
+            for i in range(BLOCK):
+                for first, lines in zip(firsts, blocks, strict=True):
+                    write(row + first, column + i, lines[i])
     for row in f.range(0, rows):
         for column in f.range((row < block_rows).choose(block_columns, 0), columns):
             write(row, column, read(row, column, 1))

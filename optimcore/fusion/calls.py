@@ -36,7 +36,8 @@ class Call:
 
     def run(self, values: list[Any]) -> list[Any]:
         """Call the function, and return the leaves of its result."""
-        return tree.leaves(self(values))
+        result = self(values)
+        return [result] if type(result) in (float, np.ndarray) else tree.leaves(result)
 
 
 def record(graph: Graph, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:

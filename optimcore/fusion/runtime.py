@@ -61,6 +61,7 @@ class CompiledPlan:
         self.is_one_call = isinstance(only, Launch) and only.place is HOST and not only.temporaries
         self.run_on_host = self.executables[HOST].run
 
+    @np.errstate(all="ignore")  # Library calls are as quiet as kernels.
     def run(self, arrays: list[Any]) -> int:
         """Run every step. Return 0, or the register of a guard that failed."""
         values = self.plan.captured.copy()
@@ -120,7 +121,7 @@ class CompiledPlan:
             else:
                 args.append(values[arg])
         place = next((arg.place for arg in call.node.args if arg.place), HOST)
-        with np.errstate(all="ignore"), place.activated():
+        with place.activated():
             results = call.node.detail.run(args)
         for node in call.results:
             result: Any = results[node.detail]

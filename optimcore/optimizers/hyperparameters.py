@@ -38,6 +38,7 @@ class Hyperparameters:
         self.templates: list[dict[str, Any]] = []
         self.current: list[dict[str, Any]] = []
         self._zeros: list[list[str]] = []
+        self._schedules_more_than_rates = False
         self.defaults = {}
         for key, value in defaults.items():
             name = self.argument_for(key)
@@ -116,7 +117,7 @@ class Hyperparameters:
 
     def follow_schedules(self, step: int) -> None:
         """Give the scheduled arguments their values for `step`."""
-        if any(name != self.rule.rate for _, name, _ in self.schedules):
+        if self._schedules_more_than_rates:
             self.assign({group: {} for group, _, _ in self.schedules}, step)
             return
         settings = self.settings.copy()
@@ -190,6 +191,9 @@ class Hyperparameters:
             for name, value in given.items()
             if self.rule.is_schedule(name, value)
         ]
+        self._schedules_more_than_rates = any(
+            name != self.rule.rate for _, name, _ in self.schedules
+        )
 
 
 def _is_zero(value: Any) -> bool:

@@ -103,3 +103,13 @@ def test_integers_beyond_a_register_stay_exact():
     with pytest.warns(RuntimeWarning, match="too large"):
         optimizer.step([np.ones(2)])
     assert optimizer.state == 1103515245**2 % 2**31
+
+
+@pytest.mark.parametrize("divisor", [3.0, 2e-38, 3e38, 0.0])
+def test_many_divisions_by_a_scalar_of_any_size(divisor):
+    rule = leafwise(lambda xp, g, p, m: (m, g / divisor / xp.sqrt(p) / p))
+    gradient = np.linspace(0.7, 1, 21, dtype=np.float32) * np.float32(divisor or 1)
+    optimizer = oc.Optimizer([np.ones(21, np.float32)], rule, fused=True)
+    optimizer.step([gradient])
+    with np.errstate(divide="ignore"):
+        np.testing.assert_allclose(optimizer.state["m"][0], gradient / divisor, rtol=2e-7)
