@@ -10,6 +10,7 @@ from typing import Any
 import array_api_compat
 import numpy as np
 
+from optimcore import arena
 from optimcore.namespace import Array, device_of, dtype_name, is_array, library_of
 
 
@@ -31,6 +32,8 @@ class Place:
 
     def zeros(self, shape: tuple[int, ...], dtype: Any) -> Array:
         """Return a new array of zeros here."""
+        if self.library == "numpy" and (blocks := arena.current.get()):
+            return blocks.zeros(shape, dtype)
         with self.activated():
             return self.xp.zeros(shape, dtype=dtype, device=self.device)
 

@@ -2,7 +2,6 @@
 
 import copy
 import functools
-import sys
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
@@ -260,22 +259,3 @@ def own_copy(leaf: Any, like: Any = None) -> Any:
             return leaf
         like = leaf
     return place_of(like).copy(leaf, native_dtype(like))
-
-
-def owned(leaves: list[Any]) -> list[Any]:
-    """Empty `leaves` into a list that shares memory with nothing, copying only what must be.
-
-    Copying new zeros would touch all their pages, twice. That nothing else can reach an array shows
-    in its count of references, which is compared with that of an object known to be alone.
-    """
-    leaves.append(object())
-    *counts, alone = map(sys.getrefcount, leaves)
-    leaves.pop()
-    kept = []
-    for count in reversed(counts):
-        leaf = leaves.pop()
-        is_private = count == alone and type(leaf) is np.ndarray and leaf.flags.owndata
-        kept.append(
-            leaf if is_private and leaf.flags.carray and leaf.dtype.isnative else own_copy(leaf)
-        )
-    return kept[::-1]

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from optimcore import tree
+from optimcore.arena import Arena
 from optimcore.fusion import report
 from optimcore.fusion.graph import Untraceable
 from optimcore.fusion.registry import NoBackend, backend_for
@@ -21,7 +22,7 @@ from optimcore.optimizers.fusing import NO_EXTRAS, Extras
 from optimcore.optimizers.hyperparameters import Hyperparameters
 from optimcore.optimizers.options import Options
 from optimcore.optimizers.parameters import Parameters
-from optimcore.optimizers.state import STEPS, State, find_owners, own_copy, owned
+from optimcore.optimizers.state import STEPS, State, find_owners, own_copy
 from optimcore.optimizers.update import Update
 
 
@@ -96,12 +97,18 @@ class Stepper:
         """Make a first state, and carry over to it whatever of `old` has a place in it."""
         update = Update(self.parameters, hyperparameters, self.options)
         arrays = list(map(eager.read_only, arrays))
-        state = update.lay_out(update.init(arrays), arrays, find_owners(update.init, arrays))
+        with Arena(arrays).in_use():
+            owners = find_owners(update.init, arrays)
+        arena = Arena(arrays)
+        with arena.in_use():
+            state = update.lay_out(update.init(arrays), arrays, owners)
         if state.evaluates_loss:
             self._refuse_options_of_a_search(len(hyperparameters.given))
         leaves = state.leaves()
         state.arrays = []
-        leaves = owned(leaves)
+        for position, leaf in enumerate(leaves):
+            # All but new zeros are copied: a leaf may be a parameter, or stand in two places.
+            leaves[position] = leaf if arena.claim(leaf) else own_copy(leaf)
         if old is not None:
             kept = dict(zip(old.addresses, old.leaves(), strict=True))
             pairs = zip(state.addresses, leaves, strict=True)
