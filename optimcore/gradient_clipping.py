@@ -8,7 +8,8 @@ from optimcore import hosts, memory, tree, validation
 from optimcore.interrupts import uninterrupted
 from optimcore.namespace import Array, array_namespace, astype, at_least_float32, is_complex
 from optimcore.optimizers import checks
-from optimcore.optimizers.parameters import Parameters, as_tree
+from optimcore.optimizers.forms import as_tree
+from optimcore.optimizers.parameters import Parameters
 from optimcore.transforms.clipping import clip, scale_to_norm
 from optimcore.tree.norms import wide_norm
 

@@ -3,6 +3,8 @@
 They are drawn on the host in float64, so every library, device and dtype gets the same ones.
 """
 
+from __future__ import annotations  # Naming `np.random` would import it, at some cost.
+
 import math
 import numbers
 from collections.abc import Callable

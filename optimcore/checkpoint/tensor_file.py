@@ -5,7 +5,6 @@ import errno
 import json
 import math
 import os
-import secrets
 import stat
 import zlib
 from collections.abc import Iterator
@@ -98,7 +97,7 @@ def _replacing(path: Path) -> Iterator[Any]:
     if not path.parent.is_dir():
         raise FileNotFoundError(errno.ENOENT, "No such directory", str(path.parent))
     # Even in four-byte characters, this name is within the usual limit of 255 bytes.
-    partial = path.with_name(f".{path.name[:50]}.{secrets.token_hex(4)}.partial")
+    partial = path.with_name(f".{path.name[:50]}.{os.urandom(4).hex()}.partial")
     try:
         with open(partial, "xb") as file:
             if path.exists():

@@ -16,6 +16,7 @@ from optimcore.fusion.graph import (
     FLOAT,
     INT,
     LARGEST_EXACT_INTEGER,
+    NUMBER_TYPES,
     Graph,
     Node,
     Untraceable,
@@ -52,6 +53,15 @@ class Tracer(Symbolic):
     @property
     def is_number(self) -> bool:
         return self.node.place is None
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> Any:
+        """Have `isinstance` answer as it would eagerly. C code, such as `math`, is not misled."""
+        if self.is_number:
+            return NUMBER_TYPES[self.dtype]
+        if self.place is not HOST:
+            return self.place.xp.ndarray
+        return np.ndarray if self.shape else self.dtype.type
 
     def __repr__(self) -> str:
         return f"<traced {self.dtype}{'' if self.is_number else list(self.shape)}>"

@@ -4,8 +4,9 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import Any, ClassVar
 
 from optimcore.optimizers import snapshot
+from optimcore.optimizers.forms import dotted
 from optimcore.optimizers.optimizer import Optimizer
-from optimcore.optimizers.parameters import Parameters, dotted
+from optimcore.optimizers.parameters import Parameters
 from optimcore.optimizers.rule import Rule
 from optimcore.transforms.base import GradientTransformation
 from optimcore.transforms.combining import per_leaf

@@ -10,9 +10,10 @@ from optimcore import hosts, validation
 from optimcore.interrupts import uninterrupted
 from optimcore.optimizers import averaging, closures, pickling, snapshot
 from optimcore.optimizers.attached import Attached
+from optimcore.optimizers.forms import split_groups
 from optimcore.optimizers.hyperparameters import Hyperparameters, ParamGroup
 from optimcore.optimizers.options import Options
-from optimcore.optimizers.parameters import Parameters, split_groups
+from optimcore.optimizers.parameters import Parameters
 from optimcore.optimizers.rule import Rule, unknown_argument
 from optimcore.optimizers.state import LOSS_SCALE, PENDING, SKIPPED, SKIPS_IN_A_ROW
 from optimcore.optimizers.stepper import Stepper

@@ -12,7 +12,8 @@ from optimcore.fusion.graph import SHARED, fits_register
 from optimcore.fusion.runtime import Memory
 from optimcore.memory import native_dtype, place_of
 from optimcore.namespace import PYTHON_NUMBERS, is_array
-from optimcore.optimizers.parameters import Parameters, Path, dotted, path_of
+from optimcore.optimizers.forms import Path, dotted, path_of
+from optimcore.optimizers.parameters import Parameters
 
 _MARKS = ("functional_only", "evaluates_loss")
 """Class attributes by which a rule's state tells what it needs, through any wrappers."""

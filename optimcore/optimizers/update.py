@@ -8,9 +8,10 @@ from optimcore.control import select
 from optimcore.memory import place_of
 from optimcore.namespace import Array, array_namespace, astype, at_least_float32, widest_float
 from optimcore.optimizers import precision
+from optimcore.optimizers.forms import Path
 from optimcore.optimizers.hyperparameters import Hyperparameters
 from optimcore.optimizers.options import Options
-from optimcore.optimizers.parameters import Parameters, Path
+from optimcore.optimizers.parameters import Parameters
 from optimcore.optimizers.state import NO_NORM, State, Whole
 from optimcore.transforms.clipping import clip, scale_to_norm
 from optimcore.tree.averages import times

@@ -13,8 +13,9 @@ from optimcore.compat.keras.configuration import Configurable
 from optimcore.interrupts import uninterrupted
 from optimcore.memory import HOST
 from optimcore.namespace import Array, astype, at_least_float32
+from optimcore.optimizers.forms import as_tree, path_of
 from optimcore.optimizers.optimizer import Optimizer
-from optimcore.optimizers.parameters import Parameters, as_tree, path_of
+from optimcore.optimizers.parameters import Parameters
 from optimcore.optimizers.state import State
 from optimcore.transforms.clipping import clip, clip_by_block_norm, clip_by_global_norm
 

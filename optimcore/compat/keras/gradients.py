@@ -9,7 +9,8 @@ import numpy as np
 from optimcore import hosts, tree
 from optimcore.namespace import Array
 from optimcore.optimizers import checks
-from optimcore.optimizers.parameters import Parameters, as_tree
+from optimcore.optimizers.forms import as_tree
+from optimcore.optimizers.parameters import Parameters
 
 
 def listed(var_list: Any) -> list[Any]:
