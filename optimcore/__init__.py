@@ -23,6 +23,7 @@ from optimcore.numerics import (
 from optimcore.optimizers.classes import (
     ASGD,
     LAMB,
+    LBFGS,
     SGD,
     Adadelta,
     Adafactor,
@@ -33,13 +34,13 @@ from optimcore.optimizers.classes import (
     Adan,
     Lion,
     Momentum,
+    Muon,
+    MuonAdamW,
     NAdam,
     RAdam,
     RMSprop,
     Rprop,
 )
-from optimcore.optimizers.lbfgs import LBFGS
-from optimcore.optimizers.muon import Muon, MuonAdamW
 from optimcore.optimizers.optimizer import Optimizer
 from optimcore.param import Param
 from optimcore.schedules import (

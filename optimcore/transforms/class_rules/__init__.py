@@ -3,7 +3,3 @@
 An option that has no state keeps its place in the chain when it is off, so that switching it during
 a run leaves the structure of the state as it is.
 """
-
-from optimcore.transforms.class_rules.shared import descend
-
-__all__ = ["descend"]

@@ -5,8 +5,8 @@ from typing import Any, ClassVar
 from optimcore.optimizers.base_class import PerParameterOptimizer
 from optimcore.optimizers.rule import Rule, is_real
 from optimcore.transforms.base import ScalarOrSchedule
+from optimcore.transforms.class_rules.muon import muon_adamw_rule, muon_rule
 from optimcore.transforms.masking import MaskOrFn
-from optimcore.transforms.muon_rules import muon_adamw_rule, muon_rule
 from optimcore.transforms.newton_schulz import STANDARD_COEFFICIENTS
 
 _USUAL_RATE = 0.02

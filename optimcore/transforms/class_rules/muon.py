@@ -8,7 +8,7 @@ from optimcore import tree, validation
 from optimcore.namespace import Array
 from optimcore.transforms.adam import scale_by_adam
 from optimcore.transforms.base import GradientTransformation
-from optimcore.transforms.class_rules import descend
+from optimcore.transforms.class_rules.shared import descend
 from optimcore.transforms.combining import per_leaf
 from optimcore.transforms.complex import on_real_pairs
 from optimcore.transforms.masking import MaskOrFn

@@ -6,7 +6,7 @@ from optimcore import validation
 from optimcore.optimizers.optimizer import Optimizer
 from optimcore.optimizers.rule import Rule
 from optimcore.transforms.base import ScalarOrSchedule
-from optimcore.transforms.lbfgs_rule import lbfgs_rule
+from optimcore.transforms.class_rules.lbfgs import lbfgs_rule
 
 
 class LBFGS(Optimizer):
