@@ -60,7 +60,7 @@ class Tracer(Symbolic):
         if self.is_number:
             return NUMBER_TYPES[self.dtype]
         if self.place is not HOST:
-            return self.place.xp.ndarray
+            return Tracer  # CuPy's operators would take it for an array of their own.
         return np.ndarray if self.shape else self.dtype.type
 
     def __repr__(self) -> str:

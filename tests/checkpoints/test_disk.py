@@ -150,6 +150,7 @@ oc.save(path, small := oc.Adam(np.ones(2)))
 oc.load(path, small)
 params = [np.ones((1024, 2048), np.float32).T for _ in range(4)]
 optimizer = oc.Adam(params)
+optimizer.step([param.copy() for param in params])  # State is resident only once it is written.
 for action in (oc.save, oc.load):
     if not os.fork():  # A new process starts its peak from what it holds.
         before = peak()

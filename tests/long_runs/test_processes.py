@@ -101,6 +101,8 @@ def after(count):
     for _ in range(count):
         oc.SGD(w, momentum=0.9, fused=True).step(grad)
     gc.collect()
+    # Python's cache of attribute names fills up with strings for a while, and is no leak.
+    (getattr(sys, "_clear_internal_caches", None) or sys._clear_type_cache)()
     linux = sys.platform == "linux"
     threads = len(os.listdir("/proc/self/task")) if linux else threading.active_count()
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1024 if linux else 1)
@@ -110,5 +112,5 @@ print(*(after(1000) - first))
 """
     size, objects, threads = map(int, python("-c", script).split())
     assert size < 10_000_000  # Each optimizer's state is 1.2 MB.
-    assert objects < 1000
+    assert objects < 100
     assert threads == 0
