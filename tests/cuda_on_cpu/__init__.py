@@ -65,7 +65,7 @@ def install():
     from cupy_backends.cuda.api import driver, runtime
 
     stub_source = (_HERE / "runtime.cpp").read_text()
-    _stubs = ctypes.PyDLL(_build(stub_source))
+    _stubs = ctypes.PyDLL(_made(stub_source, [*_COMPILER, "-shared", "-x", "c++"], ".so"))
     set_pointer = ctypes.pythonapi.PyCapsule_SetPointer
     set_pointer.argtypes = ctypes.py_object, ctypes.c_void_p
     for module, table in ((runtime, _RUNTIME), (driver, _DRIVER)):
@@ -100,8 +100,11 @@ def install():
     return cupy
 
 
-def compile_for_gpu(source, options=(), arch="90"):
-    """Return the PTX that NVRTC makes of `source` with CuPy's options. Needs no driver."""
+def compile_for_gpu(source, options=(), arch="90", optimize=True):
+    """Return the PTX that NVRTC makes of `source` with CuPy's options. Needs no driver.
+
+    Optimizing is nine tenths of the time, and it is the front end that refuses a source.
+    """
     from cupy._core import core
     from cupy.cuda import compiler
 
@@ -111,33 +114,38 @@ def compile_for_gpu(source, options=(), arch="90"):
         "-ftz=true",
         f"-arch=compute_{arch}",
         "--device-as-default-execution-space",
+        *([] if optimize else ["--Ofast-compile=max"]),
     )
     ptx, _ = compiler._NVRTCProgram(source, "kernel.cu", method="ptx").compile(options)
     return ptx.decode().rstrip("\0")
 
 
 def _build(source, flags=()):
-    """Return a shared library that exports hc_<name>(grid, block, args) for each kernel."""
+    """Return a shared library that exports an hc::Kernel, hc_<name>, for each kernel."""
     kernels = re.findall(
         r"__global__\s+void\s+(?:__launch_bounds__\([^)]*\)\s*)?(\w+)\s*\(", source
     )
     text = source.replace("#include <cupy/atomics.cuh>", "")
+    fibers = int("__sync" in source or "__shfl" in source)
     for name in kernels:
         text += (
-            f'\nextern "C" __attribute__((visibility("default"))) int hc_{name}'
-            f"(unsigned g, unsigned b, void** a) {{ return hc::launch(::{name}, g, b, a); }}"
+            f'\nextern "C" __attribute__((visibility("default"))) const hc::Kernel hc_{name}'
+            f"{{[](void** a) {{ hc::call(::{name}, a); }}, {fibers}}};"
         )
-    fibers = "__sync" in source or "__shfl" in source
-    command = [*_COMPILER, f"-DHC_FIBERS={int(fibers)}"]
+    command = [*_COMPILER, "-pipe", "-fno-exceptions"]
     if re.search(r"float16\.cuh|cuda_(fp|bf)16\.h", source):
         toolkit = importlib.util.find_spec("nvidia.cu13").submodule_search_locations[0]
         command += ["-DHC_CUDA_TYPES", f"-I{toolkit}/include", f"-I{toolkit}/include/cccl"]
+    command += flags
 
-    # Parsing the standard headers is most of a build, so they are precompiled.
-    header = (_HERE / "launch.hpp").read_text()
+    # Parsing headers would be most of a build, so ours and the source's first are precompiled.
+    includes = re.match(r"(\s*#include <.*>)*", text)[0]
+    header = (_HERE / "launch.hpp").read_text() + includes
     precompiled = _made(header, [*command, "-x", "c++-header"], ".h.gch")
-    command += ["-shared", "-include", precompiled.removesuffix(".gch"), *flags, "-x", "c++"]
-    return _made(text, command, ".so")
+    command += ["-include", precompiled.removesuffix(".gch")]
+    # Reading libstdc++ would be most of the link, and kernels use none of it.
+    command += ["-shared", "-nostdlib", "-Wl,--no-as-needed", _stubs._name, "-lm", "-x", "c++"]
+    return _made(text.removeprefix(includes), command, ".so")
 
 
 def _made(text, command, suffix):

@@ -7,10 +7,12 @@ from tests.cupy_suite.device import IS_REAL
 
 
 @pytest.fixture(autouse=True)
-def our_kernels_compile_for_a_gpu():
+def our_kernels_compile_for_a_gpu(request):
     """g++ accepts much that NVRTC does not."""
+    # The catalogue's hundreds of kernels only recombine the operations of the other tests.
+    optimize = request.path.name != "test_catalogue.py"
     start = len(cuda_on_cpu.sources)
     yield
     for source, options in [] if IS_REAL else cuda_on_cpu.sources[start:]:
         if "typedef long long Word" in source:
-            assert ".entry" in cuda_on_cpu.compile_for_gpu(source, options)
+            assert ".entry" in cuda_on_cpu.compile_for_gpu(source, options, optimize=optimize)

@@ -143,7 +143,9 @@ def test_sam_without_a_climb_is_its_optimizer():
 @pytest.mark.parametrize("options", [{}, {"b2": 0.5, "gamma": 2.0, "update_interval": 2}])
 def test_sophia_matches_optax_where_the_estimate_is_exact(options):
     params, state = descend(contrib.sophia(0.1, **options), 12, hvp_fn=hessian_times)
-    expected, theirs = descend(optax.contrib.sophia(0.1, **options), 12, jnp.asarray, obj_fn=loss)
+    peer = optax.contrib.sophia(0.1, **options)
+    peer = peer._replace(update=jax.jit(peer.update, static_argnames="obj_fn"))
+    expected, theirs = descend(peer, 12, jnp.asarray, obj_fn=loss)
     problem.assert_close((params, state[0].nu), (expected, theirs[0].nu), "float64")
 
 

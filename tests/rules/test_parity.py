@@ -35,7 +35,9 @@ def run_optax(case, dtype):
         return jax.tree.map(lambda x: x.astype("int64") if x.dtype == "int32" else x, state)
 
     tx = optax.GradientTransformation(init, peer.update)
-    return problem.run_functional(tx, case.steps, dtype, jnp.asarray, optax.apply_updates, case)
+    # Otherwise each `lax.cond` and loop of the peer is compiled anew at every step.
+    with jax.disable_jit():
+        return problem.run_functional(tx, case.steps, dtype, jnp.asarray, optax.apply_updates, case)
 
 
 def run_torch(case, dtype, missing):

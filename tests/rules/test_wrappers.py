@@ -49,7 +49,7 @@ GUARDS = {
 @pytest.mark.parametrize("name", GUARDS)
 def test_nan_is_handled_as_in_optax(name):
     gradients, tx = partial(spoiled, 9, {1, 2, 5, 8}), GUARDS[name](oc)
-    expected = run(GUARDS[name](optax), gradients(), jnp.asarray)
+    expected = run(jitted(GUARDS[name](optax)), gradients(), jnp.asarray)
     problem.assert_close(run(tx, gradients()), expected, "float64")
     problem.assert_close(run(jitted(tx), gradients(), jnp.asarray), expected, "float64")
     params = problem.parameters("float64")
