@@ -39,7 +39,7 @@ bench-gpu: $(GPU_SETUP)
 
 clean:
 	rm -rf .venv .venv-demo .venv-cuda12 .venv-cuda13 build dist site benchmarks/results
-	rm -f char_gpt.safetensors digits.png paths_and_schedules.png
+	rm -f char_gpt.safetensors data_parallel.safetensors digits.png paths_and_schedules.png
 
 .venv/bin/python .venv-demo/bin/python .venv-$(GPU_EXTRA)/bin/python:
 	$(PYTHON) -m venv $(@:/bin/python=)

@@ -13,6 +13,7 @@ nav:
       - guide.md
       - choosing.md
       - long-runs.md
+      - distributed.md
       - frameworks.md
       - migrating.md
       - compat.md

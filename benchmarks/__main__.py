@@ -22,6 +22,7 @@ CASES = {
     "missing": "steps:missing",
     "new-rate": "steps:new_rate",
     "16-bit": "steps:sixteen_bits",
+    "ranks": "ranks:on_two_ranks",
     "training": "training:whole_steps",
 }
 """Each is a function that takes an `Effort` and yields `Measurement`s."""

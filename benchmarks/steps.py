@@ -103,7 +103,7 @@ def transposed(effort):
 
 
 def plans_of(contestant):
-    return list(contestant.optimizer._stepper._fused.plans)
+    return list(contestant.optimizer._stepper.runner.fused.plans)
 
 
 def missing(effort):

@@ -22,6 +22,16 @@ BATCHES_PER_EPOCH = 45
 STEPS = EPOCHS * BATCHES_PER_EPOCH
 
 
+def load_split():
+    """Return the images and labels to train on, and those that are held out."""
+    images, labels = load_digits(return_X_y=True)
+    images = (images / 16).astype(np.float32)
+    train_images, test_images, train_labels, test_labels = train_test_split(
+        images, labels, test_size=0.2, stratify=labels, random_state=0
+    )
+    return (train_images, train_labels), (test_images, test_labels)
+
+
 def init_layers(rng):
     return [
         {
@@ -152,19 +162,12 @@ def save_curves(runs, path):
 
 
 def main():
-    images, labels = load_digits(return_X_y=True)
-    images = (images / 16).astype(np.float32)
-    train_images, test_images, train_labels, test_labels = train_test_split(
-        images, labels, test_size=0.2, stratify=labels, random_state=0
-    )
+    train_set, test_set = load_split()
     print(
         f"Training a {'-'.join(map(str, WIDTHS))} MLP for {EPOCHS} epochs on "
-        f"{len(train_labels)} digits, with {len(test_labels)} held out\n"
+        f"{len(train_set[1])} digits, with {len(test_set[1])} held out\n"
     )
-    runs = {
-        name: train(name, (train_images, train_labels), (test_images, test_labels))
-        for name in OPTIMIZERS
-    }
+    runs = {name: train(name, train_set, test_set) for name in OPTIMIZERS}
 
     print(f"\nHow {FINAL!r} ran:\n{runs[FINAL].optimizer.explain()}\n")
     print_time_saved(runs["textbook Adam"], runs["Adam"])

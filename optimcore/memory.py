@@ -1,6 +1,7 @@
 """Where arrays live, and how they are made, copied, moved and overwritten in any library."""
 
 import contextlib
+import contextvars
 import importlib
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -12,6 +13,18 @@ import numpy as np
 
 from optimcore import arena
 from optimcore.namespace import Array, device_of, dtype_name, is_array, library_of
+
+_zeros_are_outlines = contextvars.ContextVar("zeros_are_outlines", default=False)
+
+
+@contextlib.contextmanager
+def outlining() -> Iterator[None]:
+    """Have `Place.zeros` broadcast one element, for arrays of which only a part will be kept."""
+    token = _zeros_are_outlines.set(True)
+    try:
+        yield
+    finally:
+        _zeros_are_outlines.reset(token)
 
 
 @dataclass(frozen=True)
@@ -32,6 +45,8 @@ class Place:
 
     def zeros(self, shape: tuple[int, ...], dtype: Any) -> Array:
         """Return a new array of zeros here."""
+        if shape and _zeros_are_outlines.get():
+            return self.xp.broadcast_to(self.zeros((), dtype), shape)
         if self.library == "numpy" and (blocks := arena.current.get()):
             return blocks.zeros(shape, dtype)
         with self.activated():

@@ -27,6 +27,8 @@ BLOCKS = {
 }
 # The CuPy suite runs this one.
 GPU_PAGE = CHECKOUT / "docs/gpu.md"
+# And real ranks this one.
+MPI_PAGE = CHECKOUT / "docs/distributed.md"
 
 
 def test_blocks_are_found_at_their_lines():
@@ -40,7 +42,7 @@ def test_the_readme_shows_code():
 
 @pytest.mark.parametrize(
     "page",
-    [page for page in BLOCKS if page != GPU_PAGE],
+    [page for page in BLOCKS if page not in (GPU_PAGE, MPI_PAGE)],
     ids=lambda page: page.relative_to(CHECKOUT).as_posix(),
 )
 def test_blocks_run(page, tmp_path, monkeypatch):

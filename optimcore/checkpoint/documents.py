@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
@@ -10,7 +10,7 @@ import numpy as np
 from optimcore.checkpoint import tensor_file
 from optimcore.memory import numpy_dtype
 from optimcore.namespace import Array, dtype_name, is_array
-from optimcore.optimizers.snapshot import Stored
+from optimcore.optimizers.stored import Stored
 
 
 def encode(value: Any, path: str, tensors: dict[str, Array]) -> Any:
@@ -21,7 +21,7 @@ def encode(value: Any, path: str, tensors: dict[str, Array]) -> Any:
         return {"$float": repr(value)}
     if value is None or isinstance(value, bool | int | float | str):
         return value
-    if is_array(value) and tensor_file.can_store(value):
+    if (is_array(value) or isinstance(value, Stored)) and tensor_file.can_store(value):
         path = path.encode(errors="backslashreplace").decode()  # A name must be valid UTF-8.
         while path in tensors:  # A key may itself hold a slash.
             path += "'"
@@ -62,10 +62,12 @@ def decode(data: Any, file: tensor_file.Reader) -> Any:
     return {key: decode(item, file) for key, item in data.get("$dict", data).items()}
 
 
-def read_arrays(value: Any) -> Any:
-    """Replace each `Stored` by its array."""
+def map_stored(function: Callable[[Stored], Any], value: Any) -> Any:
+    """Replace each `Stored` by what `function` makes of it."""
     if isinstance(value, Stored):
-        return value.read()
+        return function(value)
     if isinstance(value, dict):
-        return {key: read_arrays(item) for key, item in value.items()}
-    return type(value)(map(read_arrays, value)) if isinstance(value, list | tuple) else value
+        return {key: map_stored(function, item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return type(value)(map_stored(function, item) for item in value)
+    return value

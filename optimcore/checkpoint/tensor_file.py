@@ -6,16 +6,18 @@ import json
 import math
 import os
 import stat
+import sys
 import zlib
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 import numpy as np
 import safetensors
 
 from optimcore.memory import numpy_dtype, to_numpy
 from optimcore.namespace import Array, dtype_name
+from optimcore.optimizers.stored import Stored, spans
 
 _CODES = {"bool": "BOOL", "float16": "F16", "bfloat16": "BF16", "float32": "F32", "float64": "F64"}
 _CODES |= {f"int{bits}": f"I{bits}" for bits in (8, 16, 32, 64)}
@@ -47,12 +49,14 @@ def _bytes_of(array: Array) -> Any:
     return np.ascontiguousarray(little).reshape(-1).view(np.uint8)
 
 
-def _checksum(data: Any) -> bytes:
-    return zlib.crc32(data).to_bytes(4, "little")
+def _pieces(tensor: Array | Stored) -> Iterator[Any]:
+    if not isinstance(tensor, Stored):
+        return map(_bytes_of, [tensor])
+    return (_bytes_of(tensor.read(*span)) for span in spans(tensor.size, tensor.dtype.itemsize))
 
 
-def _metadata_checksum(metadata: dict[str, str]) -> bytes:
-    return _checksum("".join(key + metadata[key] for key in sorted(metadata)).encode())
+def _metadata_checksum(metadata: dict[str, str]) -> int:
+    return zlib.crc32("".join(key + metadata[key] for key in sorted(metadata)).encode())
 
 
 def write(path: Path, tensors: dict[str, Array], metadata: dict[str, str]) -> None:
@@ -81,11 +85,13 @@ def write(path: Path, tensors: dict[str, Array], metadata: dict[str, str]) -> No
         file.write(len(text).to_bytes(8, "little") + text)
         checksums = {}
         for name in order:
-            data = _bytes_of(tensors[name])
-            checksums[name] = _checksum(data)
-            file.write(data)
-            del data
-        file.write(_metadata_checksum(metadata))
+            checksum = 0
+            for data in _pieces(tensors[name]):
+                checksum = zlib.crc32(data, checksum)
+                file.write(data)
+                del data
+            checksums[name] = checksum.to_bytes(4, "little")
+        file.write(_metadata_checksum(metadata).to_bytes(4, "little"))
         file.write(b"".join(checksums[name] for name in sorted(checksums)))
 
 
@@ -126,34 +132,39 @@ def _flush_directory(path: Path) -> None:
 
 
 class Reader:
-    """An open file."""
+    """An open file, whose header the library has checked. The library reads only whole tensors."""
 
-    def __init__(self, file: Any) -> None:
-        self._file = file
-        self.metadata: dict[str, str] = file.metadata() or {}
-        self._names = set(file.keys())
+    def __init__(self, file: BinaryIO) -> None:
+        length = int.from_bytes(file.read(8), "little")
+        self._file, self._start = file, 8 + length
+        self._entries = json.loads(file.read(length))
+        self.metadata: dict[str, str] = self._entries.pop("__metadata__", None) or {}
 
     def shape(self, name: str, dtype: str) -> tuple[int, ...]:
         """Return the shape of a tensor that is said to have `dtype`."""
-        if name not in self._names or dtype not in _CODES | _PARTS:
+        if name not in self._entries or dtype not in _CODES | _PARTS:
             raise ValueError(f"it lacks the {dtype} tensor {name!r}")
-        numpy_dtype(dtype)  # The library reads bfloat16 only once NumPy knows it.
-        stored = self._file.get_slice(name)
-        shape = stored.get_shape()[:-1] if dtype in _PARTS else stored.get_shape()
+        stored = self._entries[name]
+        shape = stored["shape"][:-1] if dtype in _PARTS else stored["shape"]
         part, whole = _stored_form(dtype, shape)
-        if (stored.get_dtype(), stored.get_shape()) != (_CODES[part], whole):
+        if (stored["dtype"], stored["shape"]) != (_CODES[part], whole):
             raise ValueError(f"its tensor {name!r} is not {dtype}")
         return tuple(shape)
 
-    def read(self, name: str, dtype: str) -> Array:
-        """Return a tensor whose shape has been asked for."""
-        array = self._file.get_tensor(name)
-        return array.view(dtype)[..., 0] if dtype in _PARTS else array
+    def read(self, name: str, dtype: str, start: int, stop: int) -> Array:
+        """Return some elements of a tensor whose shape has been asked for."""
+        values = np.empty(stop - start, numpy_dtype(dtype))
+        self._file.seek(
+            self._start + self._entries[name]["data_offsets"][0] + start * values.itemsize
+        )
+        if self._file.readinto(values.view(np.uint8)) != values.nbytes:  # type: ignore[attr-defined]
+            raise ValueError(f"its tensor {name!r} was cut short while it was being read")
+        return values if sys.byteorder == "little" else values.byteswap(inplace=True)
 
-    def _checksums(self) -> list[bytes]:
-        if self.shape(_CHECKSUMS, "uint8") != (len(self._names), 4):
+    def _checksums(self) -> list[int]:
+        if self.shape(_CHECKSUMS, "uint8") != (len(self._entries), 4):
             raise ValueError("it has another number of tensors than of checksums")
-        return list(map(bytes, self.read(_CHECKSUMS, "uint8")))
+        return list(self.read(_CHECKSUMS, "uint32", 0, len(self._entries)))
 
     def verify_metadata(self) -> None:
         """Check the text, where one wrong digit would pass for another count or rate."""
@@ -162,22 +173,26 @@ class Reader:
 
     def verify_tensors(self) -> None:
         """Read every tensor once, so that damage shows before anything is overwritten."""
-        names = sorted(self._names - {_CHECKSUMS})
+        names = sorted(self._entries.keys() - {_CHECKSUMS})
         for name, expected in zip(names, self._checksums()[1:], strict=True):
-            if _checksum(_bytes_of(self._file.get_tensor(name))) != expected:
+            first, last = self._entries[name]["data_offsets"]
+            checksum = 0
+            for span in spans(last - first, 1):
+                checksum = zlib.crc32(self.read(name, "uint8", *span), checksum)
+            if checksum != expected:
                 raise ValueError(f"its tensor {name!r} does not match its checksum")
 
 
 @contextlib.contextmanager
 def reading(path: Path) -> Iterator[Reader]:
     """Open a file. One that is not in this format is a `ValueError`."""
-    with open(path, "rb"):  # For the usual errors, which name the path.
-        pass
-    try:
-        opened = safetensors.safe_open(path, "numpy", backend="pread")
-    except safetensors.SafetensorError as error:
-        raise ValueError(
-            f"{path} is not a whole safetensors file ({error}); load one that optimcore.save wrote"
-        ) from None
-    with opened as file:
+    with open(path, "rb") as file:
+        try:
+            with safetensors.safe_open(path, "numpy", backend="pread"):
+                pass
+        except safetensors.SafetensorError as error:
+            raise ValueError(
+                f"{path} is not a whole safetensors file ({error}); load one that optimcore.save "
+                "wrote"
+            ) from None
         yield Reader(file)

@@ -7,11 +7,13 @@ from typing import Any
 import numpy as np
 import optree
 
-from optimcore import tree
+from optimcore import control, tree
 from optimcore.fusion import operations
 from optimcore.fusion.graph import BOOL, NUMBER_DTYPES, Graph, Node, Untraceable
 from optimcore.memory import place_of
-from optimcore.namespace import PYTHON_NUMBERS, Symbolic, is_array
+from optimcore.namespace import ELEMENTWISE, PYTHON_NUMBERS, Symbolic, is_array
+
+_ELEMENTWISE = ELEMENTWISE | {"astype", "copy", "imag", "nan_to_num"}
 
 
 class ClosesOverTracer(Exception):
@@ -26,6 +28,27 @@ class Call:
     structure: optree.PyTreeSpec
     leaves: list[Any]
     gaps: list[int]
+
+    @classmethod
+    def of(cls, function: Callable[[Any], Any]) -> "Call":
+        """Return the call of a function of one traced value."""
+        return cls(function, optree.tree_structure(((0,), {})), [None], [0])
+
+    @property
+    def name(self) -> str:
+        """What messages call it. One that passes its work on, as `call` does, is not named."""
+        given = next(iter(self.leaves), None)
+        function = given if callable(given) else self.function
+        name = given if isinstance(given, str) else getattr(function, "__name__", "function")
+        return name.lstrip("_")
+
+    @property
+    def is_elementwise(self) -> bool:
+        """Whether each element of its result comes from the same element of the traced arrays."""
+        function = self.function
+        is_ufunc = type(function).__name__ == "ufunc" and not getattr(function, "signature", None)
+        is_known = is_ufunc or (self.name in _ELEMENTWISE and function is not control.call)
+        return is_known and not any(is_array(leaf) and leaf.ndim for leaf in self.leaves)
 
     def __call__(self, values: list[Any]) -> Any:
         leaves = self.leaves.copy()

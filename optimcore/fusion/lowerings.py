@@ -113,6 +113,7 @@ LOWERINGS.update(
     square=lambda x: x * x,
     reciprocal=lambda x: 1 / x if operations.is_float(x.node) else None,
     ceil=lambda x: -apply("floor", -x),
+    equal=lambda x, y: (x & y) | ~(x | y) if x.dtype == BOOL and _all_of(BOOL, x, y) else None,
     not_equal=lambda x, y: apply("logical_not", x == y),
     isnan=lambda x: x != x,
     isinf=lambda x: abs(x) == math.inf,

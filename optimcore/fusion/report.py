@@ -17,7 +17,7 @@ def describe(compiled: CompiledPlan, elements: int, source: bool) -> str:
     total = 0.0
     for step in (*plan.decide, *plan.commit):
         if isinstance(step, PythonCall):
-            calls[_name(step)] += 1
+            calls[step.node.detail.name] += 1
         elif isinstance(step, Launch):
             program = plan.programs[step.place]
             for work in program.segments[step.segment].passes:
@@ -56,14 +56,6 @@ def _summary(work: ArrayPass) -> str:
         verbs.append("writes")
     rows = sum(map(len, work.rows.values()))
     return f"{' and '.join(verbs)}, {_count(len(work.rows), 'kernel')} over {_count(rows, 'row')}"
-
-
-def _name(call: PythonCall) -> str:
-    detail = call.node.detail
-    # A function that passes its work on, as `call` does, is named for what it was given.
-    given = next(iter(detail.leaves), None)
-    function = given if callable(given) else detail.function
-    return given if isinstance(given, str) else getattr(function, "__name__", "function")
 
 
 def _bytes(traffic: float) -> str:

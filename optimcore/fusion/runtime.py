@@ -162,7 +162,7 @@ class FusedStep:
         self.signature = signature
         self.plans: list[CompiledPlan] = []
         self.current: CompiledPlan | None = None
-        self._memory = memory
+        self.memory = memory
 
     def plan_for(
         self, arrays: list[Any], settings: list[float], outcomes: tuple[bool, ...] = ()
@@ -176,7 +176,7 @@ class FusedStep:
                 f"its branches need more than {MOST_PLANS} plans; use optimcore.cond or xp.where "
                 "in place of an if on each parameter's own values"
             )
-        memory = self._memory
+        memory = self.memory
         numbers = [*memory.numbers.tolist(), *settings]
         with _collector_paused():
             traced = tracing.trace(self.signature, arrays + memory.arrays, numbers, outcomes)
@@ -192,7 +192,7 @@ class FusedStep:
         once: pass a new one when they change.
         """
         plan = self.current or self.plan_for(arrays, settings)
-        memory = self._memory
+        memory = self.memory
         for _ in range(2 * MOST_PLANS):
             self.current = plan
             for bind in plan.binders:

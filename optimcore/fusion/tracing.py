@@ -10,6 +10,7 @@ from optimcore.fusion.graph import BOOL, NUMBER_DTYPES, SHARED, Graph, Node, Unt
 from optimcore.fusion.passes import Output
 from optimcore.fusion.planner import Trace
 from optimcore.fusion.protocol import Buffer
+from optimcore.fusion.sharding import Exchange, GuessingGraph, Part, narrow
 from optimcore.fusion.tracer import Tracer, apply, to_node
 from optimcore.memory import Place
 
@@ -24,6 +25,7 @@ class Input(NamedTuple):
         owner: The parameter that it belongs to.
         writable: The step may give it a new value.
         optional: It may be `None`, and then reads as zeros.
+        part: What this process holds of it, if not all.
     """
 
     shape: tuple[int, ...]
@@ -32,6 +34,7 @@ class Input(NamedTuple):
     owner: int = SHARED
     writable: bool = False
     optional: bool = False
+    part: Part | None = None
 
 
 class Signature(NamedTuple):
@@ -42,11 +45,13 @@ class Signature(NamedTuple):
             with new values in some places. `present` has a bool for each optional array.
         arrays: The arrays.
         numbers: The type and the owner of each Python number.
+        exchange: How to reach the processes that hold the other parts of the arrays.
     """
 
     function: Callable[[list[Any], list[Any], list[Any]], tuple[list[Any], list[Any]]]
     arrays: list[Input]
     numbers: list[tuple[type, int]]
+    exchange: Exchange | None = None
 
 
 class DoesNotFit(Exception):
@@ -57,7 +62,7 @@ def trace(
     signature: Signature, arrays: list[Any], numbers: list[float], outcomes: tuple[bool, ...]
 ) -> Trace:
     """Trace the step that these values take. Its first guards are known to give `outcomes`."""
-    graph = Graph(outcomes)
+    graph = GuessingGraph(outcomes) if signature.exchange else Graph(outcomes)
     registers: list[Node] = []
 
     def register(kind: type, owner: int, value: Any) -> Node:
@@ -72,7 +77,7 @@ def trace(
         presence = register(bool, spec.owner, array is not None).detail if spec.optional else None
         node = graph.node("buffer", (), spec.shape, spec.dtype, spec.place, position)
         inputs[node] = Buffer(spec.shape, spec.dtype, spec.writable, presence)
-        graph.known(node, absent(node) if array is None else array, spec.owner)
+        graph.known(node, absent(node) if array is None or spec.part else array, spec.owner)
 
     try:
         new_arrays, new_numbers = signature.function(
@@ -90,7 +95,11 @@ def trace(
         raise
     except Exception as error:
         raise Untraceable(_explain(error)) from error
-    return Trace(graph, inputs, len(registers), [s for s in stores if s.value is not s.target])
+    whole = Trace(graph, inputs, len(registers), [s for s in stores if s.value is not s.target])
+    if signature.exchange is None:
+        return whole
+    pairs = zip(inputs, signature.arrays, strict=True)
+    return narrow(whole, {node: spec.part for node, spec in pairs if spec.part}, signature.exchange)
 
 
 def absent(node: Node) -> Any:

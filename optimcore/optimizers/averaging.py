@@ -16,7 +16,7 @@ def swapped_in(stepper: Stepper, announce: Callable[[bool], None]) -> Iterator[N
     parameters = stepper.parameters
     if stepper.options.average_decay is None:
         raise ValueError("there is no average; make the optimizer with average_decay=0.999, say")
-    average = parameters.from_trees(stepper.current_state().whole().average)
+    average = stepper.whole_average()
     trained = list(map(own_copy, checks.checked_parameters(parameters, parameters.data())))
 
     def swap_in(values: list[Array], is_averaged: bool) -> None:

@@ -57,8 +57,9 @@ class PerParameterOptimizer(Optimizer):
 
         The key is the parameter's name, its position in a list, or the parameter itself.
         """
-        by_name = snapshot.state_dict(self._stepper, keep=lambda leaf: leaf)["state"]
-        return _ByParameter(by_name, self._stepper.parameters)
+        stepper = self._stepper
+        live = snapshot.state_dict(stepper, stepper.current_state(), keep=lambda leaf: leaf)
+        return _ByParameter(live["state"], stepper.parameters)
 
 
 class _ByParameter(Mapping[Any, dict[str, Any]]):

@@ -24,6 +24,11 @@ def spec_of(array: Array) -> Spec:
     return Spec(tuple(array.shape), memory.native_dtype(array), memory.place_of(array))
 
 
+def specs_of(arrays: list[Array]) -> list[Spec | None]:
+    """Describe parameters, of which some may have no data yet."""
+    return [None if array is None else spec_of(array) for array in arrays]
+
+
 def is_floating(array: Array) -> bool:
     """Whether `array` has a real or complex floating dtype."""
     return dtype_name(array.dtype).startswith(("float", "bfloat", "complex"))

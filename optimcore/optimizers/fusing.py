@@ -7,7 +7,7 @@ import numpy as np
 import optree
 
 from optimcore.fusion.graph import SHARED, Untraceable
-from optimcore.fusion.runtime import FusedStep
+from optimcore.fusion.sharding import Exchange
 from optimcore.fusion.tracing import DoesNotFit, Input, Signature
 from optimcore.optimizers.checks import Spec, spec_of
 from optimcore.optimizers.state import State, kind_of
@@ -46,31 +46,38 @@ def split_extras(extra: dict[str, Any]) -> Extras:
     return Extras((structure, parts), arrays, numbers)
 
 
-def fuse(
+def signature(
     update: Update,
     state: State,
     specs: Sequence[Spec | None],
     gradient_dtypes: list[Any],
     setting_count: int,
     form: Any,
-) -> FusedStep:
-    """Return the step over the parameters that have data, their gradients, and extras of `form`."""
+    exchange: Exchange | None = None,
+) -> Signature:
+    """Return the step over the parameters that have data, their gradients, and extras of `form`.
+
+    With `exchange` it is for this rank's part of a sharded state.
+    """
     live = {position: spec for position, spec in enumerate(specs) if spec is not None}
     structure, parts = form or (optree.tree_structure({}), [])
     array_owners, number_owners, _ = state.split(state.owners)
+    are_parts, _, _ = state.split(state.are_parts)
     _, number_kinds, _ = state.split(state.kinds)
     settings_end = len(number_kinds) + setting_count
-    inputs = [Input(*spec, owner, writable=True) for owner, spec in live.items()]
+    own = state.parts if exchange else {}
+    inputs = [Input(*spec, i, writable=True, part=own.get(i)) for i, spec in live.items()]
     inputs += [
-        Input(spec.shape, gradient_dtypes[owner], spec.place, owner, optional=True)
-        for owner, spec in live.items()
+        given._replace(dtype=gradient_dtypes[given.owner], writable=False, optional=True)
+        for given in inputs
     ]
     inputs += [Input(*spec) for kind, spec in parts if kind is np.ndarray]
     state_start = len(inputs)
-    inputs += [
-        Input(*spec_of(array), owner, writable=True)
-        for array, owner in zip(state.arrays, array_owners, strict=True)
-    ]
+    for array, owner, is_part in zip(state.arrays, array_owners, are_parts, strict=True):
+        held = Input(*spec_of(array), owner, writable=True)
+        inputs.append(
+            held._replace(shape=live[owner].shape, part=own[owner]) if is_part and own else held
+        )
     numbers = list(zip(number_kinds, number_owners, strict=True))
     numbers += [(float, SHARED)] * setting_count
     numbers += [(kind, SHARED) for kind, _ in parts if kind not in (np.ndarray, None)]
@@ -107,4 +114,4 @@ def fuse(
             [*state_numbers, *numbers[len(number_kinds) :]],
         )
 
-    return FusedStep(Signature(function, inputs, numbers), state)
+    return Signature(function, inputs, numbers, exchange)

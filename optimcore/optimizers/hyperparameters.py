@@ -134,13 +134,8 @@ class Hyperparameters:
 
     def build(self, group: int, settings: list[Any]) -> GradientTransformation:
         """Return a group's transformation. `settings` may be tracers."""
-
-        def filled(value: Any) -> Any:
-            if type(value) is _Setting:
-                return settings[value.position]
-            return tuple(map(filled, value)) if type(value) is tuple else value
-
-        return self.rule.build({name: filled(v) for name, v in self.templates[group].items()})
+        template = self.templates[group]
+        return self.rule.build({name: _filled(value, settings) for name, value in template.items()})
 
     def _checked(self, given: dict[str, Any], step: int) -> tuple[dict[str, Any], dict[str, Any]]:
         """Return the arguments with plain floats for numbers, and their values at `step`."""
@@ -194,6 +189,12 @@ class Hyperparameters:
         self._schedules_more_than_rates = any(
             name != self.rule.rate for _, name, _ in self.schedules
         )
+
+
+def _filled(value: Any, settings: list[Any]) -> Any:
+    if type(value) is _Setting:
+        return settings[value.position]
+    return tuple(_filled(item, settings) for item in value) if type(value) is tuple else value
 
 
 def _is_zero(value: Any) -> bool:

@@ -4,7 +4,7 @@ import contextlib
 import dataclasses
 import warnings
 from collections.abc import Callable, Iterator, Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from optimcore import hosts, validation
 from optimcore.interrupts import uninterrupted
@@ -15,12 +15,15 @@ from optimcore.optimizers.hyperparameters import Hyperparameters, ParamGroup
 from optimcore.optimizers.options import Options
 from optimcore.optimizers.parameters import Parameters
 from optimcore.optimizers.rule import Rule, unknown_argument
-from optimcore.optimizers.state import LOSS_SCALE, PENDING, SKIPPED, SKIPS_IN_A_ROW
-from optimcore.optimizers.stepper import Stepper
+from optimcore.optimizers.state import PENDING, SKIPPED, SKIPS_IN_A_ROW
+from optimcore.optimizers.stepper import NO_GRADIENT, Stepper
 from optimcore.optimizers.summary import summary
 from optimcore.param import Param
 from optimcore.transforms.base import GradientTransformation
 from optimcore.tree import Tree
+
+if TYPE_CHECKING:
+    from optimcore.distributed.ranks import Ranks
 
 _SKIPS_TO_WARN = 20
 """More than a dynamic loss scale needs to fall from its first value to 1."""
@@ -55,9 +58,13 @@ class Optimizer:
             out of the gradients. `update_every=k` applies the mean of `k` calls' gradients.
             `skip_nonfinite` skips an update that holds a NaN or an infinity. `clip_value` limits
             each element, and `clip_norm` the norm over all groups. After the rule, `average_decay`
-            keeps a moving average of the parameters. `fused` is `None` to fuse what can be fused,
-            `True` to raise rather than run eagerly, and `False` to run eagerly.
+            keeps a moving average of the parameters. `comm`, an mpi4py communicator, starts all
+            ranks from rank 0's parameters and averages their gradients, and `shard=True` then
+            splits the state among them. `fused` is `None` to fuse what can be fused, `True` to
+            raise rather than run eagerly, and `False` to run eagerly.
     """
+
+    _ranks: "Ranks | None" = None
 
     def __init__(
         self,
@@ -66,27 +73,52 @@ class Optimizer:
         hyperparams: Mapping[str, Any] | None = None,
         **options: Any,
     ) -> None:
-        described = self._describe(rule)
-        for name in options:
-            if name in described.arguments or (name == "lr" and described.state_keys is None):
-                raise TypeError(f"{name!r} belongs to the rule; pass it in the dict hyperparams")
-            if name not in _OPTIONS:
-                known = [*described.arguments, *_OPTIONS]
-                raise unknown_argument(type(self).__name__, name, known)
-        if not isinstance(hyperparams, Mapping | None):
-            raise TypeError(f"hyperparams must be a dict of arguments, not {hyperparams!r}")
-        checked_options = Options(**options)
-        trees, overrides = split_groups(params)
-        self._hyperparameters = Hyperparameters(described, hyperparams or {})
-        for group in overrides or [{}]:
-            self._hyperparameters.add_group(group, 0)
-        parameters = Parameters(trees, grouped=overrides is not None)
-        self._stepper = Stepper(parameters, self._hyperparameters, checked_options)
+        if is_collective := options.get("comm") is not None:
+            from optimcore.distributed.ranks import Ranks  # It starts MPI.
+
+            self._ranks = Ranks(options["comm"])
+        with self._telling_others() if is_collective else contextlib.nullcontext():
+            described = self._describe(rule)
+            checked_options = self._checked_options(described, options)
+            if not isinstance(hyperparams, Mapping | None):
+                raise TypeError(f"hyperparams must be a dict of arguments, not {hyperparams!r}")
+            trees, overrides = split_groups(params)
+            self._hyperparameters = Hyperparameters(described, hyperparams or {})
+            for group in overrides or [{}]:
+                self._hyperparameters.add_group(group, 0)
+            parameters = Parameters(trees, grouped=overrides is not None)
+        self._stepper = self._make_stepper(parameters, checked_options)
         self._groups = [ParamGroup(self._stepper, group) for group in range(len(trees))]
         self._schedulers = Attached()
         self._is_averaged = False
         # The usual step is a few microseconds, so it asks one question for all of these.
         self._needs_care = checked_options.checks_finite or bool(parameters.scalars)
+
+    def _make_stepper(self, parameters: Parameters, options: Options) -> Stepper:
+        if self._ranks is None or options.comm is None:
+            return Stepper(parameters, self._hyperparameters, options)
+        from optimcore.distributed import replicated, sharded
+
+        kind = sharded.ShardedStepper if options.shard else replicated.ReplicatedStepper
+        return kind(self._ranks, parameters, self._hyperparameters, options)
+
+    def _checked_options(self, rule: Rule, options: dict[str, Any]) -> Options:
+        for name in options:
+            if name in rule.arguments or (name == "lr" and rule.state_keys is None):
+                raise TypeError(f"{name!r} belongs to the rule; pass it in the dict hyperparams")
+            if name not in _OPTIONS:
+                raise unknown_argument(type(self).__name__, name, [*rule.arguments, *_OPTIONS])
+        return Options(**options)
+
+    @contextlib.contextmanager
+    def _telling_others(self) -> Iterator[None]:
+        """Around what leads up to a collective call: other ranks must not wait for it in vain."""
+        try:
+            yield
+        except Exception as error:
+            if self._ranks:
+                self._ranks.agree({}, error)
+            raise
 
     def _describe(self, rule: Any) -> Rule:
         return Rule(rule)
@@ -114,24 +146,30 @@ class Optimizer:
             The closure's loss, or `None`.
         """
         stepper = self._stepper
-        if self._is_averaged:
-            self._refuse_while_averaged("step")
         loss = keywords = None
-        if closure is not None or callable(grads):
-            if closure is not None and grads is not None:
-                raise TypeError("step() takes gradients or a closure that computes them, not both")
-            closure = closure or grads
-            loss, grads = closures.evaluate(closure, stepper.parameters)
-            value = loss if value is None else value
-        if value is not None or extra is not None or stepper.state.evaluates_loss:
-            keywords = self._keywords(value, extra, closure)
-        values = stepper.parameters.read(grads)
-        if values[-1] is None and all(grad is None for grad in values[len(values) // 2 :]):
-            message = "step() found no gradient, and changed nothing; was backward() called?"
-            warnings.warn(message, RuntimeWarning, stacklevel=2)
+        try:
+            if self._is_averaged:
+                self._refuse_while_averaged("step")
+            if closure is not None or callable(grads):
+                if closure is not None and grads is not None:
+                    raise TypeError(
+                        "step() takes gradients or a closure that computes them, not both"
+                    )
+                closure = closure or grads
+                loss, grads = closures.evaluate(closure, stepper.parameters)
+                value = loss if value is None else value
+            if value is not None or extra is not None or stepper.state.evaluates_loss:
+                keywords = self._keywords(value, extra, closure)
+            values = stepper.parameters.read(grads)
+            if self._hyperparameters.schedules:
+                self._hyperparameters.follow_schedules(stepper.steps)
+        except Exception as error:
+            stepper.fail(error)
             return loss
-        if self._hyperparameters.schedules:
-            self._hyperparameters.follow_schedules(stepper.steps)
+        is_empty = values[-1] is None and all(grad is None for grad in values[len(values) // 2 :])
+        if is_empty and stepper.options.comm is None:
+            warnings.warn(NO_GRADIENT, RuntimeWarning, stacklevel=2)
+            return loss
         if self._needs_care:
             self._step_with_care(values, keywords, is_batch=True)
         else:
@@ -162,10 +200,13 @@ class Optimizer:
             extra: As for `step`.
         """
         stepper = self._stepper
-        self._refuse_while_averaged("flush")
-        if stepper.state.numbers[PENDING]:
-            keywords, data = self._keywords(value, extra, None), stepper.parameters.data()
-            self._hyperparameters.follow_schedules(stepper.steps)
+        with self._telling_others():
+            self._refuse_while_averaged("flush")
+            keywords, data = None, stepper.parameters.data()
+            if pending := stepper.state.numbers[PENDING]:
+                keywords = self._keywords(value, extra, None)
+                self._hyperparameters.follow_schedules(stepper.steps)
+        if pending or stepper.options.comm is not None:  # Another rank may hold some.
             self._step_with_care(data + [None] * len(data), keywords, is_batch=False)
 
     @contextlib.contextmanager
@@ -204,14 +245,15 @@ class Optimizer:
 
         The others keep their names and state. From then on `grads` has one entry a group.
         """
-        trees, overrides = split_groups([param_group])
-        if overrides is None:
-            raise TypeError(
-                f"param_group must be a dict with the key 'params', not {param_group!r}"
-            )
         stepper, hyperparameters = self._stepper, self._hyperparameters.copy()
-        hyperparameters.add_group(overrides[0], self.steps)
-        parameters = Parameters([*stepper.parameters.trees, *trees], grouped=True)
+        with self._telling_others():
+            trees, overrides = split_groups([param_group])
+            if overrides is None:
+                raise TypeError(
+                    f"param_group must be a dict with the key 'params', not {param_group!r}"
+                )
+            hyperparameters.add_group(overrides[0], self.steps)
+            parameters = Parameters([*stepper.parameters.trees, *trees], grouped=True)
         stepper.reconfigure(parameters=parameters, hyperparameters=hyperparameters)
         self._needs_care |= bool(parameters.scalars)
         self._groups.append(ParamGroup(stepper, len(self._groups)))
@@ -264,10 +306,7 @@ class Optimizer:
     @property
     def loss_scale(self) -> float:
         """What to multiply the loss by before the next backward pass; 1.0 without the option."""
-        options = self._stepper.options
-        if options.scales_dynamically:
-            return float(self._stepper.state.numbers[LOSS_SCALE])
-        return float(options.loss_scale or 1.0)
+        return self._stepper.loss_scale
 
     @property
     def state(self) -> Any:
@@ -276,8 +315,11 @@ class Optimizer:
         return states if self._stepper.parameters.grouped else states[0]
 
     def state_dict(self) -> dict[str, Any]:
-        """Return a copy of the state and the numeric hyperparameters, without the parameters."""
-        return snapshot.state_dict(self._stepper)
+        """Return a copy of the state and the numeric hyperparameters, without the parameters.
+
+        With `shard`, it holds this rank's part alone.
+        """
+        return snapshot.state_dict(self._stepper, self._stepper.current_state())
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         """Take over a copy of what `state_dict` returned, matching parameters by name.

@@ -19,6 +19,8 @@ class Options:
     loss_scale: float | str | None = None
     skip_nonfinite: bool = False
     average_decay: float | None = None
+    comm: Any = None
+    shard: bool = False
     fused: bool | None = None
 
     def __post_init__(self) -> None:
@@ -32,8 +34,11 @@ class Options:
             self.loss_scale = validation.real(
                 "loss_scale", self.loss_scale, expected, lambda x: 0 < x < math.inf
             )
-        if not isinstance(self.skip_nonfinite, bool | np.bool_):
-            raise TypeError(f"skip_nonfinite must be True or False, not {self.skip_nonfinite!r}")
+        for name in ("skip_nonfinite", "shard"):
+            if not isinstance(getattr(self, name), bool | np.bool_):
+                raise TypeError(f"{name} must be True or False, not {getattr(self, name)!r}")
+        if self.shard and self.comm is None:
+            raise ValueError("shard=True needs ranks to shard over; pass comm=MPI.COMM_WORLD too")
         if self.average_decay is not None:
             self.average_decay = validation.decay_rate("average_decay", self.average_decay)
         if not isinstance(self.fused, bool | np.bool_ | None):

@@ -1,5 +1,7 @@
 """Training in 16 bits: the rounding residual of a parameter, and the dynamic loss scale."""
 
+from typing import Any
+
 from optimcore.memory import place_of
 from optimcore.namespace import Array, Scalar, array_namespace, astype, at_least_float32, is_16_bit
 
@@ -13,6 +15,11 @@ def init_residual(array: Array) -> Array:
     """Return room for what rounding takes from a 16-bit parameter; others have none."""
     place = place_of(array)
     return place.zeros(array.shape, place.xp.float32) if is_16_bit(array) else None
+
+
+def master_dtype(array: Array) -> Any:
+    """Return the dtype that a parameter's step is computed in."""
+    return array_namespace(array).float32 if is_16_bit(array) else array.dtype
 
 
 def master(array: Array, residual: Array) -> Array:

@@ -1,9 +1,10 @@
 """The state and hyperparameters as plain dicts, and the checks on loading them."""
 
 import collections
+import itertools
 import math
 from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple
+from typing import Any
 
 from optimcore.fusion.graph import LARGEST_EXACT_INTEGER
 from optimcore.memory import HOST, Place, is_writable, place_of
@@ -12,7 +13,8 @@ from optimcore.optimizers import checks
 from optimcore.optimizers.hyperparameters import Hyperparameters
 from optimcore.optimizers.rule import is_real
 from optimcore.optimizers.state import KEYS_OF_OPTIONS, NO_NORM, Address, State, own_copy
-from optimcore.optimizers.stepper import Stepper
+from optimcore.optimizers.stepper import Inspected, Stepper
+from optimcore.optimizers.stored import Stored, part_of
 
 PARTS: dict[str, type] = {"rule": str, "optimizer": Mapping, "state": Mapping}
 PARTS |= {"shared": list, "groups": list, "param_groups": list}
@@ -20,9 +22,11 @@ PARTS |= {"shared": list, "groups": list, "param_groups": list}
 _MOST_LISTED = 8
 
 
-def state_dict(stepper: Stepper, keep: Callable[[Any], Any] = own_copy) -> dict[str, Any]:
+def state_dict(
+    stepper: Stepper, state: State, keep: Callable[[Any], Any] = own_copy
+) -> dict[str, Any]:
     """Return the state by name, with `keep` applied to each leaf."""
-    state, hyperparameters = stepper.current_state(), stepper.hyperparameters
+    hyperparameters = stepper.hyperparameters
     own: dict[str, Any] = {name: {} for name in stepper.parameters.names}
     shared: list[dict[str, Any]] = [{} for _ in hyperparameters.given]
     optimizer: dict[str, Any] = {}
@@ -36,7 +40,12 @@ def state_dict(stepper: Stepper, keep: Callable[[Any], Any] = own_copy) -> dict[
         "shared": shared,
         "groups": _members(stepper),
         "param_groups": [_numeric(_values(hyperparameters, i)) for i in range(len(shared))],
+        **({"shard": _extents(state)} if state.parts else {}),
     }
+
+
+def _extents(state: State) -> dict[str, list[int]]:
+    return {state.parameters.names[owner]: [*extent] for owner, *extent in state.parts.values()}
 
 
 def _by_address(state: State) -> dict[Address, Any]:
@@ -79,14 +88,6 @@ def _numeric(values: Mapping[Any, Any]) -> dict[str, Any]:
     return found
 
 
-class Stored(NamedTuple):
-    """An array that is read only when it is needed, so that a load holds one at a time."""
-
-    shape: tuple[int, ...]
-    dtype: Any
-    read: Callable[[], Array]
-
-
 def prepare_load(
     stepper: Stepper, saved: Any, arrays: list[Array] | None = None
 ) -> Callable[[], None]:
@@ -114,7 +115,7 @@ def prepare_load(
 
     hyperparameters = _with_saved_values(stepper.hyperparameters, saved["param_groups"], steps)
     if arrays is None and hyperparameters.templates is stepper.hyperparameters.templates:
-        state, arrays = stepper.inspect(stepper.parameters.data())
+        state, arrays, _ = stepper.inspect(stepper.parameters.data())
     else:
         arrays = arrays or checks.checked_parameters(stepper.parameters, stepper.parameters.data())
         state = stepper.state_for(arrays, hyperparameters, stepper.state)
@@ -125,6 +126,10 @@ def prepare_load(
         values.setdefault(norm, NO_NORM)
     else:
         values.pop(norm, None)
+    if "shard" not in saved:
+        values |= _own_parts(state, arrays, values)
+    elif saved["shard"] != _extents(state):
+        refuse(["it holds the shard of another rank; optimcore.save writes one file for all"])
     refuse(_differences_in_state(ours, values))
     refuse(_differences_in_order(stepper, ours, arrays, saved["groups"]))
     place = place_of_first(arrays)
@@ -132,9 +137,19 @@ def prepare_load(
     def commit() -> None:
         loaded = state.holding([_overwritten(x, values[key], place) for key, x in ours.items()])
         vars(stepper.hyperparameters).update(vars(hyperparameters))
-        stepper.adopt(loaded, arrays)
+        stepper.restore(Inspected(loaded, arrays, checks.specs_of(arrays)))
 
     return commit
+
+
+def _own_parts(state: State, arrays: list[Array], saved: dict[Address, Any]) -> dict[Address, Any]:
+    """Return what a sharded state keeps of the whole tensors that were saved."""
+    owners = dict(
+        itertools.compress(zip(state.addresses, state.owners, strict=True), state.are_parts)
+    )
+    whole = {address: saved[address] for address in owners if address in saved}
+    refuse(_differences_in_state({address: arrays[i] for address, i in owners.items()}, whole))
+    return {address: part_of(x, state.parts[owners[address]]) for address, x in whole.items()}
 
 
 def place_of_first(arrays: list[Array]) -> Place:
@@ -144,7 +159,7 @@ def place_of_first(arrays: list[Array]) -> Place:
 
 def read_for(stored: Stored, target: Array) -> Array:
     """Return values to assign to `target`. For NumPy that takes no second copy."""
-    values = stored.read()
+    values = stored.whole()
     return values if place_of(target) == HOST else own_copy(values, like=target)
 
 
@@ -152,7 +167,7 @@ def _overwritten(leaf: Any, value: Any, place: Place) -> Any:
     if is_writable(leaf):
         leaf[...] = read_for(value, leaf) if isinstance(value, Stored) else own_copy(value, leaf)
         return leaf
-    value = value.read() if isinstance(value, Stored) else value
+    value = value.whole() if isinstance(value, Stored) else value
     if is_array(value) and not is_array(leaf):  # A rule may start a sum as the number 0.
         return place.copy(value)
     return own_copy(value, like=leaf)

@@ -10,6 +10,7 @@ import optree
 
 from optimcore.fusion.graph import SHARED, fits_register
 from optimcore.fusion.runtime import Memory
+from optimcore.fusion.sharding import Part
 from optimcore.memory import native_dtype, place_of
 from optimcore.namespace import PYTHON_NUMBERS, is_array
 from optimcore.optimizers.forms import Path, dotted, path_of
@@ -128,6 +129,9 @@ class State(Memory):
     Attributes:
         owners: For each leaf, the position of the parameter whose own state it is, or `SHARED`.
         evaluates_loss: Whether the rule tries other points, and so needs the closure.
+        parts: If it is sharded, what this process updates of each parameter, by position.
+        cuts: Then, for each parameter, where each process's part starts, and where the last ends.
+        are_parts: For each leaf, whether it holds only that part.
     """
 
     def __init__(
@@ -151,6 +155,9 @@ class State(Memory):
                     f"Optimizer cannot run this rule ({reason}); call its init and update yourself"
                 )
         self.evaluates_loss = any(getattr(node, "evaluates_loss", False) for node in marked)
+        self.parts: dict[int, Part] = {}
+        self.cuts: list[list[int]] = []
+        self.are_parts = [False] * len(leaves)
         self._hold(leaves)
 
     def _hold(self, leaves: list[Any]) -> None:

@@ -20,11 +20,15 @@ from optimcore.tree.norms import wide_norm
 
 @dataclass
 class Update:
-    """The options and the rule, over flat lists with `None` for a parameter that has no data."""
+    """The options and the rule, over flat lists with `None` for a parameter that has no data.
+
+    Without `accumulates` it is only for the calls that apply an update.
+    """
 
     parameters: Parameters
     hyperparameters: Hyperparameters
     options: Options
+    accumulates: bool = True
 
     def init(self, arrays: list[Array]) -> Whole:
         """Return the first state."""
@@ -68,25 +72,29 @@ class Update:
     ) -> tuple[list[Array], Whole]:
         """Return the new parameters and state. Gradients that are not `present` are zeros.
 
-        With `update_every`, the last setting is 1 for a micro-batch and 0 for a flush.
+        With `update_every`, the last setting is 1 for a micro-batch and 0 for a flush. With
+        `comm`, the call that applies a window is given its sum over all ranks.
         """
         options = self.options
-        masters = list(map(precision.master, arrays, self.parameters.from_trees(state.residual)))
-        gradients = tree.map(lambda g, p: astype(g, p.dtype), gradients, masters)
+        gradients = tree.map(lambda g, p: astype(g, precision.master_dtype(p)), gradients, arrays)
         if options.loss_scale is not None:
             scale: Any = state.loss_scale if options.scales_dynamically else options.loss_scale
             unscale = 1 / scale
             gradients = tree.map(lambda g: times(unscale, g), gradients)
 
+        count = 1
         if options.update_every > 1:
             is_batch = settings[-1] > 0
             count = state.pending + is_batch
-            window = self._accumulate(state, gradients, present)
-            if is_batch & (count < options.update_every):
+            if self.accumulates and is_batch & (count < options.update_every):
+                window = self._accumulate(state, gradients, present)
                 return arrays, window._replace(pending=count, skipped=False)
-            gradients = tree.map(lambda g: times(1 / count, g), self._totals(state, gradients))
-            present = self.parameters.from_trees(window.seen)
+            if options.comm is None:
+                gradients, present = self._totals(state, gradients), self._seen(state, present)
             state = state._replace(pending=0, seen=tree.map(lambda _: False, state.seen))
+        if options.update_every > 1 or options.comm is not None:
+            weight = 1 / (count if options.comm is None else count * options.comm.Get_size())
+            gradients = tree.map(lambda g: times(weight, g), gradients)
 
         limited = gradients
         if options.clip_value is not None:
@@ -101,6 +109,7 @@ class Update:
             if options.clip_norm is not None:
                 limited = scale_to_norm(limited, norm, options.clip_norm)
 
+        masters = list(map(precision.master, arrays, self.parameters.from_trees(state.residual)))
         updates, rule = self._run_rule(layout, state, limited, masters, settings, extra)
         new_arrays, moved = self._move(state._replace(rule=rule), arrays, masters, updates)
         moved = layout.keep_absent(moved, state, lambda i, new, old: _choose(present[i], new, old))
@@ -124,10 +133,11 @@ class Update:
             self._totals(state, gradients),
             parameters.from_trees(state.accumulated),
         )
-        seen = tree.map(lambda was, now: was | now, parameters.from_trees(state.seen), present)
-        return state._replace(
-            accumulated=parameters.as_trees(list(sums)), seen=parameters.as_trees(seen)
-        )
+        seen = parameters.as_trees(self._seen(state, present))
+        return state._replace(accumulated=parameters.as_trees(list(sums)), seen=seen)
+
+    def _seen(self, state: Whole, present: list[Any]) -> Any:
+        return tree.map(lambda was, now: was | now, self.parameters.from_trees(state.seen), present)
 
     def _run_rule(
         self,

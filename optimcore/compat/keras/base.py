@@ -37,15 +37,24 @@ class OptimizerV2(Configurable):
         name: Kept for `get_config`.
         **kwargs: `clipvalue` limits each element, and then `clipnorm` each gradient's norm or
             `global_clipnorm` that of all. `decay` divides the rate by `1 + decay * iterations`.
-            `lr` stands for `learning_rate`. The other options are those of `optimcore.Optimizer`.
+            `lr` stands for `learning_rate`. With `comm`, `apply_gradients` sums over its ranks.
+            The other options, but for `shard`, are those of `optimcore.Optimizer`.
     """
 
     def __init__(self, name: str, **kwargs: Any) -> None:
+        self._aggregator = None
+        if kwargs.get("shard"):
+            raise ValueError("a Keras optimizer's slots are whole; to shard, use optimcore.Adam")
+        if (comm := kwargs.pop("comm", None)) is not None:
+            from optimcore.compat.keras.aggregation import Aggregator  # It starts MPI.
+
+            self._aggregator = Aggregator(comm)
         super().__init__(name, **kwargs)
         self._positions: dict[int, int] = {}
         self._with_slots: set[int] = set()
         self._indexed: tuple[State, dict[tuple[Any, str], Array]] | None = None
         self._weights = self._own.weights
+        self._ranks = self._aggregator.ranks if self._aggregator else None
         if self._updates_by_hand():
             options = self._options().changed()
             refused = [k for k, v in options.items() if v and not k.startswith("clip_")]
@@ -115,8 +124,11 @@ class OptimizerV2(Configurable):
             grads_and_vars: Pairs of a gradient and its variable. A gradient of `None` is dropped
                 with a warning; all of them `None` is an error.
             name: Names an operation in TensorFlow, and means nothing here.
-            experimental_aggregate_gradients: In one process there is nothing to aggregate.
+            experimental_aggregate_gradients: Whether to sum over the ranks of `comm`, before any
+                clipping. Without `comm` there is nothing to sum.
         """
+        if self._aggregator and experimental_aggregate_gradients:
+            grads_and_vars = self._aggregator.summed(self, grads_and_vars)
         given, variables = gradients.present(grads_and_vars)
         by_hand = self._updates_by_hand()
         if not by_hand and type(self)._rule is Configurable._rule:
@@ -229,7 +241,7 @@ class OptimizerV2(Configurable):
         if not self._variables:
             return {}
         stepper = self._stepper
-        is_stale = stepper._templates is not self._hyperparameters.templates
+        is_stale = stepper.templates is not self._hyperparameters.templates
         state = stepper.current_state() if is_stale else stepper.state
         if self._indexed is None or self._indexed[0] is not state:
             keys = zip(state.owners, (address.key for address in state.addresses), strict=True)
@@ -320,6 +332,8 @@ class OptimizerV2(Configurable):
         """Step all variables seen so far, as `optimcore.Optimizer` does."""
         if self._updates_by_hand() or type(self)._rule is Configurable._rule:
             raise TypeError("step() would pass over _resource_apply_dense; call apply_gradients")
+        if self._aggregator:
+            raise TypeError("step() would not sum over the ranks; call apply_gradients")
         return super().step(*args, **kwargs)
 
     def add_param_group(self, param_group: Mapping[str, Any]) -> None:

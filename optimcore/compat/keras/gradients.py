@@ -56,10 +56,10 @@ def label(variable: Any, position: int) -> str:
     return str(getattr(variable, "name", None) or position)
 
 
-def present(grads_and_vars: Iterable[Any]) -> tuple[list[Array], list[Any]]:
-    """Return the gradients that are not `None`, and their variables, each once."""
+def paired(grads_and_vars: Iterable[Any]) -> tuple[list[Array], list[Any]]:
+    """Return the gradients, of which some may be `None`, and their variables, each once."""
     grads: dict[int, Array] = {}
-    variables, missing = [], []
+    variables = []
     for position, pair in enumerate(grads_and_vars):
         if not isinstance(pair, (tuple, list)) or len(pair) != 2:
             raise TypeError(
@@ -69,23 +69,32 @@ def present(grads_and_vars: Iterable[Any]) -> tuple[list[Array], list[Any]]:
         grad, variable = pair
         if type(grad) is not np.ndarray:  # Asking costs as much as a small tensor's update.
             grad = hosts.unwrapped(grad)
-        if grad is None:
-            missing.append(label(variable, position))
-        elif id(variable) not in grads:
-            grads[id(variable)] = grad
+        if id(variable) not in grads:
             variables.append(variable)
-        elif grads[id(variable)] is not grad:
+        if grads.get(id(variable)) is None:
+            grads[id(variable)] = grad
+        elif grad is not None and grads[id(variable)] is not grad:
             raise ValueError(
                 f"variable {label(variable, position)!r} is listed twice and got two gradients; "
                 "pass their sum once"
             )
     if not variables:
-        cause = f"those of {missing} are None" if missing else "a zip can be used only once"
-        raise ValueError(f"No gradients provided for any variable: {cause}")
-    if missing:
-        message = f"Gradients do not exist for variables {missing}; they are left as they are"
-        warnings.warn(message, RuntimeWarning, stacklevel=3)
+        raise ValueError("No gradients provided for any variable: a zip can be used only once")
     return list(grads.values()), variables
+
+
+def present(grads_and_vars: Iterable[Any]) -> tuple[list[Array], list[Any]]:
+    """As `paired`, without the gradients that are `None`."""
+    grads, variables = paired(grads_and_vars)
+    missing = [label(variables[i], i) for i, grad in enumerate(grads) if grad is None]
+    if len(missing) == len(grads):
+        raise ValueError(f"No gradients provided for any variable: those of {missing} are None")
+    if not missing:
+        return grads, variables
+    message = f"Gradients do not exist for variables {missing}; they are left as they are"
+    warnings.warn(message, RuntimeWarning, stacklevel=3)
+    kept = [position for position, grad in enumerate(grads) if grad is not None]
+    return [grads[i] for i in kept], [variables[i] for i in kept]
 
 
 def checked(parameters: Parameters, grads: list[Array]) -> list[Array]:
@@ -95,6 +104,5 @@ def checked(parameters: Parameters, grads: list[Array]) -> list[Array]:
             "these variables hold Python numbers, which have no slots; use a class such as "
             "optimcore.Adam, which takes them as one vector"
         )
-    arrays = checks.checked_parameters(parameters, parameters.data())
-    specs = [None if array is None else checks.spec_of(array) for array in arrays]
+    specs = checks.specs_of(checks.checked_parameters(parameters, parameters.data()))
     return list(map(checks.checked_gradient, parameters.names, grads, specs))

@@ -1,0 +1,82 @@
+"""Save and load with several ranks. Only rank 0 touches the file, and tensors travel in pieces."""
+
+import contextlib
+import dataclasses
+import functools
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from optimcore.checkpoint import documents, sections, tensor_file
+from optimcore.namespace import Array
+from optimcore.optimizers.optimizer import Optimizer
+from optimcore.optimizers.stored import Stored, spans
+
+if TYPE_CHECKING:
+    from optimcore.distributed.ranks import Ranks
+
+
+def save(ranks: "Ranks", path: Path, optimizer: Optimizer, extra: Any) -> None:
+    """Have rank 0 write, and the others give it each piece that it asks for."""
+    stepper = optimizer._stepper
+    with ranks.together("save") as facts:
+        facts |= stepper.ready_to_save()
+    state = stepper.whole_state()
+    with ranks.together("save"):
+        tensors, metadata = sections.encode(optimizer, state, None if ranks.rank else extra)
+
+    def ask(name: str, start: int, stop: int) -> Array:
+        ranks.comm.bcast((name, start, stop))
+        return tensors[name].read(start, stop)
+
+    # Asking, rather than sending in a fixed order, lets a failed write end the exchange.
+    with ranks.together("save"):
+        if ranks.rank:
+            while request := ranks.comm.bcast(None):
+                tensors[request[0]].read(*request[1:])
+        else:
+            asking = {
+                name: dataclasses.replace(tensor, read=functools.partial(ask, name))
+                for name, tensor in tensors.items()
+                if isinstance(tensor, Stored)
+            }
+            try:
+                tensor_file.write(path, tensors | asking, metadata)
+            finally:
+                ranks.comm.bcast(None)
+
+
+def load(ranks: "Ranks", path: Path, optimizer: Optimizer) -> Any:
+    """Have rank 0 read, and each rank keep what it needs of each piece."""
+    in_file: list[Stored] = []
+
+    def numbered(tensor: Stored) -> Stored:
+        in_file.append(tensor)
+        return dataclasses.replace(tensor, read=len(in_file) - 1)  # type: ignore[arg-type]
+
+    def shared(tensor: Any) -> Stored:
+        def read(start: int, stop: int) -> Array:
+            kept = np.empty(stop - start, tensor.dtype)
+            # Each rank may want other elements, so all of them go by.
+            for low, high in spans(tensor.size, tensor.dtype.itemsize):
+                with ranks.together("load"):
+                    if ranks.rank:
+                        piece = np.empty(high - low, tensor.dtype)
+                    else:
+                        piece = in_file[tensor.read].read(low, high)
+                ranks.comm.Bcast(piece.view(np.uint8))
+                wanted = piece[max(start - low, 0) : max(stop - low, 0)]
+                kept[max(low - start, 0) :][: len(wanted)] = wanted
+            return kept
+
+        return Stored(tensor.shape, tensor.dtype, read)
+
+    with contextlib.ExitStack() as stack:
+        outline = None
+        with ranks.together("load"):
+            if not ranks.rank:
+                file = stack.enter_context(tensor_file.reading(path))
+                outline = documents.map_stored(numbered, sections.read(path, file))
+        saved = documents.map_stored(shared, ranks.comm.bcast(outline))
+        return sections.restore(optimizer, saved, ranks.together("load"))

@@ -1,0 +1,74 @@
+"""Keras's way with several ranks: each call may sum its gradients before anything else."""
+
+from collections.abc import Iterable
+from typing import Any
+
+from optimcore.compat.keras import gradients
+from optimcore.compat.keras.configuration import Configurable
+from optimcore.distributed import facts
+from optimcore.distributed.buckets import Buckets
+from optimcore.distributed.messages import Messages
+from optimcore.distributed.ranks import Ranks
+from optimcore.distributed.replicated import refuse_unmatched, take_first_ranks
+from optimcore.namespace import Array
+from optimcore.optimizers import checks
+from optimcore.optimizers.parameters import Parameters
+
+
+class Aggregator:
+    """Sums gradients over the ranks. At its first sum, a variable takes rank 0's value."""
+
+    def __init__(self, comm: Any) -> None:
+        self.ranks = Ranks(comm)
+        self._shared: list[Any] = []
+        self._buckets: tuple[list[Any], Buckets] | None = None
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_buckets": None}
+
+    def summed(self, optimizer: Configurable, pairs: Iterable[Any]) -> list[tuple[Array, Any]]:
+        """Return the pairs with their sums. A gradient is `None` only if it is on every rank."""
+        ranks = self.ranks
+        with ranks.together("apply_gradients") as known:
+            optimizer._refuse_while_averaged("apply_gradients")
+            grads, parameters = _in_common_order(optimizer, *gradients.paired(pairs))
+            specs: list[Any] = checks.specs_of(
+                checks.checked_parameters(parameters, parameters.data())
+            )
+            refuse_unmatched(parameters, specs)
+            grads = gradients.checked(parameters, grads)
+            hyperparameters, count = optimizer._hyperparameters, optimizer._count()
+            hyperparameters.follow_schedules(count)
+            known |= facts.of_parameters(parameters.names, specs) | {"iterations": count}
+            known |= facts.of_rule(hyperparameters, optimizer._options())
+            known |= facts.of_settings(hyperparameters)
+            variables, shared = parameters.trees[0], set(map(id, self._shared))
+            new = [i for i, variable in enumerate(variables) if id(variable) not in shared]
+            known["the positions of the new variables"] = new
+        present = ranks.total([grad is not None for grad in grads])
+        if new and present.any():
+            ranks.share_cpus()
+            take_first_ranks(ranks, parameters, new)
+            self._shared += [variables[position] for position in new]
+        if self._buckets is None or self._buckets[0] != specs:
+            self._buckets = specs, Buckets(Messages(ranks), specs, [])
+        sums = self._buckets[1].sum(grads, None, 1.0)
+        return [(x if n else None, v) for x, n, v in zip(sums, present, variables, strict=True)]
+
+
+def _in_common_order(
+    optimizer: Configurable, grads: list[Array], variables: list[Any]
+) -> tuple[list[Array], Parameters]:
+    """Where the listed order may differ between ranks, take that of a model given to `build`."""
+    parameters = Parameters([variables], grouped=False)
+    if (
+        parameters.ambiguous
+        and optimizer._variables
+        and not optimizer._stepper.parameters.ambiguous
+    ):
+        by_id = dict(zip(map(id, variables), grads, strict=True))
+        known = [variable for variable in optimizer._variables if id(variable) in by_id]
+        if len(known) == len(variables):
+            grads, parameters = [by_id[id(x)] for x in known], Parameters([known], grouped=False)
+            parameters.ambiguous = False
+    return grads, parameters

@@ -1,0 +1,1 @@
+"""Optimizers that are spread over the ranks of an MPI job. Importing its modules starts MPI."""

@@ -1,0 +1,97 @@
+"""Keras sums where `Optimizer` averages, and lets each call choose."""
+
+import json
+
+import numpy as np
+import pytest
+
+import optimcore as oc
+from optimcore.compat import keras
+from tests.distributed.on_ranks.world import (
+    COMM,
+    LAST,
+    RANK,
+    SIZE,
+    assert_close,
+    assert_same_on_all_ranks,
+    bits,
+    gradients,
+    mean_over_ranks,
+    parameters,
+)
+
+
+class ByHand(keras.OptimizerV2):
+    def __init__(self, rate, **options):
+        super().__init__("ByHand", **options)
+
+    def _resource_apply_dense(self, grad, var):
+        var -= 0.1 * grad
+
+
+def pairs(grads, params):
+    return [(grads[name], params[name]) for name in params]
+
+
+@pytest.mark.parametrize("kind", [keras.Adam, keras.SGD, ByHand])
+@pytest.mark.parametrize(
+    "clip", [{}, {"clipvalue": 1.0, "global_clipnorm": 2.0}, {"clipnorm": 2.0}]
+)
+def test_gradients_are_summed_and_then_clipped(kind, clip):
+    params, expected = parameters(), parameters(rank=0)
+    optimizer, alone = kind(0.1, comm=COMM, **clip), kind(0.1, **clip)
+    for call in range(3):
+        grads = gradients(call) | ({"bias": None} if call % SIZE == RANK else {})
+        optimizer.apply_gradients(pairs(grads, params))
+        sums = oc.tree.map(lambda mean: SIZE * mean, mean_over_ranks(grads))
+        alone.apply_gradients(pairs(sums, expected))
+    assert_close(params, expected)
+    assert_same_on_all_ranks(params)
+    assert json.dumps(optimizer.get_config()) == json.dumps(alone.get_config())
+
+
+def test_without_aggregation_a_rank_is_on_its_own_and_still_clips():
+    weight = np.zeros(2)
+    optimizer = keras.SGD(1.0, clipvalue=5.0, comm=COMM)
+    for _ in range(RANK + 1):
+        grad = np.array([RANK, 9.0])
+        optimizer.apply_gradients([(grad, weight)], experimental_aggregate_gradients=False)
+    assert weight.tolist() == [-RANK * (RANK + 1), -5 * (RANK + 1)]
+
+
+def test_none_on_all_ranks_is_as_in_one_process():
+    params, optimizer = parameters(rank=0), keras.Adam(comm=COMM)
+    with pytest.raises(ValueError, match="No gradients provided"):
+        optimizer.apply_gradients(pairs(dict.fromkeys(params), params))
+    with pytest.warns(RuntimeWarning, match="do not exist"):
+        optimizer.apply_gradients(pairs(gradients(0) | {"bias": None}, params))
+    assert bits(params["bias"]) == bits(parameters(rank=0)["bias"])
+
+
+def test_an_error_on_one_rank_is_raised_on_all():
+    params, optimizer = parameters(), keras.Adam(comm=COMM)
+    with pytest.raises(ValueError, match=r"has shape \(1,\)"):
+        grads = gradients(0) | ({"bias": np.ones(1)} if RANK == LAST else {})
+        optimizer.apply_gradients(pairs(grads, params))
+    optimizer.learning_rate = 0.1 + RANK
+    with pytest.raises(ValueError, match="learning_rate of group 0"):
+        optimizer.apply_gradients(pairs(gradients(0), params))
+    assert (bits(params), optimizer.get_weights()) == (bits(parameters()), [])
+
+
+def test_save_and_load_are_collective(folder):
+    params, optimizer = parameters(), keras.Adam(0.1, comm=COMM)
+    optimizer.apply_gradients(pairs(gradients(0), params))
+    oc.save(folder / f"run{RANK}", optimizer)
+    loaded, resumed = parameters(), keras.Adam(comm=COMM)
+    resumed.build(list(loaded.values()))
+    oc.load(folder / f"run{RANK}", resumed)
+    assert [path.name for path in folder.iterdir()] == ["run0"]
+    assert bits((loaded, resumed.get_weights())) == bits((params, optimizer.get_weights()))
+
+
+def test_what_would_not_sum_is_refused():
+    with pytest.raises(ValueError, match="slots are whole"):
+        keras.Adam(comm=COMM, shard=True)
+    with pytest.raises(TypeError, match="call apply_gradients"):
+        keras.Adam(comm=COMM).step()
