@@ -104,6 +104,9 @@ class Rank:
 
 
 def measure(workload: Workload, comm, rounds: int) -> Iterator[Measurement]:
+    # Compiling is left out of the memory figures, and every way gets the same threads.
+    for name in WAYS:
+        Rank(name, workload, comm)
     ways = [Rank(name, workload, comm) for name in WAYS]
     timing.check_same_weights(ways)
     turns = [[way.seconds(steps=11) for way in ways] for _ in range(rounds)]
@@ -122,9 +125,6 @@ def main() -> None:
     from mpi4py import MPI
 
     comm, rounds = MPI.COMM_WORLD, int(sys.argv[1]) if sys.argv[1:] else timing.FULL.rounds
-    # Compiling is left out of the memory figures, and every way gets the same threads.
-    for name in WAYS:
-        Rank(name, WORKLOADS["mlp"], comm)
     for name in sys.argv[2:] or ("many", "gpt-11m"):
         for measurement in measure(WORKLOADS[name], comm, rounds):
             if comm.rank == 0:

@@ -224,7 +224,8 @@ def test_tensors_past_a_bucket_and_past_the_limit_of_a_count(
         grads = oc.tree.map(lambda x: np.asarray(x, order=order), pair.gradients())
         pair.step(grads | ({"table": None} if call == RANK else {}))
     pair.check()
-    assert 50 < max(size for _, size, _ in comm.calls) <= limit
+    of_tensors = [size for name, size, _ in comm.calls if name in ("Alltoallv", "Bcast")]
+    assert 50 < max(of_tensors) <= limit
 
 
 def test_the_docs_run(folder, monkeypatch):
