@@ -2,6 +2,7 @@
 
 import importlib
 import inspect
+import itertools
 import pkgutil
 import sys
 
@@ -31,7 +32,7 @@ def page(module):
     lines = [f"# `{module.__name__}`", inspect.getdoc(module)]
     for family, names in sorted(sections.items()):
         lines.append(f"## {family}")
-        lines += [f"::: {_identifier(module, name)}" for name in names]
+        lines += [f"::: {_identifier(module, name)}{_options(module, name)}" for name in names]
     return "\n\n".join(lines)
 
 
@@ -39,6 +40,16 @@ def _identifier(module, name):
     public = f"{module.__name__}.{name}"
     # Where a function shares its name with a file, mkdocstrings would describe the file.
     return f"{getattr(module, name).__module__}.{name}" if public in sys.modules else public
+
+
+def _options(module, name):
+    """Show a class with what it gets from private bases, which have no entry."""
+    public = {*module.__all__, *optimcore.__all__}
+    bases = getattr(getattr(module, name), "__mro__", ())[1:]
+    private = itertools.takewhile(lambda base: base.__name__ not in public, bases)
+    ours = [base for base in private if base.__module__.startswith("optimcore.")]
+    inherited = [member for base in ours for member in vars(base) if not member.startswith("_")]
+    return f"\n    options: {{inherited_members: {inherited}}}" if inherited else ""
 
 
 def _family(value):

@@ -74,7 +74,9 @@ def load(ranks: "Ranks", path: Path, optimizer: Optimizer) -> Any:
 
     with contextlib.ExitStack() as stack:
         outline = None
-        with ranks.together("load"):
+        with ranks.together("load") as facts:
+            # The options decide which tensors a rank will ask for.
+            facts |= vars(optimizer._stepper.options) | {"comm": None}
             if not ranks.rank:
                 file = stack.enter_context(tensor_file.reading(path))
                 outline = documents.map_stored(numbered, sections.read(path, file))

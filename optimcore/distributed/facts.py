@@ -7,11 +7,13 @@ from typing import Any
 
 import numpy as np
 
+from optimcore import tree
 from optimcore.memory import to_numpy
 from optimcore.namespace import dtype_name, is_array
 from optimcore.optimizers.checks import Spec
 from optimcore.optimizers.hyperparameters import Hyperparameters
 from optimcore.optimizers.options import Options
+from optimcore.optimizers.rule import is_real
 
 
 def of_parameters(names: list[str], specs: list[Any]) -> dict[str, Any]:
@@ -23,15 +25,15 @@ def of_parameters(names: list[str], specs: list[Any]) -> dict[str, Any]:
 def of_rule(hyperparameters: Hyperparameters, options: Options) -> dict[str, Any]:
     """Return all about a rule that seldom changes."""
     rule = hyperparameters.rule
-    facts = {name: plain(value) for name, value in vars(options).items() if name != "comm"}
+    facts = {name: _plain(value) for name, value in vars(options).items() if name != "comm"}
     facts["the rule"] = rule.name
     if rule.is_ready:
         facts["the checksum of the rule's arguments"] = zlib.crc32(
-            ascii(plain(rule.source)).encode()
+            ascii(_plain(rule.source)).encode()
         )
     for group, values in enumerate(hyperparameters.current):
         static = {name: value for name, value in values.items() if not _is_setting(value)}
-        facts |= {f"{name} of group {group}": plain(value) for name, value in static.items()}
+        facts |= {f"{name} of group {group}": _plain(value) for name, value in static.items()}
     return facts
 
 
@@ -45,6 +47,19 @@ def of_settings(hyperparameters: Hyperparameters) -> dict[str, Any]:
     }
 
 
+def of_keywords(extra: dict[str, Any]) -> dict[str, Any]:
+    """The loss is averaged. Any other keyword must be the same, or the ranks would drift apart."""
+    if "value" in extra and not is_real(value := extra["value"]):
+        found = f"an array of shape {value.shape}" if is_array(value) else repr(value)
+        raise TypeError(f"value must be one real number, to be averaged over ranks, not {found}")
+    if any(map(callable, tree.leaves(extra))):
+        raise TypeError(
+            "with comm, extra cannot hold a function: each rank would evaluate its own, and they "
+            "would drift apart"
+        )
+    return {f"the keyword {k!r}": "given" if k == "value" else _plain(v) for k, v in extra.items()}
+
+
 def _is_setting(value: Any) -> bool:
     return type(value) is float or (type(value) is tuple and all(map(_is_setting, value)))
 
@@ -53,7 +68,7 @@ def _form(spec: Spec) -> str:
     return f"{spec.place.library} {dtype_name(spec.dtype)} of shape {spec.shape}"
 
 
-def plain(value: Any, within: tuple[Any, ...] = ()) -> Any:
+def _plain(value: Any, within: tuple[Any, ...] = ()) -> Any:
     """Describe a value. Of our own functions that includes what they have captured."""
     if value is None or isinstance(value, bool | int | float | str):
         return value.item() if isinstance(value, np.generic) else value
@@ -61,12 +76,12 @@ def plain(value: Any, within: tuple[Any, ...] = ()) -> Any:
         array = np.ascontiguousarray(to_numpy(value))
         return array.item() if array.size == 1 else f"an array (crc {zlib.crc32(array.tobytes())})"
     if isinstance(value, list | tuple):
-        return [plain(item, within) for item in value]
+        return [_plain(item, within) for item in value]
     if isinstance(value, Mapping):
-        return [(repr(key), plain(value[key], within)) for key in sorted(value, key=repr)]
+        return [(repr(key), _plain(value[key], within)) for key in sorted(value, key=repr)]
     name = getattr(value, "__qualname__", type(value).__name__)
     # A user's function may well have captured its rank.
     is_ours = type(value) is FunctionType and value.__globals__["__name__"].startswith("optimcore.")
     if not is_ours or value in within:
         return name
-    return name, plain([cell.cell_contents for cell in value.__closure__ or ()], (*within, value))
+    return name, _plain([cell.cell_contents for cell in value.__closure__ or ()], (*within, value))

@@ -1,49 +1,19 @@
 """Every rank holds the whole state, and takes the same step with the ranks' mean gradient."""
 
-import functools
 import warnings
-from collections.abc import Iterable
 from typing import Any
 
-import numpy as np
-
-from optimcore import tree
-from optimcore.distributed import facts
-from optimcore.distributed.buckets import Buckets
-from optimcore.distributed.messages import Messages
-from optimcore.distributed.ranks import Ranks, SpoiledWindow, Summary
-from optimcore.interrupts import uninterrupted
-from optimcore.memory import HOST, numpy_dtype, place_of, to_numpy
-from optimcore.namespace import Array, dtype_name, is_array
-from optimcore.optimizers import checks
+from optimcore.distributed import facts, window
+from optimcore.distributed.layout import Layout
+from optimcore.distributed.ranks import Ranks, SpoiledWindow
+from optimcore.distributed.start import refuse_unmatched, take_first_ranks
+from optimcore.namespace import Array
 from optimcore.optimizers.hyperparameters import Hyperparameters
 from optimcore.optimizers.options import Options
 from optimcore.optimizers.parameters import Parameters
-from optimcore.optimizers.rule import is_real
 from optimcore.optimizers.runner import Runner
 from optimcore.optimizers.state import PENDING, State
 from optimcore.optimizers.stepper import NO_GRADIENT, Inspected, Stepper
-from optimcore.optimizers.stored import Stored
-
-
-class Layout:
-    """What is worked out once for a stepper's parameters and state."""
-
-    def __init__(self, stepper: "ReplicatedStepper") -> None:
-        self.specs: list[Any] = stepper.specs
-        self._messages, state = Messages(stepper.ranks), stepper.state
-        self._cuts = state.cuts
-        self.facts = Summary(
-            facts.of_rule(stepper.hyperparameters, stepper.options)
-            | facts.of_parameters(stepper.parameters.names, self.specs)
-            | {"each parameter's group": stepper.parameters.group_of, "the shards": state.cuts}
-        )
-        self.arrays: list[Array] = []
-
-    @functools.cached_property
-    def buckets(self) -> Buckets:
-        """The messages of a step."""
-        return Buckets(self._messages, self.specs, self._cuts)
 
 
 class ReplicatedStepper(Stepper):
@@ -109,7 +79,7 @@ class ReplicatedStepper(Stepper):
     def layout(self) -> Layout:
         """Return the layout for the parameters as they were last inspected."""
         if self._layout is None or self._layout.specs is not self.specs:
-            self._layout = Layout(self)
+            self._layout = Layout(self, self.ranks)
         return self._layout
 
     def _is_micro_batch(self) -> bool:
@@ -130,14 +100,9 @@ class ReplicatedStepper(Stepper):
         try:
             self.ranks.agree(known, error)
         except SpoiledWindow:
-            self._empty_window()
+            self._spoiled = None
+            window.empty(self.state)
             raise
-
-    def _empty_window(self) -> None:
-        state = self.state
-        whole = state.whole()._replace(pending=0)
-        emptied = whole._replace(seen=tree.map(lambda _: False, whole.seen))
-        state.numbers[:], self._spoiled = state.split(tree.leaves(emptied))[1], None
 
     def restore(self, loaded: Inspected) -> None:
         """As `Stepper.restore`."""
@@ -157,13 +122,13 @@ class ReplicatedStepper(Stepper):
         extra, data = dict(extra or {}), values[: len(values) // 2]
         try:
             gradients = self._checked(data, values[len(data) :])
-            known |= self.facts() | _facts_of_keywords(extra)
+            known |= self.facts() | facts.of_keywords(extra)
             loss = [float(extra["value"])] if "value" in extra else []
         except Exception as error:
             self._agree(known, error)
         self._agree(known, None)
 
-        earlier = self._window()
+        earlier = window.sums(self.state)
         held = zip(gradients, earlier or gradients, strict=True)
         totals = self.ranks.total([x is not None or y is not None for x, y in held] + loss).tolist()
         if loss:
@@ -171,12 +136,11 @@ class ReplicatedStepper(Stepper):
         if not any(totals):
             if is_batch:
                 warnings.warn(NO_GRADIENT, RuntimeWarning, stacklevel=3)
-            self._empty_window()
+            window.empty(self.state)
             return
         sums = self.layout().buckets.sum(gradients, earlier, self.loss_scale)
-        self._apply(
-            data, [x if n else None for x, n in zip(sums, totals, strict=True)], extra, is_batch
-        )
+        sums = [total if ranks else None for total, ranks in zip(sums, totals, strict=True)]
+        self._apply(data, sums, extra, is_batch)
 
     def _apply(
         self, data: list[Any], sums: list[Array], extra: dict[str, Any], is_batch: bool
@@ -185,36 +149,12 @@ class ReplicatedStepper(Stepper):
 
     def _checked(self, data: list[Any], gradients: list[Any]) -> list[Array]:
         """Check all that a step would, without the cost of that while it is all as before."""
-        layout = self._layout
-        is_as_before = (
-            layout is not None
-            and layout.specs is self.specs
-            and self.templates is self.hyperparameters.templates
-            and len(layout.arrays) == len(data)
-            and all(
-                x is before
-                and type(x) is np.ndarray
-                and x.flags.writeable
-                and x.shape == shape
-                and x.dtype == dtype
-                for x, before, (shape, dtype, _) in zip(
-                    data, layout.arrays, layout.specs, strict=True
-                )
-            )
-        )
-        if not is_as_before:
+        is_current = self.specs and self.templates is self.hyperparameters.templates
+        if not (is_current and self.layout().has_checked(data)):
             inspected = self.inspect(data)
             self.adopt(inspected)
             self.layout().arrays = inspected.arrays
-        return checked_gradients(self.parameters.names, gradients, self.specs)
-
-    def _window(self) -> list[Array] | None:
-        """Return this rank's sum for each parameter, or `None` where it has had no gradient."""
-        if not self.state.numbers[PENDING]:
-            return None
-        whole = self.state.whole()
-        sums, seen = map(self.parameters.from_trees, (whole.accumulated, whole.seen))
-        return [total if counts else None for total, counts in zip(sums, seen, strict=True)]
+        return self.layout().checked_gradients(gradients)
 
     def ready_to_save(self) -> dict[str, Any]:
         """As `Stepper.ready_to_save`."""
@@ -224,26 +164,7 @@ class ReplicatedStepper(Stepper):
 
     def whole_state(self) -> State:
         """As `Stepper.whole_state`, with the ranks' mean for a window. Reads are collective."""
-        state, as_trees = self.state, self.parameters.as_trees
-        if (window := self._window()) is None:
-            return state
-        seen = self.ranks.total([total is not None for total in window]) > 0
-        whole = state.whole()
-        means = map(self._mean, self.parameters.from_trees(whole.accumulated), window)
-        whole = whole._replace(accumulated=as_trees(list(means)), seen=as_trees(seen.tolist()))
-        return state.holding(tree.leaves(whole))
-
-    def _mean(self, like: Array, total: Array) -> Stored:
-        dtype = numpy_dtype(dtype_name(like.dtype))
-
-        def read(start: int, stop: int) -> Array:
-            own, summed = np.zeros((2, stop - start), dtype)
-            if total is not None:
-                own[...] = to_numpy(place_of(total).xp.reshape(total, (-1,))[start:stop])
-            self.ranks.comm.Reduce(own, summed)
-            return summed / self.ranks.size
-
-        return Stored(tuple(like.shape), dtype, read)
+        return window.averaged_over(self.ranks, self.state)
 
     def explain(self, source: bool) -> str:
         """As `Stepper.explain`."""
@@ -254,57 +175,3 @@ class ReplicatedStepper(Stepper):
 
     def _explain_step(self, source: bool) -> str:
         return super().explain(source)
-
-
-def checked_gradients(names: list[str], gradients: list[Any], specs: list[Any]) -> list[Array]:
-    """Return the gradients as arrays. One that is just like its parameter needs no closer look."""
-    return [
-        x
-        if type(x) is np.ndarray and spec[2] is HOST and x.shape == spec[0] and x.dtype == spec[1]
-        else checks.checked_gradient(name, x, spec)
-        for name, x, spec in zip(names, gradients, specs, strict=True)
-    ]
-
-
-def refuse_unmatched(parameters: Parameters, arrays: list[Any]) -> None:
-    """Refuse parameters that cannot be matched with those of the other ranks."""
-    if parameters.ambiguous:
-        raise ValueError(
-            "comm cannot tell these parameters apart: their names repeat, and their order may "
-            "differ between ranks; give the optimizer the model itself, or a dict of them"
-        )
-    for name, array in zip(parameters.names, arrays, strict=True):
-        if array is None:
-            raise ValueError(
-                f"parameter {name!r} has no data yet, so the ranks cannot start from the same "
-                "weights; run one forward pass before making the optimizer"
-            )
-
-
-def take_first_ranks(ranks: Ranks, parameters: Parameters, positions: Iterable[int]) -> None:
-    """Overwrite the parameters at these positions with those of rank 0."""
-    messages = Messages(ranks)
-    arrays = checks.checked_parameters(parameters, parameters.data())
-    with uninterrupted():
-        for position in positions:
-            array = arrays[position]
-            values = HOST.copy(array, numpy_dtype(dtype_name(array.dtype)))
-            messages.broadcast(values.reshape(-1))
-            if ranks.rank:
-                place = place_of(array)
-                parameters.write(position, array, values if place is HOST else place.copy(values))
-
-
-def _facts_of_keywords(extra: dict[str, Any]) -> dict[str, Any]:
-    """The loss is averaged. Any other keyword must be the same, or the ranks would drift apart."""
-    if "value" in extra and not is_real(value := extra["value"]):
-        found = f"an array of shape {value.shape}" if is_array(value) else repr(value)
-        raise TypeError(f"value must be one real number, to be averaged over ranks, not {found}")
-    if any(map(callable, tree.leaves(extra))):
-        raise TypeError(
-            "with comm, extra cannot hold a function: each rank would evaluate its own, and they "
-            "would drift apart"
-        )
-    return {
-        f"the keyword {k!r}": "given" if k == "value" else facts.plain(v) for k, v in extra.items()
-    }

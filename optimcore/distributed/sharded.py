@@ -5,26 +5,22 @@ from typing import Any
 
 import numpy as np
 
-from optimcore import memory
-from optimcore.arena import Arena
-from optimcore.distributed import partition
+from optimcore.distributed import shards
 from optimcore.distributed.messages import Messages
 from optimcore.distributed.replicated import ReplicatedStepper
 from optimcore.fusion import report, tracing
-from optimcore.fusion.graph import SHARED, Untraceable
+from optimcore.fusion.graph import Untraceable
 from optimcore.fusion.runtime import MOST_PLANS, FusedStep
-from optimcore.fusion.sharding import NeedsWhole, Part
+from optimcore.fusion.sharding import NeedsWhole
 from optimcore.fusion.tracing import DoesNotFit, Signature
 from optimcore.interrupts import uninterrupted
 from optimcore.memory import place_of, to_numpy
-from optimcore.namespace import Array, dtype_name, is_array
+from optimcore.namespace import Array
 from optimcore.optimizers import fusing
 from optimcore.optimizers.runner import reason_not_to_fuse
-from optimcore.optimizers.state import SKIPPED, State, Whole, find_owners, own_copy
+from optimcore.optimizers.state import SKIPPED, State, own_copy
 from optimcore.optimizers.stored import Stored
 from optimcore.optimizers.update import Update
-
-_WINDOW = Whole._fields.index("accumulated")
 
 
 class ShardedStepper(ReplicatedStepper):
@@ -41,23 +37,7 @@ class ShardedStepper(ReplicatedStepper):
                 raise _refusal(
                     f"{name!r} is a {place_of(array)} array, and only NumPy's and CuPy's fuse"
                 )
-        # At the true shapes, since a mask or a first value may depend on them.
-        with memory.outlining():
-            state = update.lay_out(update.init(arrays), arrays, find_owners(update.init, arrays))
-        leaves, rank = state.leaves(), self.ranks.rank
-        state.are_parts = [
-            owner != SHARED
-            and is_array(leaf)
-            and leaf.shape == arrays[owner].shape
-            and path[0] != _WINDOW
-            for leaf, owner, path in zip(leaves, state.owners, state.paths, strict=True)
-        ]
-        state.cuts = _cuts(state, arrays, old.cuts if old else [], Messages(self.ranks))
-        state.parts = {i: Part(i, *cuts[rank : rank + 2]) for i, cuts in enumerate(state.cuts)}
-        for position in itertools.compress(range(len(leaves)), state.are_parts):
-            leaves[position] = state.parts[state.owners[position]].of(leaves[position])
-        with Arena(leaves).in_use():
-            return state.holding([_held(leaf) if is_array(leaf) else leaf for leaf in leaves])
+        return shards.first_state(update, arrays, old.cuts if old else [], Messages(self.ranks))
 
     def _vetted(self) -> dict[str, Any]:
         known = super()._vetted()
@@ -110,11 +90,10 @@ class ShardedStepper(ReplicatedStepper):
             for vector, (_, start, stop) in zip(vectors, self.state.parts.values(), strict=True)
         ]
         given = [*own, *sums, *map(own_copy, extras.arrays)]
+        settings = self.settings(is_batch) + extras.numbers
         with uninterrupted():
             try:
-                if self._fused_for(extras.form).run(
-                    given, self.settings(is_batch) + extras.numbers
-                ):
+                if self._fused_for(extras.form).run(given, settings):
                     raise Untraceable("the back end refused a contiguous array")
             except (Untraceable, DoesNotFit) as error:
                 if _is_the_rules_own(error):
@@ -149,9 +128,8 @@ class ShardedStepper(ReplicatedStepper):
         first = self.state.parts[owner].start
 
         def read(start: int, stop: int) -> Array:
-            pieces = self.ranks.comm.gather(
-                to_numpy(own[max(start - first, 0) : max(stop - first, 0)])
-            )
+            asked = own[max(start - first, 0) : max(stop - first, 0)]
+            pieces = self.ranks.comm.gather(to_numpy(asked))
             return pieces and np.concatenate(pieces)
 
         return Stored(self.layout().specs[owner].shape, own.dtype, read)
@@ -166,47 +144,19 @@ class ShardedStepper(ReplicatedStepper):
         return report.describe(plan, sum(part.shape[0] for part in state.parts.values()), source)
 
 
-def _cuts(
-    state: State, arrays: list[Array], kept: list[list[int]], messages: Messages
-) -> list[list[int]]:
-    """Share out the parameters that are new.
-
-    Those with unequal state, such as frozen ones, are shared out apart, so that the bytes come out
-    even too.
-    """
-    state_bytes = [0] * len(arrays)
-    pairs = zip(state.leaves(), state.owners, strict=True)
-    for leaf, owner in itertools.compress(pairs, state.are_parts):
-        state_bytes[owner] += leaf.dtype.itemsize
-    new, sizes = range(len(kept), len(arrays)), [array.size for array in arrays]
-    kinds: dict[int, Any] = {
-        i: (place_of(arrays[i]), dtype_name(arrays[i].dtype), state_bytes[i]) for i in new
-    }
-    cuts: dict[int, list[int]] = {}
-    for line in partition.lines(kinds, sizes, messages.large_tensor):
-        cuts |= partition.cut(line, sizes, messages.ranks.size)
-    return kept + [cuts[i] for i in new]
-
-
-def _held(values: Array) -> Array:
-    array = place_of(values).zeros(values.shape, memory.native_dtype(values))
-    array[...] = values
-    return array
-
-
 def _as_vectors(arrays: list[Array]) -> tuple[list[Array], list[int]]:
     """Return a flat view of each array, and the positions of those that had to be copied."""
-    copied = [
-        position
-        for position, x in enumerate(arrays)
-        if not (
-            x.flags.carray and x.dtype.isnative if type(x) is np.ndarray else x.flags.c_contiguous
-        )
-    ]
+    copied = [position for position, array in enumerate(arrays) if not _is_plain(array)]
     vectors = list(arrays)
     for position in copied:
         vectors[position] = own_copy(arrays[position])
     return [array.ravel() for array in vectors], copied
+
+
+def _is_plain(array: Array) -> bool:
+    if type(array) is np.ndarray:
+        return bool(array.flags.carray and array.dtype.isnative)
+    return bool(array.flags.c_contiguous)
 
 
 def _is_the_rules_own(error: Exception) -> bool:

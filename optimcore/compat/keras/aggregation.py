@@ -9,7 +9,7 @@ from optimcore.distributed import facts
 from optimcore.distributed.buckets import Buckets
 from optimcore.distributed.messages import Messages
 from optimcore.distributed.ranks import Ranks
-from optimcore.distributed.replicated import refuse_unmatched, take_first_ranks
+from optimcore.distributed.start import refuse_unmatched, take_first_ranks
 from optimcore.namespace import Array
 from optimcore.optimizers import checks
 from optimcore.optimizers.parameters import Parameters

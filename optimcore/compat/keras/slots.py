@@ -1,0 +1,203 @@
+"""The variables that a Keras optimizer has met, and the slots and weights kept for them."""
+
+import contextlib
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import numpy as np
+
+from optimcore import validation
+from optimcore.compat.keras import gradients, own_state
+from optimcore.compat.keras.configuration import Configurable
+from optimcore.interrupts import uninterrupted
+from optimcore.memory import HOST
+from optimcore.namespace import Array
+from optimcore.optimizers.forms import as_tree
+from optimcore.optimizers.optimizer import Optimizer
+from optimcore.optimizers.parameters import Parameters
+from optimcore.optimizers.state import State
+
+COUNTS = ("steps", "iterations", "count")
+
+
+class WithSlots(Configurable):
+    """Becomes a whole `Optimizer` when it meets its first variables, and grows with later ones."""
+
+    def __init__(self, name: str, **kwargs: Any) -> None:
+        super().__init__(name, **kwargs)
+        self._positions: dict[int, int] = {}
+        self._with_slots: set[int] = set()
+        self._indexed: tuple[State, dict[tuple[Any, str], Array]] | None = None
+        self._weights = self._own.weights
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        self._positions = {id(variable): i for i, variable in enumerate(self._variables)}
+
+    def build(self, var_list: Any) -> None:
+        """Make the slots of these variables now, as loading weights or a checkpoint needs."""
+        nest, is_first = as_tree(var_list), not self._variables
+        variables = gradients.listed(nest)
+        self._meet(variables)
+        if is_first and isinstance(nest, dict):
+            # Keys, or a model's attributes, fix the order even where the variables' names repeat.
+            self._stepper.parameters.ambiguous = False
+        positions = dict.fromkeys(self._positions[id(variable)] for variable in variables)
+        if fresh := [position for position in positions if position not in self._with_slots]:
+            self._create_slots([self._variables[position] for position in fresh])
+            self._with_slots.update(fresh)
+        self._attach_own_state()
+
+    _create_all_weights = build
+
+    def _unmet(self, variables: list[Any]) -> list[Any]:
+        return list({id(v): v for v in variables if id(v) not in self._positions}.values())
+
+    def _meet(self, variables: list[Any]) -> None:
+        everyone = self._variables + self._unmet(variables)
+        if self._variables and len(everyone) == len(self._variables):
+            return
+        parameters = Parameters([everyone], grouped=False)
+        gradients.checked(parameters, [None] * len(everyone))
+        with uninterrupted():
+            if self._variables:
+                self._refuse_while_averaged("build")
+                self._stepper.reconfigure(parameters=parameters)
+            else:
+                given, options = self._hyperparameters.given[0], self._first_options.changed()
+                Optimizer.__init__(self, everyone, type(self)._rule, given, **options)
+                self._write_count(self._first_iterations)
+            self._variables = everyone
+            self._positions = {id(variable): i for i, variable in enumerate(everyone)}
+
+    def _attach_own_state(self) -> None:
+        own = self._own
+        if self._variables and (own.weights or own.hyper) and own not in self._schedulers:
+            self._schedulers.append(own)
+
+    def _create_slots(self, var_list: list[Any]) -> None:
+        """Call `add_slot` for variables that are seen for the first time."""
+
+    @property
+    def iterations(self) -> int:
+        """The number of updates applied, which all variables share. It can be assigned."""
+        return self._count()
+
+    @iterations.setter
+    def iterations(self, value: Any) -> None:
+        self._first_iterations = validation.whole("iterations", value)
+        if self._variables:
+            self._write_count(self._first_iterations)
+
+    def _write_count(self, count: int) -> None:
+        state = self._stepper.current_state()
+        leaves = [
+            count if address.parameter is None and address.key in COUNTS else leaf
+            for address, leaf in zip(state.addresses, state.leaves(), strict=True)
+        ]
+        state.numbers[:] = state.split(leaves)[1]
+
+    def _rule_slots(self) -> dict[tuple[Any, str], Array]:
+        """Return the rule's live arrays, by position and slot name, in the order of `weights`."""
+        if not self._variables:
+            return {}
+        stepper = self._stepper
+        is_stale = stepper.templates is not self._hyperparameters.templates
+        state = stepper.current_state() if is_stale else stepper.state
+        if self._indexed is None or self._indexed[0] is not state:
+            keys = zip(state.owners, (address.key for address in state.addresses), strict=True)
+            found = dict(zip(keys, state.leaves(), strict=True))
+            order = [(i, n) for n in self._slot_names.values() for i in range(len(self._variables))]
+            self._indexed = state, {key: found[key] for key in order if key in found}
+        return self._indexed[1]
+
+    def add_slot(
+        self, var: Any, slot_name: str, initializer: Any = "zeros", shape: Any = None
+    ) -> Array:
+        """Return a variable's slot, made now if it has none of that name.
+
+        Args:
+            var: The variable.
+            slot_name: The slot's name.
+            initializer: `"zeros"`, `"ones"`, a value, or a function of `shape` and `dtype`.
+            shape: The slot's shape, if it is not the variable's.
+        """
+        self._meet([var])
+        key = self._positions[id(var)], slot_name
+        if key not in self._rule_slots() and key not in self._own.slots:
+            slot = own_state.initial_slot(initializer, shape, gradients.array_of(var))
+            self._own.slots[key] = slot
+            self._own.weights.append(slot)
+            self._attach_own_state()
+        return self.get_slot(var, slot_name)
+
+    def add_weight(
+        self,
+        name: str,
+        shape: Any = (),
+        dtype: Any = None,
+        initializer: Any = "zeros",
+        trainable: bool | None = None,
+        synchronization: Any = None,
+        aggregation: Any = None,
+    ) -> Array:
+        """Return a new NumPy array, float32 by default, that is kept among `weights`.
+
+        `initializer` is as for `add_slot`. The later arguments mean nothing here.
+        """
+        weight = own_state.initial_array(initializer, shape or (), np.dtype(dtype or "float32"))
+        self._own.weights.append(weight)
+        self._attach_own_state()
+        return weight
+
+    def get_slot(self, var: Any, slot_name: str) -> Array:
+        """Return a slot's own array. A step may replace it, so ask again after each."""
+        key: Any = self._positions.get(id(var)), slot_name
+        for slots in (self._own.slots, self._rule_slots()):
+            if key in slots:
+                return slots[key]
+        raise KeyError(
+            f"this variable has no slot {slot_name!r}; the slots {self.get_slot_names()} are made "
+            "at its first gradient, or by build(var_list)"
+        )
+
+    def get_slot_names(self) -> list[str]:
+        """Return the names of the slots made so far."""
+        return list(dict.fromkeys(name for _, name in [*self._rule_slots(), *self._own.slots]))
+
+    @property
+    def weights(self) -> list[Array]:
+        """A copy of `iterations`, the rule's slots name by name, and then a subclass's own."""
+        count = [np.array(self.steps, np.int64)] if self._variables else []
+        return [*count, *self._rule_slots().values(), *self._own.distinct()]
+
+    def variables(self) -> list[Array]:
+        """Return `weights`."""
+        return self.weights
+
+    def get_weights(self) -> list[Array]:
+        """Return copies of `weights`, as NumPy arrays."""
+        return [HOST.copy(weight) for weight in self.weights]
+
+    def set_weights(self, weights: Iterable[Any]) -> None:
+        """Take over what `get_weights` returned. If a count or a shape differs, nothing changes."""
+        given, ours = list(weights), self.weights
+        values = own_state.checked_values(ours, given, f"optimizer {self._name!r}")
+        count = validation.whole("iterations", given[0]) if self._variables else self._count()
+        with uninterrupted():
+            for weight, value in zip(ours, values, strict=True):
+                weight[...] = value
+            self.iterations = count
+
+    def state_dict(self) -> dict[str, Any]:
+        """Return a copy of the state and the numeric hyperparameters, a subclass's included."""
+        return {**super().state_dict(), "subclass": self._own.state_dict()}
+
+    def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
+        """Take over a copy of what `state_dict` returned. If anything differs, nothing changes."""
+        with uninterrupted(), contextlib.ExitStack() as undo:
+            undo.callback(self._own.load_state_dict, self._own.state_dict())
+            if isinstance(state_dict, Mapping):
+                self._own.load_state_dict(state_dict.get("subclass"))
+            super().load_state_dict(state_dict)
+            undo.pop_all()

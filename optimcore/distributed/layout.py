@@ -1,0 +1,60 @@
+"""What a rank works out once for its parameters, so that each step need not."""
+
+import functools
+from typing import Any
+
+import numpy as np
+
+from optimcore.distributed import facts
+from optimcore.distributed.buckets import Buckets
+from optimcore.distributed.messages import Messages
+from optimcore.distributed.ranks import Ranks, Summary
+from optimcore.memory import HOST
+from optimcore.namespace import Array
+from optimcore.optimizers import checks
+from optimcore.optimizers.stepper import Stepper
+
+
+class Layout:
+    """It holds for as long as the stepper's `specs` do.
+
+    Attributes:
+        facts: What the ranks must agree on, of all that seldom changes.
+        arrays: The parameters, as they were last checked in full.
+    """
+
+    def __init__(self, stepper: Stepper, ranks: Ranks) -> None:
+        self.specs: list[Any] = stepper.specs
+        self._names, self._cuts = stepper.parameters.names, stepper.state.cuts
+        self._messages = Messages(ranks)
+        self.facts = Summary(
+            facts.of_rule(stepper.hyperparameters, stepper.options)
+            | facts.of_parameters(self._names, self.specs)
+            | {"each parameter's group": stepper.parameters.group_of, "the shards": self._cuts}
+        )
+        self.arrays: list[Array] = [None] * len(self.specs)
+
+    @functools.cached_property
+    def buckets(self) -> Buckets:
+        """The messages of a step."""
+        return Buckets(self._messages, self.specs, self._cuts)
+
+    def has_checked(self, data: list[Any]) -> bool:
+        """Whether the parameters are still `arrays`, and those still as they were."""
+        return all(
+            x is before and _is_like(x, spec) and x.flags.writeable
+            for x, before, spec in zip(data, self.arrays, self.specs, strict=True)
+        )
+
+    def checked_gradients(self, gradients: list[Any]) -> list[Array]:
+        """Return them as arrays. One that is just like its parameter needs no closer look."""
+        return [
+            x if _is_like(x, spec) else checks.checked_gradient(name, x, spec)
+            for name, x, spec in zip(self._names, gradients, self.specs, strict=True)
+        ]
+
+
+def _is_like(value: Any, spec: checks.Spec) -> bool:
+    shape, dtype, place = spec
+    is_numpy = type(value) is np.ndarray and place is HOST
+    return bool(is_numpy and value.shape == shape and value.dtype == dtype)

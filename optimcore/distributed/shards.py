@@ -1,0 +1,68 @@
+"""Make one rank's part of a first state, without ever holding all of it."""
+
+import itertools
+from typing import Any
+
+from optimcore import memory
+from optimcore.arena import Arena
+from optimcore.distributed import partition
+from optimcore.distributed.messages import Messages
+from optimcore.fusion.graph import SHARED
+from optimcore.fusion.sharding import Part
+from optimcore.memory import place_of
+from optimcore.namespace import Array, dtype_name, is_array
+from optimcore.optimizers.state import State, Whole, find_owners
+from optimcore.optimizers.update import Update
+
+_WINDOW = Whole._fields.index("accumulated")
+
+
+def first_state(
+    update: Update, arrays: list[Array], kept: list[list[int]], messages: Messages
+) -> State:
+    """Return it. `kept` are the cuts of the first parameters, which an earlier state has fixed."""
+    # At the true shapes, since a mask or a first value may depend on them.
+    with memory.outlining():
+        state = update.lay_out(update.init(arrays), arrays, find_owners(update.init, arrays))
+    leaves, rank = state.leaves(), messages.ranks.rank
+    state.are_parts = [
+        owner != SHARED
+        and is_array(leaf)
+        and leaf.shape == arrays[owner].shape
+        and path[0] != _WINDOW
+        for leaf, owner, path in zip(leaves, state.owners, state.paths, strict=True)
+    ]
+    state.cuts = _cuts(state, arrays, kept, messages)
+    state.parts = {i: Part(i, *cuts[rank : rank + 2]) for i, cuts in enumerate(state.cuts)}
+    for position in itertools.compress(range(len(leaves)), state.are_parts):
+        leaves[position] = state.parts[state.owners[position]].of(leaves[position])
+    with Arena(leaves).in_use():
+        return state.holding([_held(leaf) if is_array(leaf) else leaf for leaf in leaves])
+
+
+def _cuts(
+    state: State, arrays: list[Array], kept: list[list[int]], messages: Messages
+) -> list[list[int]]:
+    """Share out the parameters that are new.
+
+    Those with unequal state, such as frozen ones, are shared out apart, so that the bytes come out
+    even too.
+    """
+    state_bytes = [0] * len(arrays)
+    pairs = zip(state.leaves(), state.owners, strict=True)
+    for leaf, owner in itertools.compress(pairs, state.are_parts):
+        state_bytes[owner] += leaf.dtype.itemsize
+    new, sizes = range(len(kept), len(arrays)), [array.size for array in arrays]
+    kinds: dict[int, Any] = {
+        i: (place_of(arrays[i]), dtype_name(arrays[i].dtype), state_bytes[i]) for i in new
+    }
+    cuts: dict[int, list[int]] = {}
+    for line in partition.lines(kinds, sizes, messages.large_tensor):
+        cuts |= partition.cut(line, sizes, messages.ranks.size)
+    return kept + [cuts[i] for i in new]
+
+
+def _held(values: Array) -> Array:
+    array = place_of(values).zeros(values.shape, memory.native_dtype(values))
+    array[...] = values
+    return array

@@ -1,0 +1,54 @@
+"""The micro-batches that each rank has summed on its own since the last update."""
+
+import functools
+
+import numpy as np
+
+from optimcore import tree
+from optimcore.distributed.ranks import Ranks
+from optimcore.memory import numpy_dtype, place_of, to_numpy
+from optimcore.namespace import Array, dtype_name
+from optimcore.optimizers.state import PENDING, State
+from optimcore.optimizers.stored import Stored
+
+
+def sums(state: State) -> list[Array] | None:
+    """Unless it is empty, return each parameter's sum, or `None` for one that had no gradient."""
+    if not state.numbers[PENDING]:
+        return None
+    whole = state.whole()
+    totals, seen = map(state.parameters.from_trees, (whole.accumulated, whole.seen))
+    return [total if counts else None for total, counts in zip(totals, seen, strict=True)]
+
+
+def empty(state: State) -> None:
+    """Drop what it holds."""
+    whole = state.whole()
+    emptied = whole._replace(pending=0, seen=tree.map(lambda _: False, whole.seen))
+    state.numbers[:] = state.split(tree.leaves(emptied))[1]
+
+
+def averaged_over(ranks: Ranks, state: State) -> State:
+    """Return `state` with the ranks' mean for its window. Reading that is collective too."""
+    if (totals := sums(state)) is None:
+        return state
+    parameters, whole = state.parameters, state.whole()
+    seen = ranks.total([total is not None for total in totals]) > 0
+    means = map(functools.partial(_mean, ranks), parameters.from_trees(whole.accumulated), totals)
+    whole = whole._replace(
+        accumulated=parameters.as_trees(list(means)), seen=parameters.as_trees(seen.tolist())
+    )
+    return state.holding(tree.leaves(whole))
+
+
+def _mean(ranks: Ranks, like: Array, total: Array) -> Stored:
+    dtype = numpy_dtype(dtype_name(like.dtype))
+
+    def read(start: int, stop: int) -> Array:
+        own, summed = np.zeros((2, stop - start), dtype)
+        if total is not None:
+            own[...] = to_numpy(place_of(total).xp.reshape(total, (-1,))[start:stop])
+        ranks.comm.Reduce(own, summed)
+        return summed / ranks.size
+
+    return Stored(tuple(like.shape), dtype, read)
