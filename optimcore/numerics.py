@@ -10,7 +10,9 @@ from optimcore.namespace import (
     astype,
     at_least_float32,
     dtype_name,
+    is_complex,
     is_number,
+    widest_float,
 )
 from optimcore.tree.averages import abs_square
 
@@ -50,6 +52,12 @@ def safe_norm(
     axes = (axis,) if isinstance(axis, int) else tuple(range(x.ndim) if axis is None else axis)
 
     def norm(x: Array) -> Array:
+        if is_complex(x):
+            return norm_as_given(x)
+        # The squares of float32 numbers overflow long before their norm does.
+        return astype(norm_as_given(astype(x, widest_float(x))), x.dtype)
+
+    def norm_as_given(x: Array) -> Array:
         if ord is None or len(axes) == 1:
             order = 2 if ord is None else ord
             return xp.linalg.vector_norm(x, axis=axis, keepdims=True, ord=order)

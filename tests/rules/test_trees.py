@@ -224,3 +224,8 @@ def test_norm_has_a_derivative():
 def test_stateless_rules_need_no_parameters():
     rule = oc.stateless_with_tree_map(lambda grad, param: (grad, param))
     assert rule.update([1.0], rule.init(None)) == ([(1.0, None)], oc.ScaleState())
+
+
+def test_safe_norm_does_not_overflow_float32():
+    norm = oc.safe_norm(np.full((2, 4), 1e20, np.float32), 0.0, axis=1)
+    np.testing.assert_allclose(norm, np.full(2, 2e20, np.float32), rtol=1e-6, strict=True)
