@@ -1,0 +1,122 @@
+"""The assignment problem for a matrix of any library. It is solved on the host."""
+
+import functools
+import importlib
+import math
+from collections.abc import Callable
+from typing import Any
+
+import array_api_compat
+import numpy as np
+
+from optimcore.assignment.shortest_paths import Indices, Matrix, cheapest_columns
+from optimcore.memory import place_of, to_numpy
+from optimcore.namespace import Array, dtype_name, is_array, library_of
+
+# The search adds up a few differences of costs, and float64 holds integers up to 2**53.
+_EXACT_RANGE = 2**50
+# With forbidden pairs, it may add up one difference for each row.
+_HEADROOM = 2.0**32
+
+
+def base_hungarian_algorithm(cost_matrix: Array) -> tuple[Array, Array]:
+    """Return the `min(n, m)` pairs `(i, j)` that minimize `cost_matrix[i, j].sum()`.
+
+    No row and no column is used twice. The pairs come with `i` ascending, as SciPy's do.
+
+    Args:
+        cost_matrix: Real costs of shape `(n, m)`. Integers are compared exactly, and `inf`
+            forbids a pair. To maximize, negate them.
+
+    Returns:
+        The rows and the columns, as integers in the library and on the device of `cost_matrix`.
+
+    Raises:
+        ValueError: A cost is NaN or `-inf`, or every assignment has a forbidden pair.
+    """
+    return _assign(cost_matrix, lambda rows, columns, shape: np.argsort(rows))
+
+
+def hungarian_algorithm(cost_matrix: Array) -> tuple[Array, Array]:
+    """Return the pairs of `base_hungarian_algorithm`, in the order of optax's function.
+
+    That is `j` ascending for a square matrix, `i` descending for a wide one, and `j` descending
+    for a tall one.
+
+    Args:
+        cost_matrix: Real costs of shape `(n, m)`.
+    """
+
+    def order(rows: Indices, columns: Indices, shape: tuple[int, ...]) -> Indices:
+        height, width = shape
+        return np.argsort(columns if height == width else -rows if height < width else -columns)
+
+    return _assign(cost_matrix, order)
+
+
+def _assign(cost_matrix: Array, order: Callable[..., Indices]) -> tuple[Array, Array]:
+    if not is_array(cost_matrix):
+        raise TypeError(
+            f"cost_matrix must be an array, not {type(cost_matrix).__name__}; "
+            "convert it with asarray()"
+        )
+    if cost_matrix.ndim != 2:
+        raise ValueError(f"cost_matrix must have two axes, not shape {tuple(cost_matrix.shape)}")
+    name = dtype_name(cost_matrix.dtype)
+    if not name.startswith(("float", "bfloat", "int", "uint", "bool")):
+        raise TypeError(f"cost_matrix must hold real numbers, not {name}")
+
+    if array_api_compat.is_jax_array(cost_matrix):
+        jax = importlib.import_module("jax")
+        if isinstance(cost_matrix, jax.core.Tracer):
+            return _assign_when_known(jax, cost_matrix, order)
+    rows, columns = _pairs(_on_host(cost_matrix), order, np.intp)
+    place = place_of(cost_matrix)
+    return place.copy(rows), place.copy(columns)
+
+
+def _assign_when_known(jax: Any, tracer: Array, order: Callable[..., Indices]) -> Any:
+    """Have JAX call us back, once it has the costs."""
+    indices = jax.ShapeDtypeStruct((min(tracer.shape),), jax.numpy.result_type(int))
+    # The callback may run on a thread that is not in the caller's 64-bit mode.
+    narrow = jax.ShapeDtypeStruct(indices.shape, np.int32)
+    solve = functools.partial(_pairs, order=order, dtype=np.int32)
+    costs = jax.lax.stop_gradient(tracer)
+    pairs = jax.pure_callback(solve, (narrow, narrow), costs, vmap_method="sequential")
+    return tuple(each.astype(indices.dtype) for each in pairs)
+
+
+def _on_host(array: Array) -> Matrix:
+    if array_api_compat.is_array_api_strict_namespace(xp := library_of(array)):
+        array = array.to_device(xp.__array_namespace_info__().default_device())
+    return to_numpy(array)
+
+
+def _pairs(costs: Matrix, order: Callable[..., Indices], dtype: Any) -> tuple[Indices, Indices]:
+    costs = np.asarray(costs)
+    rows = columns = np.arange(min(costs.shape))
+    if costs.size and costs.shape[0] <= costs.shape[1]:
+        columns = cheapest_columns(_computable(costs))
+    elif costs.size:
+        rows = cheapest_columns(_computable(costs).T)
+    positions = order(rows, columns, costs.shape)
+    return rows[positions].astype(dtype), columns[positions].astype(dtype)
+
+
+def _computable(costs: Matrix) -> Matrix:
+    """Return costs with the same best pairs, whose sums neither overflow nor round integers."""
+    if costs.dtype.kind in "iub":
+        lowest, highest = int(costs.min()), int(costs.max())
+        if max(-lowest, highest) < _EXACT_RANGE // 2:
+            return costs.astype(np.float64)
+        exact: Matrix = costs.astype(object) - lowest
+        return exact.astype(np.float64) if highest - lowest < _EXACT_RANGE else exact
+    costs = costs.astype(np.float64)
+    if not (is_valid := costs > -math.inf).all():
+        row, column = np.argwhere(~is_valid)[0]
+        raise ValueError(
+            f"cost_matrix[{row}, {column}] is {costs[row, column]}, but a cost must be finite, "
+            "or inf to forbid the pair"
+        )
+    largest = np.abs(costs).max(where=costs < math.inf, initial=0.0)
+    return costs / _HEADROOM if largest > np.finfo(np.float64).max / _HEADROOM else costs

@@ -1,0 +1,90 @@
+"""A rule whose steps end in a set."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from optimcore import tree
+from optimcore.namespace import (
+    Array,
+    array_namespace,
+    at_least_float32,
+    dtype_name,
+    is_complex,
+    is_number,
+)
+from optimcore.projections.checks import require_alike
+from optimcore.transforms.base import (
+    GradientTransformation,
+    GradientTransformationExtraArgs,
+    apply_updates,
+    require_params,
+)
+from optimcore.transforms.combining import wrapped
+from optimcore.tree import Tree
+
+
+def projected(
+    tx: GradientTransformation, projection: Callable[[Tree], Tree]
+) -> GradientTransformationExtraArgs:
+    """Keep the parameters in a set: `u = projection(p + u) - p`, where `u` is the update of `tx`.
+
+    Parameters that start in a box stay in it exactly, whatever `p + u` rounds to. Nothing may
+    change the updates afterwards, so wrap the whole rule. The state is that of `tx`.
+
+    Args:
+        tx: The rule. It is given any extra keywords.
+        projection: A function from a tree like the parameters to a point of the set, such as
+            `lambda p: projection_box(p, -1, 1)`. It gets 16-bit parameters as float32.
+    """
+    tx = wrapped("tx", tx)
+    if not callable(projection):
+        raise TypeError(
+            "projection must be a function of the parameters, such as "
+            f"lambda p: projection_box(p, -1, 1), not {type(projection).__name__}"
+        )
+
+    def update(
+        updates: Tree, state: Any, params: Tree = None, **extra_args: Any
+    ) -> tuple[Tree, Any]:
+        require_params(params, "projected")
+        updates, state = tx.update(updates, state, params, **extra_args)
+        params = tree.map(at_least_float32, params)
+        updates = tree.map(_in_dtype_of, params, updates)
+        with np.errstate(over="ignore"):  # A box takes an infinity back.
+            free = apply_updates(params, updates)
+        targets = projection(free)
+        require_alike("the result of projection", targets, "the parameters", params)
+        targets = tree.cast_like(targets, params)
+        with np.errstate(over="ignore", invalid="ignore"):
+            return tree.map(_update_towards, params, updates, free, targets), state
+
+    return GradientTransformationExtraArgs(tx.init, update)
+
+
+def _in_dtype_of(param: Array, update: Array) -> Array:
+    return tree.zeros_like(param) if update is None else tree.cast_like(update, param)
+
+
+def _update_towards(param: Array, update: Array, free: Array, target: Array) -> Array:
+    """Return an update that takes `param` to `target`, or else rounds away from `free`.
+
+    `free` is where `update` leads. Where the projection moved it, it lies beyond the wall that
+    `target` is on, so the other side of `target` is the inside.
+    """
+    xp = array_namespace(param, target)
+    step = target - param
+    if not is_complex(param):
+        limits = np.finfo("float64" if is_number(param) else dtype_name(param.dtype))
+        half_eps, largest = float(limits.eps) / 2, float(limits.max)
+        step = xp.minimum(xp.maximum(step, -largest), largest)
+        landed = param + step
+        too_high, too_low = (free > target) & (landed > target), (free < target) & (landed < target)
+        # The exact difference lies between `step` and the next float inwards, so that one is
+        # enough. These are its two neighbours; kernels have no `nextafter`.
+        shorter = step * (1 - half_eps)
+        longer = step + step * (half_eps * (1 + 2 * half_eps))
+        inwards = xp.where(too_high, xp.minimum(shorter, longer), xp.maximum(shorter, longer))
+        step = xp.where(too_high | too_low, inwards, step)
+    return xp.where(free == target, update, step)
