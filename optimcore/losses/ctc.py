@@ -32,7 +32,7 @@ def ctc_loss(
         label_paddings: Of shape `(batch, length)`: each row is zeros, then ones for its padding.
         blank_id: The class of the blank. A negative one counts from the end.
         log_epsilon: Stands for `log(0)`, the score of a forbidden move. Labels that do not fit in
-            their frames cost about `-log_epsilon`, and no loss can be much above that. `-inf`
+            their frames cost about `-log_epsilon`, and a loss above that may be understated. `-inf`
             gives the exact loss however large, and infinity for such labels.
     """
     lattice = _Lattice(logits, logit_paddings, labels, label_paddings, blank_id, log_epsilon)
