@@ -1,0 +1,210 @@
+"""Checks of a loss's arguments. Each returns its value, as an array beside the predictions."""
+
+import math
+import operator
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from optimcore.namespace import (
+    Array,
+    array_namespace,
+    astype,
+    at_least_float32,
+    device_of,
+    dtype_name,
+    is_array,
+    library_of,
+)
+
+Axis: TypeAlias = int | tuple[int, ...] | None
+"""One axis, several, or `None` for all."""
+
+
+def floating(name: str, value: Any) -> Array:
+    """Check predictions, and widen 16-bit ones. A list becomes a NumPy array."""
+    array = _as_array(name, value)
+    if not dtype_name(array.dtype).startswith(("float", "bfloat")):
+        raise TypeError(
+            f"{name} must have a real floating dtype, not {dtype_name(array.dtype)}; convert it "
+            "to float32, or see whether the arguments are in the wrong order"
+        )
+    return at_least_float32(array)
+
+
+def beside(name: str, value: Any, predictions: Array) -> Array:
+    """Return real numbers of any dtype, in the library and on the device of `predictions`."""
+    array = _as_array(name, value)
+    if not dtype_name(array.dtype).startswith(("float", "bfloat", "int", "uint", "bool")):
+        raise TypeError(f"{name} must hold real numbers, not {dtype_name(array.dtype)}")
+    xp = library_of(predictions)
+    if library_of(array) is xp:
+        return array
+    if library_of(array) is not np:
+        raise TypeError(
+            f"{name} is a {type(array).__name__} but the predictions are a "
+            f"{type(predictions).__name__}; convert both to one array library"
+        )
+    # A copy, since PyTorch takes neither a read-only array nor a reversed one.
+    return xp.asarray(np.array(at_least_float32(array)), device=device_of(predictions))
+
+
+def _as_array(name: str, value: Any) -> Array:
+    if is_array(value):
+        return value
+    try:
+        array = np.asarray(value)
+    except ValueError as error:
+        raise ValueError(f"{name} must be rectangular; pad its rows to one length") from error
+    if array.dtype == object:
+        raise TypeError(f"{name} must be an array or a list of numbers, not {type(value).__name__}")
+    return array
+
+
+def axes(axis: Axis, array: Array) -> tuple[int, ...]:
+    """Return `axis` as a tuple of non-negative axes of `array`, in the order given."""
+    if axis is None:
+        return tuple(range(array.ndim))
+    try:
+        given = [operator.index(one) for one in (axis if isinstance(axis, tuple) else (axis,))]
+    except TypeError:
+        raise TypeError(f"axis must be an integer or a tuple of integers, not {axis!r}") from None
+    found = tuple(one % array.ndim for one in given if -array.ndim <= one < array.ndim)
+    if not given or len(set(found)) != len(given):
+        raise ValueError(
+            f"axis must name distinct axes of an array of shape {tuple(array.shape)}, not {axis!r}"
+        )
+    return found
+
+
+def exact_shape(name: str, array: Array, shape: tuple[int, ...], meaning: str) -> Array:
+    """Check that `array` has `shape`, which `meaning` explains."""
+    if tuple(array.shape) != tuple(shape):
+        raise ValueError(
+            f"{name} must have shape {tuple(shape)}, {meaning}, not {tuple(array.shape)}; "
+            "reshape it"
+        )
+    return array
+
+
+def broadcast(name: str, array: Array, predictions: Array, whole: tuple[int, ...] = ()) -> Array:
+    """Give `array` the shape of `predictions`, repeating it along any axis but those in `whole`."""
+    shape = tuple(predictions.shape)
+    padded = (1,) * (len(shape) - array.ndim) + tuple(array.shape)
+    if len(padded) > len(shape) or any(
+        length != shape[axis] and (length != 1 or axis in whole)
+        for axis, length in enumerate(padded)
+    ):
+        raise ValueError(
+            f"{name} must have the shape of the predictions, {shape}, or be shared by their "
+            f"examples, but has shape {tuple(array.shape)}; reshape it"
+        )
+    return array_namespace(array).broadcast_to(array, shape)
+
+
+def targets(
+    name: str, value: Any, predictions: Array, over: tuple[int, ...] | None = None
+) -> Array:
+    """Return targets with the shape and dtype of `predictions`.
+
+    One vector along the axes `over` may serve a whole batch. Without `over` the loss is
+    elementwise, and one number, or one vector along the last axis, may.
+    """
+    array = astype(beside(name, value, predictions), predictions.dtype)
+    if over is None:
+        over = (predictions.ndim - 1,) if array.ndim else ()
+    return broadcast(name, array, predictions, over)
+
+
+def exact_targets(name: str, value: Any, predictions: Array) -> Array:
+    """Return targets as `targets` does, but let only one number be shared."""
+    array = beside(name, value, predictions)
+    if array.ndim:
+        exact_shape(name, array, predictions.shape, "that of the predictions")
+    return targets(name, array, predictions)
+
+
+def mask(name: str, value: Any, predictions: Array) -> Array | None:
+    """Return booleans with the shape of `predictions`, or `None` for `None`."""
+    if value is None:
+        return None
+    return broadcast(name, binary(name, beside(name, value, predictions)), predictions)
+
+
+def binary(name: str, array: Array) -> Array:
+    """Return booleans, or zeros and ones, as booleans."""
+    if dtype_name(array.dtype) == "bool":
+        return array
+    require(name, array, (array == 0) | (array == 1), "0 or 1, or booleans")
+    return array != 0
+
+
+def integers(name: str, value: Any, predictions: Array) -> Array:
+    """Check that labels are integers, and give them the dtype that the library indexes with."""
+    array = beside(name, value, predictions)
+    if not dtype_name(array.dtype).startswith(("int", "uint")):
+        raise TypeError(
+            f"{name} must be class indices of an integer dtype, not {dtype_name(array.dtype)}; "
+            "convert them, and take the argmax of one-hot labels"
+        )
+    # The number of classes need not fit in a narrow dtype such as uint8.
+    return astype(array, array_namespace(array).arange(0, device=device_of(array)).dtype)
+
+
+def class_indices(name: str, labels: Array, classes: int, where: Array | None = None) -> Array:
+    """Check that integer labels are classes, except where `where` is false."""
+    expected = f"class indices from 0 to {classes - 1}"
+    return require(name, labels, (labels >= 0) & (labels < classes), expected, where)
+
+
+def one_class_each(
+    name: str, value: Any, predictions: Array, over: tuple[int, ...], where: Array | None = None
+) -> Array:
+    """Check one integer label an example, whose classes lie along the axes `over`.
+
+    `where` tells which examples count, in the shape of the labels.
+    """
+    labels = integers(name, value, predictions)
+    shape = batch_shape(predictions, over)
+    if labels.ndim:
+        exact_shape(name, labels, shape, "one for each example")
+    classes = math.prod(predictions.shape[axis] for axis in over)
+    return class_indices(name, array_namespace(labels).broadcast_to(labels, shape), classes, where)
+
+
+def batch_shape(predictions: Array, over: tuple[int, ...]) -> tuple[int, ...]:
+    """Return the shape of `predictions` without the axes `over`."""
+    return tuple(length for axis, length in enumerate(predictions.shape) if axis not in over)
+
+
+def within(name: str, array: Array, low: float, high: float, where: Array | None = None) -> Array:
+    """Check that finite numbers lie from `low` to `high`, except where `where` is false."""
+    holds = array_namespace(array).isfinite(array) & (array >= low) & (array <= high)
+    if high < math.inf:
+        expected = f"in [{low:g}, {high:g}]"
+    else:
+        expected = f"finite and {low:g} or more" if low > -math.inf else "finite"
+    return require(name, array, holds, expected, where)
+
+
+def coefficient(
+    name: str, value: Any, predictions: Array, low: float = 0, high: float = math.inf
+) -> Array:
+    """Check a hyperparameter: one number, or an array that broadcasts to `predictions`."""
+    array = astype(beside(name, value, predictions), predictions.dtype)
+    return broadcast(name, within(name, array, low, high), predictions)
+
+
+def require(
+    name: str, array: Array, holds: Array, expected: str, where: Array | None = None
+) -> Array:
+    """Return `array` if `holds` is true wherever `where` is. A tracer has no values, and passes."""
+    xp = array_namespace(array)
+    wrong = ~holds if where is None else ~holds & where
+    try:
+        if not xp.any(wrong):
+            return array
+    except TypeError:  # Traced by JAX.
+        return array
+    found = float(xp.reshape(array, (-1,))[xp.reshape(wrong, (-1,))][0])
+    raise ValueError(f"{name} must be {expected}, but {found:g} was found")

@@ -1,0 +1,84 @@
+"""Kullback-Leibler divergences, from targets to predictions that are given as logarithms."""
+
+import math
+
+from optimcore.losses import checks, stable
+from optimcore.losses.checks import Axis
+from optimcore.losses.gradients import with_gradient
+from optimcore.namespace import Array, array_namespace
+
+
+def _prepared(
+    log_predictions: Array, name: str, targets: Array, axis: Axis, where: Array | None
+) -> tuple[Array, Array, tuple[int, ...], Array | None]:
+    log_predictions = checks.floating("log_predictions", log_predictions)
+    over = checks.axes(axis, log_predictions)
+    where = checks.mask("where", where, log_predictions)
+    targets = checks.targets(name, targets, log_predictions, over)
+    return stable.masked(log_predictions, where, -math.inf), targets, over, where
+
+
+def _terms(log_predictions: Array, targets: Array, log_targets: Array) -> Array:
+    return stable.weighted(targets, stable.masked(log_targets, targets != 0) - log_predictions)
+
+
+def _probabilities(targets: Array, where: Array | None) -> Array:
+    return checks.within("targets", stable.masked(targets, where), 0, math.inf)
+
+
+@with_gradient
+def kl_divergence(
+    log_predictions: Array, targets: Array, axis: Axis = -1, where: Array | None = None
+) -> Array:
+    """Return `sum(targets * (log(targets) - log_predictions))`; a target of 0 adds nothing.
+
+    Args:
+        log_predictions: Log-probabilities, along `axis`.
+        targets: Probabilities of the same shape, or one vector for all.
+        axis: The axis or axes of a distribution, or `None` for all.
+        where: Which elements count; it broadcasts to `log_predictions`.
+    """
+    logs, targets, over, where = _prepared(log_predictions, "targets", targets, axis, where)
+    targets = _probabilities(targets, where)
+    terms = _terms(logs, targets, stable.log(targets))
+    return array_namespace(terms).sum(terms, axis=over), lambda: -targets
+
+
+@with_gradient
+def kl_divergence_with_log_targets(
+    log_predictions: Array, log_targets: Array, axis: Axis = -1, where: Array | None = None
+) -> Array:
+    """Return `sum(exp(log_targets) * (log_targets - log_predictions))`.
+
+    Args:
+        log_predictions: Log-probabilities, along `axis`.
+        log_targets: Log-probabilities of the same shape, or one vector for all; -inf adds nothing.
+        axis: The axis or axes of a distribution, or `None` for all.
+        where: Which elements count; it broadcasts to `log_predictions`.
+    """
+    logs, log_targets, over, where = _prepared(
+        log_predictions, "log_targets", log_targets, axis, where
+    )
+    log_targets = stable.masked(log_targets, where, -math.inf)
+    checks.require("log_targets", log_targets, log_targets < math.inf, "finite or -inf")
+    xp = array_namespace(logs)
+    targets = xp.exp(log_targets)
+    return xp.sum(_terms(logs, targets, log_targets), axis=over), lambda: -targets
+
+
+@with_gradient
+def generalized_kl_divergence(
+    log_predictions: Array, targets: Array, axis: Axis = -1, where: Array | None = None
+) -> Array:
+    """Return `kl_divergence` plus `sum(exp(log_predictions) - targets)`.
+
+    It is never negative, even where neither side sums to 1. The arguments are `kl_divergence`'s.
+    """
+    logs, targets, over, where = _prepared(log_predictions, "targets", targets, axis, where)
+    targets = _probabilities(targets, where)
+    xp = array_namespace(logs)
+    excess = xp.exp(logs) - targets
+    return xp.sum(_terms(logs, targets, stable.log(targets)) + excess, axis=over), lambda: excess
+
+
+convex_kl_divergence = generalized_kl_divergence
