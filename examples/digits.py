@@ -1,7 +1,7 @@
 """Train a plain-NumPy MLP on scikit-learn's handwritten digits, with a few optimizers.
 
-The model and its gradients are written by hand. All that optimcore sees is nested arrays, which
-it updates in place. Run with `make demo`; the curves are saved to digits.png.
+The model and its backward pass are written by hand. optimcore gives the loss with its gradient, and
+updates the nested arrays in place. Run with `make demo`; the curves are saved to digits.png.
 """
 
 import itertools
@@ -20,6 +20,10 @@ WIDTHS = (64, 256, 128, 10)
 EPOCHS = 20
 BATCHES_PER_EPOCH = 45
 STEPS = EPOCHS * BATCHES_PER_EPOCH
+
+cross_entropy_and_grad = oc.losses.value_and_grad(
+    oc.losses.softmax_cross_entropy_with_integer_labels
+)
 
 
 def load_split():
@@ -53,18 +57,12 @@ def forward(layers, images):
 def loss_and_grads(layers, images, labels):
     """Return the mean cross-entropy, and its gradients in the same nesting as `layers`."""
     inputs, logits = forward(layers, images)
-    logits -= logits.max(axis=1, keepdims=True)
-    log_probs = logits - np.log(np.exp(logits).sum(axis=1, keepdims=True))
-    rows = np.arange(len(labels))
-
-    delta = np.exp(log_probs)
-    delta[rows, labels] -= 1
-    delta /= len(labels)
+    loss, delta = cross_entropy_and_grad(logits, labels)
     grads = []
     for layer, x in zip(reversed(layers), reversed(inputs), strict=True):
         grads.insert(0, {"w": x.T @ delta, "b": delta.sum(axis=0)})
         delta = (delta @ layer["w"].T) * (x > 0)
-    return -log_probs[rows, labels].mean(), grads
+    return loss, grads
 
 
 def accuracy(layers, images, labels):
