@@ -9,7 +9,8 @@ from typing import Any
 import array_api_compat
 import numpy as np
 
-from optimcore.assignment.shortest_paths import Indices, Matrix, cheapest_columns
+from optimcore.assignment.prices import Matrix
+from optimcore.assignment.shortest_paths import Indices, cheapest_columns
 from optimcore.memory import place_of, to_numpy
 from optimcore.namespace import Array, dtype_name, is_array, library_of
 

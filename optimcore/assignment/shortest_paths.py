@@ -13,8 +13,14 @@ from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
-Matrix: TypeAlias = np.ndarray[Any, Any]
+from optimcore.assignment.prices import Matrix, estimated_prices
+
 Indices: TypeAlias = np.ndarray[Any, Any]
+
+# Visits for each column after which the costs count as hard. Random ones take about 20.
+_PATIENCE = 30
+# A price far above those that the problem needs would round the differences between costs away.
+_PRICE_GROWTH = 64.0
 
 
 class _Search(NamedTuple):
@@ -34,16 +40,33 @@ class _Search(NamedTuple):
 
 
 def cheapest_columns(costs: Matrix) -> Indices:
-    """Return the column of each row, for float64 or Python integers and no more rows than columns."""
-    costs = np.array(costs, order="C")
+    """Return the column of each row. Costs are float64 or Python integers, and not tall."""
     height, width = costs.shape
-    prices = np.zeros(width, costs.dtype)
+    # Only a square problem can start from any prices, since a column that stays free must have
+    # none. Rows of zeros make one, at a cost that is too high for a very wide matrix.
+    patience = _PATIENCE * width if 2 * height >= width else math.inf
+    columns, highest_price = _match(costs, np.zeros(width, costs.dtype), patience)
+    if columns is None:
+        square = np.concatenate([costs, np.zeros((width - height, width), costs.dtype)])
+        prices = estimated_prices(square, _PRICE_GROWTH * highest_price)
+        columns, _ = _match(square, prices, math.inf)
+    assert columns is not None
+    return columns[:height]
+
+
+def _match(costs: Matrix, prices: Matrix, patience: float) -> tuple[Indices | None, float]:
+    """Return each row's column, or `None` after `patience` visits, and the highest price."""
+    costs, prices = np.array(costs, order="C"), prices.copy()
+    height, width = costs.shape
     holders = [-1] * width
     # Columns are moved so that the free ones come first. Among equal distances `argmin` then takes
     # a free one, which ends the search.
     names = np.arange(width)
     for row in range(height):
+        if patience < 0:
+            return None, float(prices.max())
         search = _search(costs, prices, holders, row)
+        patience -= len(search.columns)
         _exchange(costs, holders, search)
         distances = np.array(search.distances, costs.dtype)
         prices[search.columns] += distances[-1] - distances
@@ -51,7 +74,7 @@ def cheapest_columns(costs: Matrix) -> Indices:
         costs[:, [taken, last_free]] = costs[:, [last_free, taken]]
         for each in (prices, holders, names):
             each[taken], each[last_free] = each[last_free], each[taken]
-    return names[np.argsort(holders)[width - height :]]
+    return names[np.argsort(holders)[width - height :]], float(prices.max())
 
 
 def _search(costs: Matrix, prices: Matrix, holders: list[int], row: int) -> _Search:
