@@ -76,15 +76,16 @@ def _assign(cost_matrix: Array, order: Callable[..., Indices]) -> tuple[Array, A
     return place.copy(rows), place.copy(columns)
 
 
-def _assign_when_known(jax: Any, tracer: Array, order: Callable[..., Indices]) -> Any:
+def _assign_when_known(
+    jax: Any, tracer: Array, order: Callable[..., Indices]
+) -> tuple[Array, Array]:
     """Have JAX call us back, once it has the costs."""
-    indices = jax.ShapeDtypeStruct((min(tracer.shape),), jax.numpy.result_type(int))
-    # The callback may run on a thread that is not in the caller's 64-bit mode.
-    narrow = jax.ShapeDtypeStruct(indices.shape, np.int32)
+    # int32, since the callback may run on a thread that is not in the caller's 64-bit mode.
+    indices = jax.ShapeDtypeStruct((min(tracer.shape),), np.int32)
     solve = functools.partial(_pairs, order=order, dtype=np.int32)
     costs = jax.lax.stop_gradient(tracer)
-    pairs = jax.pure_callback(solve, (narrow, narrow), costs, vmap_method="sequential")
-    return tuple(each.astype(indices.dtype) for each in pairs)
+    rows, columns = jax.pure_callback(solve, (indices, indices), costs, vmap_method="sequential")
+    return rows.astype(int), columns.astype(int)
 
 
 def _on_host(array: Array) -> Matrix:

@@ -21,7 +21,8 @@ def estimated_prices(costs: Matrix, limit: float) -> Matrix:
     approximate = approximate - approximate.min(axis=1, keepdims=True)
     limit = min(limit, approximate.max(where=np.isfinite(approximate), initial=0.0))
     shares = np.minimum(approximate, limit) / (limit or 1.0)
-    prices, temperature = np.zeros(len(costs)), 1.0
+    prices: Matrix = np.zeros(len(costs))
+    temperature = 1.0
     for _ in range(_COOLINGS):
         temperature /= 3
         exponents = (shares + prices) / -temperature
@@ -37,4 +38,6 @@ def estimated_prices(costs: Matrix, limit: float) -> Matrix:
     # Whole costs need whole prices for their sums to stay exact.
     if costs.dtype == object:
         return np.array([int(price) for price in prices], object)
-    return np.floor(prices) if (costs == np.floor(costs)).all() else prices
+    if (costs == np.floor(costs)).all():
+        prices = np.floor(prices)
+    return prices
