@@ -21,8 +21,7 @@ def estimated_prices(costs: Matrix, limit: float) -> Matrix:
     approximate = approximate - approximate.min(axis=1, keepdims=True)
     limit = min(limit, approximate.max(where=np.isfinite(approximate), initial=0.0))
     shares = np.minimum(approximate, limit) / (limit or 1.0)
-    prices: Matrix = np.zeros(len(costs))
-    temperature = 1.0
+    prices, temperature = np.zeros(len(costs)), 1.0
     for _ in range(_COOLINGS):
         temperature /= 3
         exponents = (shares + prices) / -temperature
@@ -34,10 +33,10 @@ def estimated_prices(costs: Matrix, limit: float) -> Matrix:
             totals = np.einsum("ij,j->i", weights, appeal)
             appeal = 1 / np.einsum("ij,i->j", weights, 1 / totals)
         prices -= temperature * np.log(appeal)
-    prices = np.minimum(prices - prices.min(), 1.0) * limit
+    estimate: Matrix = np.minimum(prices - prices.min(), 1.0) * limit
     # Whole costs need whole prices for their sums to stay exact.
     if costs.dtype == object:
-        return np.array([int(price) for price in prices], object)
+        return np.array([int(price) for price in estimate], object)
     if (costs == np.floor(costs)).all():
-        prices = np.floor(prices)
-    return prices
+        np.floor(estimate, out=estimate)
+    return estimate
