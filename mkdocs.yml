@@ -14,6 +14,9 @@ nav:
       - choosing.md
       - long-runs.md
       - distributed.md
+      - losses.md
+      - constraints.md
+      - estimators.md
       - frameworks.md
       - migrating.md
       - compat.md

@@ -318,6 +318,7 @@ __all__ = [
     "apply_if_finite",
     "apply_updates",
     "array_namespace",
+    "assignment",
     "bias_correction",
     "call",
     "centralize",
@@ -334,8 +335,13 @@ __all__ = [
     "conditionally_transform",
     "constant_schedule",
     "contrib",
+    "convex_kl_divergence",
     "cosine_decay_schedule",
+    "cosine_distance",
     "cosine_onecycle_schedule",
+    "cosine_similarity",
+    "ctc_loss",
+    "ctc_loss_with_forward_probs",
     "differentially_private_aggregate",
     "dpsgd",
     "ema",
@@ -343,8 +349,11 @@ __all__ = [
     "flatten",
     "freeze",
     "fromage",
+    "generalized_kl_divergence",
     "get_num_threads",
     "global_norm",
+    "hinge_loss",
+    "huber_loss",
     "identity",
     "incremental_update",
     "init_empty_state",
@@ -352,6 +361,8 @@ __all__ = [
     "inject_stateful_hyperparams",
     "join_schedules",
     "keep_params_nonnegative",
+    "kl_divergence",
+    "l2_loss",
     "lamb",
     "lars",
     "lbfgs",
@@ -359,13 +370,16 @@ __all__ = [
     "linear_schedule",
     "lion",
     "load",
+    "log_cosh",
     "lookahead",
+    "losses",
     "lr_scheduler",
     "masked",
     "matrix_inverse_pth_root",
     "maybe_update",
     "measure_with_ema",
     "monitor",
+    "monte_carlo",
     "multi_normal",
     "multi_transform",
     "nadam",
@@ -376,6 +390,7 @@ __all__ = [
     "noisy_sgd",
     "normalize_by_update_norm",
     "novograd",
+    "ntxent",
     "optimistic_adam",
     "optimistic_adam_v2",
     "optimistic_gradient_descent",
@@ -384,11 +399,14 @@ __all__ = [
     "per_example_layer_norm_clip",
     "per_leaf",
     "periodic_update",
+    "perturbations",
     "piecewise_constant_schedule",
     "piecewise_interpolate_schedule",
     "polyak_sgd",
     "polynomial_schedule",
     "power_iteration",
+    "projected",
+    "projections",
     "radam",
     "register_parameter_type",
     "rmsprop",
@@ -397,6 +415,7 @@ __all__ = [
     "safe_int32_increment",
     "safe_norm",
     "safe_root_mean_squares",
+    "safe_softmax_cross_entropy",
     "save",
     "scale",
     "scale_by_adadelta",
@@ -428,17 +447,24 @@ __all__ = [
     "scale_by_yogi",
     "scale_by_zoom_linesearch",
     "schedules",
+    "second_order",
     "selective_transform",
     "set_num_threads",
     "set_to_zero",
     "sgd",
     "sgdr_schedule",
+    "sigmoid_binary_cross_entropy",
+    "sigmoid_focal_loss",
     "sign_sgd",
     "signum",
     "skip_large_updates",
     "skip_not_finite",
     "sm3",
+    "smooth_labels",
     "snapshot",
+    "softmax_cross_entropy",
+    "softmax_cross_entropy_with_integer_labels",
+    "squared_error",
     "stateless",
     "stateless_with_tree_map",
     "trace",
@@ -459,12 +485,21 @@ __all__ = [
 ]
 
 # Loaded on first use, which keeps them out of the start-up of every program.
-_LAZY = {
-    "contrib": "optimcore.contrib",
-    "lr_scheduler": "optimcore.lr_scheduler",
-    "DifferentiallyPrivateAggregateState": "optimcore.contrib:DifferentiallyPrivateAggregateState",
-    "differentially_private_aggregate": "optimcore.contrib:differentially_private_aggregate",
-    "dpsgd": "optimcore.contrib:dpsgd",
+_LAZY_MODULES = """assignment contrib losses lr_scheduler monte_carlo perturbations projections
+second_order"""
+_LAZY_MEMBERS = {
+    "contrib": "DifferentiallyPrivateAggregateState differentially_private_aggregate dpsgd",
+    "losses": """convex_kl_divergence cosine_distance cosine_similarity ctc_loss
+        ctc_loss_with_forward_probs generalized_kl_divergence hinge_loss huber_loss kl_divergence
+        l2_loss log_cosh ntxent safe_softmax_cross_entropy sigmoid_binary_cross_entropy
+        sigmoid_focal_loss smooth_labels softmax_cross_entropy
+        softmax_cross_entropy_with_integer_labels squared_error""",
+    "projections": "projected",
+}
+_LAZY = {name: f"optimcore.{name}" for name in _LAZY_MODULES.split()} | {
+    name: f"optimcore.{module}:{name}"
+    for module, names in _LAZY_MEMBERS.items()
+    for name in names.split()
 }
 
 
@@ -472,3 +507,7 @@ def __getattr__(name: str) -> Any:
     if name not in _LAZY:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     return pkgutil.resolve_name(_LAZY[name])
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *_LAZY})

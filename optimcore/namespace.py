@@ -181,7 +181,8 @@ def _elementwise(name: str) -> Callable[..., Any]:
         if name == "where" and type(args[0]) is bool:
             args = (xp.asarray(args[0], device=device_of(array)), *args[1:])
         elif name in _NUMBER_OPERAND_IS_OPTIONAL and array_api_compat.is_torch_array(array):
-            args = tuple(xp.asarray(arg, dtype=array.dtype, device=array.device) for arg in args)
+            like = {"dtype": array.dtype, "device": array.device}
+            args = tuple(arg if library_of(arg) is xp else xp.asarray(arg, **like) for arg in args)
         return getattr(xp, name)(*args, **kwargs)
 
     function.__name__ = name

@@ -8,7 +8,7 @@ from typing import TypeAlias
 
 from optimcore import tree
 from optimcore.namespace import Array, Scalar, array_namespace, astype, device_of, is_array
-from optimcore.transforms.flattening import _cut_like, _joined
+from optimcore.transforms.flattening import as_vector, cut_like
 from optimcore.tree import Tree
 from optimcore.user_functions import derivative, float_arrays, shaped_like
 
@@ -50,8 +50,8 @@ def hvp(
         raise TypeError(
             f"v must be one flat array, not a {type(v).__name__}; concatenate the flattened leaves"
         )
-    flat = shaped_like("v, a flat vector as long as params,", v, _joined(params))
-    vector = tree.cast_like(_cut_like(flat, params), params)
+    flat = shaped_like("v, a flat vector as long as params,", v, as_vector(params))
+    vector = tree.cast_like(cut_like(flat, params), params)
     return shaped_like("the result of hvp_fn", product(params, vector, inputs, targets), params)
 
 
@@ -78,12 +78,12 @@ def hessian_diag(
     derivative("hessian_diag", "hvp_fn", hvp_fn, _HVP_FN)
     params = float_arrays("params", params)
     xp = array_namespace(params)
-    diagonal = xp.zeros_like(_joined(params))
+    diagonal = xp.zeros_like(as_vector(params))
     positions = xp.arange(diagonal.shape[0], device=device_of(diagonal))
     for position in range(diagonal.shape[0]):
         here = positions == position
         column = hvp(loss, astype(here, diagonal.dtype), params, inputs, targets, hvp_fn=hvp_fn)
-        diagonal = xp.where(here, _joined(column), diagonal)
+        diagonal = xp.where(here, as_vector(column), diagonal)
     return diagonal
 
 
@@ -110,4 +110,4 @@ def fisher_diag(
     gradient = derivative("fisher_diag", "grad_fn", grad_fn, _GRAD_FN)
     params = float_arrays("params", params)
     grads = shaped_like("the result of grad_fn", gradient(params, inputs, targets), params)
-    return array_namespace(grads).square(_joined(grads))
+    return array_namespace(grads).square(as_vector(grads))

@@ -94,7 +94,22 @@ def test_the_numpy_back_end_has_an_entry_point(installed):
 def test_importing_loads_no_compiler_and_no_framework(tmp_path):
     loaded = set(run_python("import sys, optimcore; print(*sys.modules)", tmp_path).split())
     assert "optimcore" in loaded
-    assert not loaded & {"cupy", "jax", "llvmlite", "optimcore_numpy", "torch"}
+    assert not loaded & {"cupy", "jax", "llvmlite", "mpi4py", "optimcore_numpy", "torch"}
+
+
+def test_the_toolbox_loads_on_first_use(tmp_path):
+    code = """
+        import sys
+        import numpy as np
+        import optimcore as oc
+
+        oc.AdamW(np.ones(3), clip_norm=1.0).step(np.ones(3))
+        names = "assignment losses monte_carlo perturbations projections second_order".split()
+        assert not [name for name in names if f"optimcore.{name}" in sys.modules]
+        assert set(names) < set(dir(oc))
+        print(all(getattr(oc, name) is sys.modules[f"optimcore.{name}"] for name in names))
+    """
+    assert run_python(code, tmp_path).strip() == "True"
 
 
 def test_without_llvmlite_steps_are_eager_and_say_why(tmp_path):

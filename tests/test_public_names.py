@@ -37,11 +37,32 @@ def test_public_functions_and_classes_are_documented(name):
     assert [value.__name__ for value in defined if not value.__doc__] == []
 
 
-@pytest.mark.parametrize("name", ["", "contrib", "schedules", "transforms", "tree", "tree_utils"])
+MODULES_OF_OPTAX = """assignment contrib losses perturbations projections schedules second_order
+transforms tree tree_utils""".split()  # noqa: SIM905
+
+
+@pytest.mark.parametrize("name", ["", *MODULES_OF_OPTAX])
 def test_every_name_of_optax_is_here(name):
     ours, theirs = (getattr(oc, name), getattr(optax, name)) if name else (oc, optax)
-    wanted = names_in(theirs) - names_in(optax.losses) - LEFT_OUT
-    assert wanted - set(ours.__all__) == set()
+    assert names_in(theirs) - LEFT_OUT - set(ours.__all__) == set()
+
+
+@pytest.mark.parametrize(
+    "name", ["assignment", "losses", "perturbations", "projections", "second_order"]
+)
+def test_the_toolbox_has_the_signatures_of_optax(name):
+    def outline(function):
+        parameters = inspect.signature(function).parameters.values()
+        is_plain = (int, float, str, type(None))
+        return [
+            (p.name, p.kind, p.default if isinstance(p.default, is_plain) else ...)
+            for p in parameters
+        ]
+
+    for member in names_in(getattr(optax, name)):
+        ours, theirs = (outline(getattr(getattr(library, name), member)) for library in (oc, optax))
+        assert ours[: len(theirs)] == theirs, member
+        assert all(kind is inspect.Parameter.KEYWORD_ONLY for _, kind, _ in ours[len(theirs) :])
 
 
 def test_every_optimizer_and_scheduler_of_pytorch_is_here():

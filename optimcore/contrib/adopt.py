@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 from optimcore import tree, validation
-from optimcore.contrib.arguments import over_time, require_real
+from optimcore.contrib.arguments import over_time
 from optimcore.namespace import (
     Scalar,
     array_namespace,
@@ -19,6 +19,7 @@ from optimcore.transforms.base import (
 )
 from optimcore.transforms.clipping import clip
 from optimcore.transforms.combining import chain
+from optimcore.transforms.complex import require_real
 from optimcore.transforms.moments import (
     init_magnitude,
     init_moment,

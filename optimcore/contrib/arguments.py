@@ -4,16 +4,14 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-from optimcore import tree, validation
+from optimcore import validation
 from optimcore.control import call
 from optimcore.namespace import (
     Scalar,
-    is_complex,
 )
 from optimcore.transforms.base import (
     ScalarOrSchedule,
 )
-from optimcore.tree import Tree
 
 
 def over_time(
@@ -27,15 +25,6 @@ def over_time(
         return partial(call, partial(validation.scheduled_value, words, check, value))
     constant = check(name, value)
     return lambda count: constant
-
-
-def require_real(params: Tree, rule: str) -> None:
-    """Refuse complex parameters, for a rule that compares elements or takes their roots."""
-    if any(is_complex(leaf) for leaf in tree.leaves(params)):
-        raise TypeError(
-            f"{rule} needs real parameters, not complex ones; "
-            "wrap it in contrib.split_real_and_imaginary"
-        )
 
 
 def require_value(value: Any, rule: str) -> None:

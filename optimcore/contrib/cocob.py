@@ -3,7 +3,6 @@
 from typing import NamedTuple
 
 from optimcore import tree, validation
-from optimcore.contrib.arguments import require_real
 from optimcore.contrib.scalars import (
     difference,
     snapshot,
@@ -20,6 +19,7 @@ from optimcore.transforms.base import (
     require_params,
 )
 from optimcore.transforms.combining import chain
+from optimcore.transforms.complex import require_real
 from optimcore.transforms.masking import MaskOrFn
 from optimcore.transforms.moments import (
     init_magnitude,

@@ -3,7 +3,7 @@
 from typing import Any, NamedTuple
 
 from optimcore import tree, validation
-from optimcore.contrib.arguments import over_time, require_real
+from optimcore.contrib.arguments import over_time
 from optimcore.contrib.scalars import (
     difference,
     scaled,
@@ -20,6 +20,7 @@ from optimcore.transforms.base import (
     require_params,
 )
 from optimcore.transforms.combining import chain
+from optimcore.transforms.complex import require_real
 from optimcore.transforms.moments import (
     abs_square,
     init_moment,

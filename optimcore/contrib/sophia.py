@@ -5,7 +5,6 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from optimcore import tree, validation
-from optimcore.contrib.arguments import require_real
 from optimcore.control import cond
 from optimcore.namespace import (
     Scalar,
@@ -22,6 +21,7 @@ from optimcore.transforms.base import (
 )
 from optimcore.transforms.clipping import clip
 from optimcore.transforms.combining import chain, wrapped
+from optimcore.transforms.complex import require_real
 from optimcore.transforms.masking import MaskOrFn
 from optimcore.transforms.moments import (
     bias_correction,

@@ -8,7 +8,8 @@ import numpy as np
 
 from optimcore.losses import checks
 from optimcore.losses.gradients import with_gradient
-from optimcore.losses.stable import log_softmax, masked, weighted
+from optimcore.losses.softmax import cross_entropy
+from optimcore.losses.stable import log_softmax, masked
 from optimcore.namespace import Array, array_namespace, astype, library_of
 
 
@@ -47,12 +48,8 @@ def ranking_softmax_loss(
         weights = astype(checks.beside("weights", weights, logits), logits.dtype)
         labels = labels * masked(checks.broadcast("weights", weights, logits), where)
 
-    log_probs = log_softmax(logits, where=where)
-    losses = -xp.sum(weighted(labels, log_probs), axis=-1)
+    losses, gradient = cross_entropy(log_softmax(logits, where=where), labels, (logits.ndim - 1,))
     has_items = None if where is None else xp.any(where, axis=-1)
-
-    def gradient() -> Array:
-        return xp.exp(log_probs) * xp.sum(labels, axis=-1, keepdims=True) - labels
 
     def unknown_gradient() -> Array:
         raise TypeError(

@@ -49,7 +49,8 @@ def _prepared(
     return stable.log_softmax(logits, over, where), labels, over
 
 
-def _cross_entropy(log_probs: Array, labels: Array, over: tuple[int, ...]) -> LossesAndGradient:
+def cross_entropy(log_probs: Array, labels: Array, over: tuple[int, ...]) -> LossesAndGradient:
+    """Return `-sum(labels * log_probs)`, and its gradient for the logits behind `log_probs`."""
     xp = array_namespace(log_probs)
 
     def gradient() -> Array:
@@ -72,7 +73,7 @@ def softmax_cross_entropy(
         axis: The axis or axes of the classes, or `None` for all.
         where: Which logits count or, without the axes of the classes, which examples.
     """
-    return _cross_entropy(*_prepared(logits, labels, axis, where))
+    return cross_entropy(*_prepared(logits, labels, axis, where))
 
 
 @with_gradient
@@ -140,7 +141,7 @@ def poly_loss_cross_entropy(
         where: Which logits count or, without the axes of the classes, which examples.
     """
     log_probs, labels, over = _prepared(logits, labels, axis, where)
-    entropy, entropy_gradient = _cross_entropy(log_probs, labels, over)
+    entropy, entropy_gradient = cross_entropy(log_probs, labels, over)
     epsilon = checks.coefficient("epsilon", epsilon, entropy, low=-math.inf)
     xp = array_namespace(log_probs)
     probs = xp.exp(log_probs)

@@ -17,8 +17,9 @@ from optimcore.namespace import (
     is_array,
     is_number,
 )
-from optimcore.projections.checks import is_known_to_fail, require_real
+from optimcore.projections.checks import is_known_to_fail
 from optimcore.projections.leaves import beside, floating, restored
+from optimcore.transforms.complex import require_real
 from optimcore.transforms.slots import shape_of
 from optimcore.tree import Tree
 

@@ -6,7 +6,7 @@ from typing import Any
 
 from optimcore import tree as trees
 from optimcore import validation
-from optimcore.namespace import Array, Scalar, Symbolic, array_namespace, is_complex, is_number
+from optimcore.namespace import Array, Scalar, Symbolic, array_namespace, is_number
 from optimcore.transforms.slots import shape_of
 from optimcore.tree import Tree
 
@@ -35,15 +35,6 @@ def _scale(scale: Any, expected: str, holds: Callable[[Scalar], Any]) -> Scalar:
     if isinstance(scale, Symbolic) and is_known_to_fail(holds(scale)):
         raise ValueError(f"scale must be {expected}")
     return validation.real("scale", scale, expected, holds)
-
-
-def require_real(tree: Tree, shape_name: str) -> None:
-    """Refuse complex leaves, for a set that is defined by an order."""
-    if any(map(is_complex, trees.leaves(tree))):
-        raise TypeError(
-            f"{shape_name} holds real numbers, but a leaf is complex; "
-            "project its real and imaginary parts as separate leaves"
-        )
 
 
 def require_alike(name: str, tree: Tree, other_name: str, other: Tree) -> None:

@@ -5,10 +5,11 @@ import numpy as np
 from optimcore import tree as trees
 from optimcore.control import cond
 from optimcore.namespace import Array, Scalar, array_namespace
-from optimcore.projections.checks import finite_radius, radius, require_real
+from optimcore.projections.checks import finite_radius, radius
 from optimcore.projections.leaves import floating, restored, widened
 from optimcore.projections.simplex import onto_simplex
-from optimcore.transforms.flattening import _cut_like, _joined
+from optimcore.transforms.complex import require_real
+from optimcore.transforms.flattening import as_vector, cut_like
 from optimcore.tree import Tree
 
 
@@ -52,7 +53,7 @@ def projection_l1_ball(tree: Tree, scale: Scalar = 1) -> Tree:
 
 
 def _onto_simplex(wide: Tree, scale: Scalar) -> Tree:
-    return _cut_like(onto_simplex(_joined(wide), scale), wide) if trees.size(wide) else wide
+    return cut_like(onto_simplex(as_vector(wide), scale), wide) if trees.size(wide) else wide
 
 
 def _onto_sphere(tree: Tree, scale: Scalar) -> Tree:

@@ -5,9 +5,10 @@ import math
 from optimcore import tree as trees
 from optimcore import validation
 from optimcore.namespace import Scalar, array_namespace, is_complex
-from optimcore.projections.checks import is_known_to_fail, require_alike, require_real
+from optimcore.projections.checks import is_known_to_fail, require_alike
 from optimcore.projections.l2 import direction_and_length
 from optimcore.projections.leaves import floating, restored, widened
+from optimcore.transforms.complex import require_real
 from optimcore.tree import Tree
 
 

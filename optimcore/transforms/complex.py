@@ -58,11 +58,11 @@ def _from_pairs(pairs: Array, dtype: Any) -> Array:
     return astype(pairs[..., 0], dtype) + astype(pairs[..., 1], dtype) * 1j
 
 
-def require_real(params: Any, rule: str) -> None:
-    """Refuse complex parameters, in a rule that has no meaning for them."""
-    for param in tree.leaves(params):
-        if is_complex(param):
+def require_real(values: Any, user: str) -> None:
+    """Refuse complex leaves, for a rule or a set that rests on the order of numbers."""
+    for leaf in tree.leaves(values):
+        if is_complex(leaf):
             raise TypeError(
-                f"{rule} needs real parameters, not {param.dtype}; keep the real and imaginary "
-                "parts as separate parameters"
+                f"{user} needs real parameters, not {leaf.dtype}; keep the real and imaginary "
+                "parts as separate leaves, as contrib.split_real_and_imaginary does for a rule"
             )

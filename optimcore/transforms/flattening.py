@@ -32,26 +32,28 @@ def flatten(inner: GradientTransformation) -> GradientTransformationExtraArgs:
     inner = wrapped("inner", inner)
 
     def init(params: Tree) -> Any:
-        return inner.init(_joined(params))
+        return inner.init(as_vector(params))
 
     def update(
         updates: Tree, state: Any, params: Tree = None, **extra_args: Any
     ) -> tuple[Tree, Any]:
         if not tree.leaves(updates):
             return updates, state
-        vector, state = inner.update(_joined(updates), state, _joined(params), **extra_args)
-        return _cut_like(vector, updates), state
+        vector, state = inner.update(as_vector(updates), state, as_vector(params), **extra_args)
+        return cut_like(vector, updates), state
 
     return GradientTransformationExtraArgs(init, update)
 
 
-def _joined(values: Tree) -> Array | None:
+def as_vector(values: Tree) -> Array | None:
+    """Return the leaves end to end, in float32 or wider, or `None` if there are none."""
     xp = array_namespace(values)
     arrays = [xp.asarray(x) if is_number(x) else at_least_float32(x) for x in tree.leaves(values)]
     return xp.concat([xp.reshape(x, (math.prod(x.shape),)) for x in arrays]) if arrays else None
 
 
-def _cut_like(vector: Array, like: Tree) -> Tree:
+def cut_like(vector: Array, like: Tree) -> Tree:
+    """The inverse of `as_vector`."""
     xp = array_namespace(vector)
     leaves, structure = optree.tree_flatten(like)
     pieces, start = [], 0

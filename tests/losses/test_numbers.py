@@ -56,7 +56,6 @@ def test_under_jit_and_grad(case):
     driver.check_under_jax(case)
 
 
-@pytest.mark.filterwarnings("ignore:torch.asarray. unspecified requires_grad")
 @pytest.mark.parametrize("case", CASES, ids=str)
 def test_pytorch_differentiates_the_loss_to_the_same_gradient(case):
     def by_backward(predictions, *args, **kwargs):

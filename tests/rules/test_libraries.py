@@ -133,3 +133,9 @@ def test_huge_gradients_are_clipped_to_the_limit(convert, dtype, share_of_range,
 def test_nan_is_not_hidden(tx, convert, dtype):
     grads = convert(np.array([np.nan, 2.0, 0.0, -1.0], dtype))
     assert np.isnan(to_numpy(tx.update(grads, tx.init(grads))[0])[0])
+
+
+def test_a_tensor_that_requires_a_gradient_meets_a_number():
+    x = torch.tensor([-1.0, 2.0], requires_grad=True)
+    oc.array_namespace(x).maximum(x, 0.0).sum().backward()
+    assert x.grad.tolist() == [0, 1]
