@@ -1,12 +1,15 @@
 """A function averaged over noise, and the score-function estimate of its gradient."""
 
+import itertools
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
+import optree
+
 from optimcore import tree, validation
 from optimcore.memory import numpy_dtype
-from optimcore.namespace import Array, Scalar, array_namespace, at_least_float32, dtype_name
+from optimcore.namespace import Array, Scalar, array_namespace, astype, at_least_float32, dtype_name
 from optimcore.perturbations.autodiff import is_tracked, untracked
 from optimcore.perturbations.noise import Gumbel, Noise
 from optimcore.randomness import check_key, split_key
@@ -74,10 +77,13 @@ class PerturbedFunction:
 
         Args:
             key: An integer. It gives the draws that `self(key, x)` uses.
-            x: Where the gradient is taken. The result has its structure, shapes and dtypes.
-            cotangent: A tree like the output, required unless that is one number. The result is
-                then the gradient of the inner product of the two, so pass the gradient of a loss
-                with respect to the output.
+            x: Where the gradient is taken.
+            cotangent: A tree like the output, such as the gradient of a loss with respect to it.
+
+        Returns:
+            For one number as output, or with `cotangent`, a tree like `x`: the gradient of the
+            output, or of its inner product with `cotangent`. Otherwise the Jacobian, which has a
+            tree like `x` for each leaf of the output, with that leaf's axes first.
         """
         score = self._noise_method("grad_log_prob", "the derivative of its log_prob")
         x = float_arrays("x", x)
@@ -87,11 +93,16 @@ class PerturbedFunction:
             output = self._evaluate(self._shifted(x, z), x)
             if baseline is not None:
                 output = tree.sub(output, shaped_like(_OUTPUT, baseline, output))
-            weight = -_contracted(output, cotangent) / self.sigma
+            if cotangent is not None:
+                weights = shaped_like("cotangent, like the output,", cotangent, output)
+                output = tree.vdot(weights, output)
             scores = shaped_like("the result of noise.grad_log_prob", tree.map(score, z), z)
-            return tree.map(lambda leaf: times(weight, leaf), scores)
+            return tree.map(lambda y: _outer(-y / self.sigma, scores), output)
 
-        return tree.cast_like(self._mean(term, key, x), x)
+        mean = self._mean(term, key, x)
+        blocks, structure = optree.tree_flatten(mean)
+        likes = itertools.cycle(tree.leaves(x))
+        return structure.unflatten(astype(block, next(likes).dtype) for block in blocks)
 
     def _differentiable_term(self, x: Tree) -> Callable[[Tree], Tree]:
         """Return a term whose derivatives are the score function's, rather than those of `fun`."""
@@ -161,12 +172,8 @@ class PerturbedFunction:
 _OUTPUT = "each result of fun, like the others,"
 
 
-def _contracted(output: Tree, cotangent: Tree) -> Scalar:
-    if cotangent is not None:
-        return tree.vdot(shaped_like("cotangent, like the output,", cotangent, output), output)
-    if not is_float(output) or output.ndim:
-        raise ValueError(
-            f"fun returns the shapes {tree.map(lambda y: tuple(y.shape), output)}, not one number; "
-            "call grad(key, x, cotangent) with a cotangent like that output"
-        )
-    return output
+def _outer(weights: Array, scores: Tree) -> Tree:
+    xp = array_namespace(weights)
+    return tree.map(
+        lambda s: times(xp.reshape(weights, (*weights.shape, *[1] * s.ndim)), s), scores
+    )

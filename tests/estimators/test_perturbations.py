@@ -51,6 +51,17 @@ def test_gumbel_noise_makes_an_argmax_a_softmax():
     assert_mean_is(over_keys(perturbed, X), softmax)
     expected = softmax * (cotangent - softmax @ cotangent) / 0.5
     assert_mean_is(over_keys(perturbed.grad, X, cotangent), expected)
+    jacobian = (np.diag(softmax) - np.outer(softmax, softmax)) / 0.5
+    assert_mean_is(over_keys(perturbed.grad, X), jacobian)
+
+
+def test_without_a_cotangent_trees_get_the_jacobian_that_jax_gives():
+    perturbed = make_perturbed_fun(on_trees, 3, noise=Normal())
+    with jax.enable_x64(True):
+        expected = jax.jit(jax.jacobian(lambda x: perturbed(0, x)))(TREE)
+    jacobian = perturbed.grad(0, TREE)
+    assert layout(jacobian) == layout(expected)
+    assert_close(jacobian, expected, "float64")
 
 
 @pytest.mark.parametrize("use_baseline", [True, False])
@@ -160,7 +171,6 @@ def test_float16_is_summed_in_float32():
         (lambda: make_perturbed_fun(lambda x: None)(0, X), TypeError, "fun must return"),
         (lambda: make_perturbed_fun(str)(0, X), TypeError, "result of fun.*not a str"),
         (lambda: make_perturbed_fun(lambda x: x[x > 0.3])(0, X), ValueError, "like the others"),
-        (lambda: make_perturbed_fun(abs).grad(0, X), ValueError, r"grad\(key, x, cotangent\)"),
         (lambda: make_perturbed_fun(abs).grad(0, X, X[:, None]), ValueError, r"cotangent.*\(3,\)"),
         (
             lambda: make_perturbed_fun(sum, noise=Logistic()).grad(0, X),

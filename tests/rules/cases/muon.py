@@ -50,7 +50,7 @@ def galore_case(call, **fields):
     """optax decomposes in float32 whatever it is given, and so drops an imaginary part."""
 
     def in_float64(optax):
-        tx, jnp = call.make(optax), optax.contrib.low_rank.jnp
+        tx, jnp = call.make(optax), optax.contrib._galore.jnp
 
         def update(*args):
             with mock.patch.object(jnp, "float32", jnp.float64):

@@ -1,7 +1,13 @@
+import functools
+
 from tests.rules.case import Call, Function, Refusal
 
 ADAM = Call("adam", 0.1)
 MOMENTUM = Call("sgd", 0.1, 0.5)
+
+
+def _with_point_first(projection, args, point):
+    return projection(point, *args)
 
 
 class Onto(Call):
@@ -9,7 +15,7 @@ class Onto(Call):
 
     def make(self, library):
         projection = getattr(library.projections, f"projection_{self.name}")
-        return lambda point: projection(point, *self.args)
+        return functools.partial(_with_point_first, projection, self.args)
 
 
 def projected(rule, projection, **options):
