@@ -1,5 +1,6 @@
 """Newer and less settled rules, as in `optax.contrib`."""
 
+from optimcore.contrib._galore import GaLoreDimensionNumbers, GaLoreState, galore, scale_by_galore
 from optimcore.contrib.acprop import acprop, scale_by_acprop
 from optimcore.contrib.ademamix import (
     ScaleByAdemamixState,
@@ -14,7 +15,6 @@ from optimcore.contrib.cocob import COCOBState, cocob, scale_by_cocob
 from optimcore.contrib.complex_parts import SplitRealAndImaginaryState, split_real_and_imaginary
 from optimcore.contrib.d_adaptation import DAdaptAdamWState, ProdigyState, dadapt_adamw, prodigy
 from optimcore.contrib.dog import DoGState, DoWGState, dog, dowg
-from optimcore.contrib.low_rank import GaLoreDimensionNumbers, GaLoreState, galore, scale_by_galore
 from optimcore.contrib.madgrad import MadgradState, madgrad, scale_by_madgrad
 from optimcore.contrib.mechanic import MechanicState, mechanize
 from optimcore.contrib.momo import MomoAdamState, MomoState, momo, momo_adam

@@ -155,10 +155,12 @@ class State(Memory):
                     f"Optimizer cannot run this rule ({reason}); call its init and update yourself"
                 )
         self.evaluates_loss = any(getattr(node, "evaluates_loss", False) for node in marked)
-        self.parts: dict[int, Part] = {}
-        self.cuts: list[list[int]] = []
-        self.are_parts = [False] * len(leaves)
         self._hold(leaves)
+
+    # Defaults rather than assignments, so that the pickles of earlier releases have them too.
+    parts = functools.cached_property(lambda self: dict[int, Part]())
+    cuts = functools.cached_property(lambda self: list[list[int]]())
+    are_parts = functools.cached_property(lambda self: [False] * len(self.paths))
 
     def _hold(self, leaves: list[Any]) -> None:
         self.kinds = list(map(kind_of, leaves))

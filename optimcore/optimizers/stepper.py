@@ -48,6 +48,10 @@ class Stepper:
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "specs": []}
 
+    def __setstate__(self, saved: dict[str, Any]) -> None:
+        # The pickles of earlier releases have no runner, and another name for the templates.
+        vars(self).update({"runner": Runner(), "templates": saved.get("_templates")} | saved)
+
     @property
     def steps(self) -> int:
         """The number of updates applied."""

@@ -37,8 +37,9 @@ class OptimizerV2(WithSlots):
             The other options, but for `shard`, are those of `optimcore.Optimizer`.
     """
 
+    _aggregator: Any = None
+
     def __init__(self, name: str, **kwargs: Any) -> None:
-        self._aggregator = None
         if kwargs.get("shard"):
             raise ValueError("a Keras optimizer's slots are whole; to shard, use optimcore.Adam")
         if (comm := kwargs.pop("comm", None)) is not None:
