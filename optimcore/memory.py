@@ -90,6 +90,8 @@ def to_numpy(array: Array) -> np.ndarray[Any, Any]:
         if dtype_name(array.dtype) == "bfloat16":
             return np.asarray(array.view(library_of(array).int16)).view(numpy_dtype("bfloat16"))
         array = array.numpy()
+    elif (xp := library_of(array)) and array_api_compat.is_array_api_strict_namespace(xp):
+        array = array.to_device(xp.__array_namespace_info__().default_device())
     return np.asarray(array)
 
 

@@ -93,6 +93,11 @@ def is_complex(array: Array) -> bool:
     return not is_number(array) and dtype_name(array.dtype).startswith("complex")
 
 
+def holds_reals(array: Array) -> bool:
+    """Whether `array` has a boolean, integer or real floating dtype."""
+    return dtype_name(array.dtype).startswith(("bool", "int", "uint", "float", "bfloat"))
+
+
 def is_16_bit(array: Array) -> bool:
     """Whether `array` is float16 or bfloat16."""
     return not is_number(array) and dtype_name(array.dtype) in ("float16", "bfloat16")

@@ -7,7 +7,15 @@ import optree
 
 from optimcore import tree
 from optimcore.memory import HOST, place_of
-from optimcore.namespace import Array, astype, dtype_name, is_array, is_number, library_of
+from optimcore.namespace import (
+    Array,
+    astype,
+    dtype_name,
+    holds_reals,
+    is_array,
+    is_number,
+    library_of,
+)
 from optimcore.tree import Tree
 
 
@@ -50,9 +58,7 @@ def float_arrays(name: str, values: Tree) -> Tree:
 
 def beside(name: str, value: Any, like: Array) -> Array:
     """Return `value` in the library and dtype of `like`: a copy, as its buffer may be refilled."""
-    if not is_number(value) and (
-        not is_array(value) or not dtype_name(value.dtype).startswith(_REAL_DTYPES)
-    ):
+    if not is_number(value) and (not is_array(value) or not holds_reals(value)):
         raise TypeError(f"{name} must be real numbers or arrays of them, not {_kind(value)}")
     if library_of(value) is library_of(like):
         return astype(value, like.dtype) * 1
@@ -83,9 +89,6 @@ def shaped_like(name: str, values: Tree, like: Tree) -> Tree:
                 f"{name} must have shape {tuple(leaf.shape)}{where}, not {tuple(array.shape)}"
             )
     return structure.unflatten(arrays)
-
-
-_REAL_DTYPES = ("bool", "int", "uint", "float", "bfloat")
 
 
 def _indices(path: tuple[Any, ...]) -> str:

@@ -5,7 +5,7 @@ import numbers
 from collections.abc import Callable
 from typing import Any
 
-from optimcore.namespace import Scalar, Symbolic, dtype_name, is_array
+from optimcore.namespace import Scalar, Symbolic, array_namespace, dtype_name, is_array, is_number
 
 
 def real(
@@ -89,3 +89,11 @@ def scheduled_value(
 ) -> Scalar:
     """Return what `schedule` gives for the argument `name` at step `count`, passed by `check`."""
     return check(f"the {name} that the schedule gave at step {count}", schedule(count))
+
+
+def is_known_to_fail(holds: Any) -> bool:
+    """Whether a condition is false somewhere. In a fused step this is a guard."""
+    try:
+        return not (holds if is_number(holds) else array_namespace(holds).all(holds))
+    except TypeError:  # JAX's tracers have no value yet.
+        return False

@@ -12,7 +12,7 @@ import numpy as np
 from optimcore.assignment.prices import Matrix
 from optimcore.assignment.shortest_paths import Indices, cheapest_columns
 from optimcore.memory import place_of, to_numpy
-from optimcore.namespace import Array, dtype_name, is_array, library_of
+from optimcore.namespace import Array, dtype_name, holds_reals, is_array
 
 # The search adds up a few differences of costs, and float64 holds integers up to 2**53.
 _EXACT_RANGE = 2**50
@@ -63,15 +63,14 @@ def _assign(cost_matrix: Array, order: Callable[..., Indices]) -> tuple[Array, A
         )
     if cost_matrix.ndim != 2:
         raise ValueError(f"cost_matrix must have two axes, not shape {tuple(cost_matrix.shape)}")
-    name = dtype_name(cost_matrix.dtype)
-    if not name.startswith(("float", "bfloat", "int", "uint", "bool")):
-        raise TypeError(f"cost_matrix must hold real numbers, not {name}")
+    if not holds_reals(cost_matrix):
+        raise TypeError(f"cost_matrix must hold real numbers, not {dtype_name(cost_matrix.dtype)}")
 
     if array_api_compat.is_jax_array(cost_matrix):
         jax = importlib.import_module("jax")
         if isinstance(cost_matrix, jax.core.Tracer):
             return _assign_when_known(jax, cost_matrix, order)
-    rows, columns = _pairs(_on_host(cost_matrix), order, np.intp)
+    rows, columns = _pairs(to_numpy(cost_matrix), order, np.intp)
     place = place_of(cost_matrix)
     return place.copy(rows), place.copy(columns)
 
@@ -86,12 +85,6 @@ def _assign_when_known(
     costs = jax.lax.stop_gradient(tracer)
     rows, columns = jax.pure_callback(solve, (indices, indices), costs, vmap_method="sequential")
     return rows.astype(int), columns.astype(int)
-
-
-def _on_host(array: Array) -> Matrix:
-    if array_api_compat.is_array_api_strict_namespace(xp := library_of(array)):
-        array = array.to_device(xp.__array_namespace_info__().default_device())
-    return to_numpy(array)
 
 
 def _pairs(costs: Matrix, order: Callable[..., Indices], dtype: Any) -> tuple[Indices, Indices]:

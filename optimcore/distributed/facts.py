@@ -2,7 +2,6 @@
 
 import zlib
 from collections.abc import Mapping
-from types import FunctionType
 from typing import Any
 
 import numpy as np
@@ -13,6 +12,7 @@ from optimcore.namespace import dtype_name, is_array
 from optimcore.optimizers.checks import Spec
 from optimcore.optimizers.hyperparameters import Hyperparameters
 from optimcore.optimizers.options import Options
+from optimcore.optimizers.pickling import is_our_function
 from optimcore.optimizers.rule import is_real
 
 
@@ -81,7 +81,6 @@ def _plain(value: Any, within: tuple[Any, ...] = ()) -> Any:
         return [(repr(key), _plain(value[key], within)) for key in sorted(value, key=repr)]
     name = getattr(value, "__qualname__", type(value).__name__)
     # A user's function may well have captured its rank.
-    is_ours = type(value) is FunctionType and value.__globals__["__name__"].startswith("optimcore.")
-    if not is_ours or value in within:
+    if not is_our_function(value) or value in within:
         return name
     return name, _plain([cell.cell_contents for cell in value.__closure__ or ()], (*within, value))

@@ -36,7 +36,7 @@ class Call:
 
     @property
     def name(self) -> str:
-        """What messages call it. One that passes its work on, as `call` does, is not named."""
+        """What messages call it: for one that passes its work on, as `call` does, what it runs."""
         given = next(iter(self.leaves), None)
         function = given if callable(given) else self.function
         name = given if isinstance(given, str) else getattr(function, "__name__", "function")

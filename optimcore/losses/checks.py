@@ -6,6 +6,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
+from optimcore import validation
 from optimcore.namespace import (
     Array,
     array_namespace,
@@ -13,6 +14,7 @@ from optimcore.namespace import (
     at_least_float32,
     device_of,
     dtype_name,
+    holds_reals,
     is_array,
     library_of,
 )
@@ -35,7 +37,7 @@ def floating(name: str, value: Any) -> Array:
 def beside(name: str, value: Any, predictions: Array) -> Array:
     """Return real numbers of any dtype, in the library and on the device of `predictions`."""
     array = _as_array(name, value)
-    if not dtype_name(array.dtype).startswith(("float", "bfloat", "int", "uint", "bool")):
+    if not holds_reals(array):
         raise TypeError(f"{name} must hold real numbers, not {dtype_name(array.dtype)}")
     xp = library_of(predictions)
     if library_of(array) is xp:
@@ -199,12 +201,9 @@ def require(
     name: str, array: Array, holds: Array, expected: str, where: Array | None = None
 ) -> Array:
     """Return `array` if `holds` is true wherever `where` is. A tracer has no values, and passes."""
-    xp = array_namespace(array)
-    wrong = ~holds if where is None else ~holds & where
-    try:
-        if not xp.any(wrong):
-            return array
-    except TypeError:  # Traced by JAX.
+    holds = holds if where is None else holds | ~where
+    if not validation.is_known_to_fail(holds):
         return array
-    found = float(xp.reshape(array, (-1,))[xp.reshape(wrong, (-1,))][0])
+    xp = array_namespace(array)
+    found = float(xp.reshape(array, (-1,))[xp.reshape(~holds, (-1,))][0])
     raise ValueError(f"{name} must be {expected}, but {found:g} was found")

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 from optimcore import validation
 from optimcore.losses import checks
-from optimcore.losses.gradients import LossesAndGradient, definition_of, with_gradient
+from optimcore.losses.gradients import LossesAndGradient, attach, definition_of, with_gradient
 from optimcore.losses.stable import log_softmax, masked, one_hot, sigmoid
 from optimcore.namespace import Array, Scalar, array_namespace, astype, device_of
 
@@ -62,10 +62,7 @@ def ctc_loss_with_forward_probs(
     return lattice.losses_and_gradient()[0], *lattice.forward_log_probs()
 
 
-vars(ctc_loss_with_forward_probs)["_with_gradient"] = (
-    ctc_loss_with_forward_probs,
-    definition_of(ctc_loss),
-)
+attach(ctc_loss_with_forward_probs, definition_of(ctc_loss))
 
 
 class _State(NamedTuple):

@@ -25,9 +25,14 @@ def with_gradient(definition: Callable[P, Any]) -> Callable[P, Array]:
     def loss(*args: P.args, **kwargs: P.kwargs) -> Array:
         return definition(*args, **kwargs)[0]
 
+    attach(loss, definition)
+    return loss
+
+
+def attach(loss: Callable[..., Any], definition: Callable[..., LossesAndGradient]) -> None:
+    """Have `value_and_grad(loss)` use `definition`."""
     # A pair, as `functools.wraps` would copy this to a user's wrapper, whose gradient is another.
     vars(loss)["_with_gradient"] = loss, definition
-    return loss
 
 
 def definition_of(loss: Callable[..., Array]) -> Callable[..., LossesAndGradient]:

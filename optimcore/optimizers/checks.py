@@ -7,7 +7,7 @@ import numpy as np
 
 from optimcore import memory
 from optimcore.memory import Place
-from optimcore.namespace import Array, dtype_name, is_array
+from optimcore.namespace import Array, dtype_name, holds_reals, is_array, is_complex
 from optimcore.optimizers.parameters import Parameters
 
 
@@ -114,15 +114,7 @@ def checked_gradient(name: str, value: Any, parameter: Spec | None) -> Array:
             f"{parameter.shape}; reshape it, or sum it over the axes that were broadcast"
         )
     found, expected = dtype_name(gradient.dtype), dtype_name(parameter.dtype)
-    kinds = (
-        "float",
-        "bfloat",
-        "int",
-        "uint",
-        "bool",
-        "complex" if "complex" in expected else "int",
-    )
-    if not found.startswith(kinds):
+    if not (holds_reals(gradient) or (is_complex(gradient) and "complex" in expected)):
         raise TypeError(
             f"{what} has dtype {found}, which does not convert to the parameter's {expected}; pass "
             "real numbers"

@@ -44,8 +44,12 @@ def _portable(value: Any) -> Any:
         return type(value)(map(_portable, value))
     if type(value) is dict:
         return {key: _portable(item) for key, item in value.items()}
-    is_ours = type(value) is FunctionType and value.__globals__["__name__"].startswith("optimcore.")
-    return _Closure(value) if is_ours and "<" in value.__qualname__ else value
+    return _Closure(value) if is_our_function(value) and "<" in value.__qualname__ else value
+
+
+def is_our_function(value: Any) -> bool:
+    """Whether `value` is a function of this package, whose closure we may look into."""
+    return type(value) is FunctionType and value.__globals__["__name__"].startswith("optimcore.")
 
 
 def _key(code: CodeType) -> tuple[Any, ...]:

@@ -17,7 +17,6 @@ from optimcore.namespace import (
     is_array,
     is_number,
 )
-from optimcore.projections.checks import is_known_to_fail
 from optimcore.projections.leaves import beside, floating, restored
 from optimcore.transforms.complex import require_real
 from optimcore.transforms.slots import shape_of
@@ -98,7 +97,7 @@ def _clipped(tree: Tree, lowers: Tree, uppers: Tree, requirement: str) -> Tree:
         x = at_least_float32(leaf)
         if not is_number(x):
             lower, upper = astype(lower, x.dtype), astype(upper, x.dtype)
-        if is_known_to_fail(lower <= upper):
+        if validation.is_known_to_fail(lower <= upper):
             place = f" at {path}" if path else ""
             found = f": from {lower} to {upper}" if is_number(lower) and is_number(upper) else ""
             raise ValueError(f"{requirement}, and not NaN, but the box is empty{place}{found}")

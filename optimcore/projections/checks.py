@@ -6,17 +6,9 @@ from typing import Any
 
 from optimcore import tree as trees
 from optimcore import validation
-from optimcore.namespace import Array, Scalar, Symbolic, array_namespace, is_number
+from optimcore.namespace import Array, Scalar, Symbolic, is_number
 from optimcore.transforms.slots import shape_of
 from optimcore.tree import Tree
-
-
-def is_known_to_fail(holds: Array) -> bool:
-    """Whether a condition is false somewhere. In a fused step this is a guard."""
-    try:
-        return not (holds if is_number(holds) else array_namespace(holds).all(holds))
-    except TypeError:  # JAX's tracers have no value yet.
-        return False
 
 
 def radius(scale: Any) -> Scalar:
@@ -32,7 +24,7 @@ def finite_radius(scale: Any) -> Scalar:
 def _scale(scale: Any, expected: str, holds: Callable[[Scalar], Any]) -> Scalar:
     expected += " (the set is empty otherwise)"
     # A hyperparameter is checked by building the rule, which does not call the projection.
-    if isinstance(scale, Symbolic) and is_known_to_fail(holds(scale)):
+    if isinstance(scale, Symbolic) and validation.is_known_to_fail(holds(scale)):
         raise ValueError(f"scale must be {expected}")
     return validation.real("scale", scale, expected, holds)
 

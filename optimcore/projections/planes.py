@@ -5,7 +5,7 @@ import math
 from optimcore import tree as trees
 from optimcore import validation
 from optimcore.namespace import Scalar, array_namespace, is_complex
-from optimcore.projections.checks import is_known_to_fail, require_alike
+from optimcore.projections.checks import require_alike
 from optimcore.projections.l2 import direction_and_length
 from optimcore.projections.leaves import floating, restored, widened
 from optimcore.transforms.complex import require_real
@@ -69,7 +69,7 @@ def _normal(x: Tree, a: Tree) -> tuple[Tree, Scalar]:
     if not trees.size(x):
         return wide, 1.0
     largest = trees.norm(wide, ord=math.inf)
-    if is_known_to_fail((largest > 0) & (largest < math.inf)):
+    if validation.is_known_to_fail((largest > 0) & (largest < math.inf)):
         raise ValueError(
             "a must be finite and not all zeros, or it gives no direction, "
             f"but its largest magnitude is {largest}"

@@ -32,11 +32,9 @@ class Aggregator:
         with ranks.together("apply_gradients") as known:
             optimizer._refuse_while_averaged("apply_gradients")
             grads, parameters = _in_common_order(optimizer, *gradients.paired(pairs))
-            specs: list[Any] = checks.specs_of(
-                checks.checked_parameters(parameters, parameters.data())
-            )
+            specs = gradients.checked_specs(parameters)
             refuse_unmatched(parameters, specs)
-            grads = gradients.checked(parameters, grads)
+            grads = list(map(checks.checked_gradient, parameters.names, grads, specs))
             hyperparameters, count = optimizer._hyperparameters, optimizer._count()
             hyperparameters.follow_schedules(count)
             known |= facts.of_parameters(parameters.names, specs) | {"iterations": count}

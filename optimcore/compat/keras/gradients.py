@@ -99,10 +99,14 @@ def present(grads_and_vars: Iterable[Any]) -> tuple[list[Array], list[Any]]:
 
 def checked(parameters: Parameters, grads: list[Array]) -> list[Array]:
     """Check one gradient or `None` a parameter, as a step does, and return them as arrays."""
+    return list(map(checks.checked_gradient, parameters.names, grads, checked_specs(parameters)))
+
+
+def checked_specs(parameters: Parameters) -> list[Any]:
+    """Check the variables, and describe them."""
     if parameters.scalars:
         raise TypeError(
             "these variables hold Python numbers, which have no slots; use a class such as "
             "optimcore.Adam, which takes them as one vector"
         )
-    specs = checks.specs_of(checks.checked_parameters(parameters, parameters.data()))
-    return list(map(checks.checked_gradient, parameters.names, grads, specs))
+    return checks.specs_of(checks.checked_parameters(parameters, parameters.data()))
