@@ -20,6 +20,8 @@ template <class T> struct Stream {
   __device__ Word offset(Word index) const {
     if (!layout) return index;
     Word total = 0;
+    // Unrolled, the 64-bit divisions of this loop would be most of the compile time.
+#pragma unroll 1
     for (Word axis = 1; axis < layout[0]; axis++) {
       Word length = layout[2 * axis - 1], rest = index / length;
       total += (index - rest * length) * layout[2 * axis];
