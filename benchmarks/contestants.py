@@ -13,7 +13,7 @@ import numpy as np
 
 import optimcore as oc
 from benchmarks.workloads import Arrays
-from optimcore.memory import to_numpy
+from optimcore.arrays.memory import to_numpy
 
 LR = 1e-3
 B1, B2 = 0.9, 0.999

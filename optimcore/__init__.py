@@ -7,19 +7,10 @@ import pkgutil
 from typing import Any
 
 from optimcore import schedules, transforms, tree, tree_utils
+from optimcore.arrays.control import call, cond
+from optimcore.arrays.namespace import array_namespace
+from optimcore.arrays.threads import get_num_threads, set_num_threads
 from optimcore.checkpoint import load, save
-from optimcore.control import call, cond
-from optimcore.distributions import multi_normal
-from optimcore.gradient_clipping import clip_grad_norm_, clip_grad_value_
-from optimcore.hosts import register_parameter_type
-from optimcore.linear_algebra import matrix_inverse_pth_root, nnls, power_iteration
-from optimcore.namespace import array_namespace
-from optimcore.numerics import (
-    safe_increment,
-    safe_int32_increment,
-    safe_norm,
-    safe_root_mean_squares,
-)
 from optimcore.optimizers.classes import (
     ASGD,
     LAMB,
@@ -42,7 +33,9 @@ from optimcore.optimizers.classes import (
     Rprop,
 )
 from optimcore.optimizers.optimizer import Optimizer
-from optimcore.param import Param
+from optimcore.params.frameworks import register_parameter_type
+from optimcore.params.gradient_clipping import clip_grad_norm_, clip_grad_value_
+from optimcore.params.param import Param
 from optimcore.schedules import (
     compose_schedules,
     constant_schedule,
@@ -61,8 +54,6 @@ from optimcore.schedules import (
     warmup_cosine_decay_schedule,
     warmup_exponential_decay_schedule,
 )
-from optimcore.target_networks import incremental_update, periodic_update
-from optimcore.threads import get_num_threads, set_num_threads
 from optimcore.transforms.accumulation import (
     ApplyEvery,
     MultiSteps,
@@ -216,6 +207,15 @@ from optimcore.tree import (
 )
 from optimcore.tree.norms import global_norm
 from optimcore.tree_utils import tree_map_params
+from optimcore.utilities.distributions import multi_normal
+from optimcore.utilities.linear_algebra import matrix_inverse_pth_root, nnls, power_iteration
+from optimcore.utilities.numerics import (
+    safe_increment,
+    safe_int32_increment,
+    safe_norm,
+    safe_root_mean_squares,
+)
+from optimcore.utilities.target_networks import incremental_update, periodic_update
 
 __all__ = [
     "ASGD",

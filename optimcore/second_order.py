@@ -7,10 +7,10 @@ from collections.abc import Callable
 from typing import TypeAlias
 
 from optimcore import tree
-from optimcore.namespace import Array, Scalar, array_namespace, astype, device_of, is_array
+from optimcore.arrays.namespace import Array, Scalar, array_namespace, astype, device_of, is_array
 from optimcore.transforms.flattening import as_vector, cut_like
 from optimcore.tree import Tree
-from optimcore.user_functions import derivative, float_arrays, shaped_like
+from optimcore.utilities.user_functions import derivative, float_arrays, shaped_like
 
 __all__ = ["fisher_diag", "hessian_diag", "hvp"]
 

@@ -3,7 +3,7 @@
 import math
 
 from optimcore import tree as trees
-from optimcore.namespace import Scalar
+from optimcore.arrays.namespace import Scalar
 from optimcore.tree import Tree
 from optimcore.tree.states import NamedTupleKey
 

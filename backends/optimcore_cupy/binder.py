@@ -7,8 +7,8 @@ from typing import Any
 import cupy
 import numpy as np
 
+from optimcore.arrays import extent, is_broadcast
 from optimcore.fusion import Buffer, Program
-from optimcore.memory import extent, is_broadcast
 
 
 def _contiguous_strides(buffer: Buffer) -> tuple[int, ...]:

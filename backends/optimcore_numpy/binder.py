@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
+from optimcore.arrays import extent, is_broadcast
 from optimcore.fusion import Buffer, Program
-from optimcore.memory import extent, is_broadcast
 from optimcore_numpy import tables
 from optimcore_numpy.ir import Function, Module, Value
 from optimcore_numpy.jit import Compiler, Recipe, Target

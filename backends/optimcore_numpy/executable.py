@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from optimcore.arrays import get_num_threads
 from optimcore.fusion import ArrayPass, Program, ScalarPass
-from optimcore.threads import get_num_threads
 from optimcore_numpy import binder, driver, jit, kernels, tables
 from optimcore_numpy.jit import Compiler, Recipe
 from optimcore_numpy.pool import pool

@@ -9,10 +9,10 @@ from typing import Any
 import array_api_compat
 import numpy as np
 
+from optimcore.arrays.memory import place_of, to_numpy
+from optimcore.arrays.namespace import Array, dtype_name, holds_reals, is_array
 from optimcore.assignment.prices import Matrix
 from optimcore.assignment.shortest_paths import Indices, cheapest_columns
-from optimcore.memory import place_of, to_numpy
-from optimcore.namespace import Array, dtype_name, holds_reals, is_array
 
 # The search adds up a few differences of costs, and float64 holds integers up to 2**53.
 _EXACT_RANGE = 2**50

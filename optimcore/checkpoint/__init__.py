@@ -52,7 +52,7 @@ def load(path: str | os.PathLike[str], optimizer: Optimizer) -> Any:
 
 def _check_arguments(action: str, path: Any, optimizer: Any) -> None:
     is_optimizer = isinstance(optimizer, Optimizer)
-    with optimizer._telling_others() if is_optimizer else contextlib.nullcontext():
+    with optimizer._broadcast_errors() if is_optimizer else contextlib.nullcontext():
         if not is_optimizer or not isinstance(path, str | os.PathLike):
             raise TypeError(
                 f"{action} takes a path and then an optimizer, not a {type(path).__name__} and a "

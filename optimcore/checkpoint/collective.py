@@ -8,10 +8,10 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from optimcore.arrays.namespace import Array
 from optimcore.checkpoint import documents, sections, tensor_file
-from optimcore.namespace import Array
 from optimcore.optimizers.optimizer import Optimizer
-from optimcore.optimizers.stored import Stored, spans
+from optimcore.optimizers.state.stored import Stored, spans
 
 if TYPE_CHECKING:
     from optimcore.distributed.ranks import Ranks

@@ -7,10 +7,10 @@ from typing import Any
 
 import numpy as np
 
+from optimcore.arrays.memory import numpy_dtype
+from optimcore.arrays.namespace import Array, dtype_name, is_array
 from optimcore.checkpoint import tensor_file
-from optimcore.memory import numpy_dtype
-from optimcore.namespace import Array, dtype_name, is_array
-from optimcore.optimizers.stored import Stored
+from optimcore.optimizers.state.stored import Stored
 
 
 def encode(value: Any, path: str, tensors: dict[str, Array]) -> Any:

@@ -5,20 +5,21 @@ import json
 from collections.abc import Callable
 from typing import Any
 
+from optimcore.arrays.interrupts import uninterrupted
+from optimcore.arrays.namespace import Array, dtype_name
 from optimcore.checkpoint import documents, tensor_file
-from optimcore.interrupts import uninterrupted
-from optimcore.namespace import Array, dtype_name
-from optimcore.optimizers import checks, snapshot
 from optimcore.optimizers.optimizer import Optimizer
-from optimcore.optimizers.state import State
-from optimcore.optimizers.stored import Stored
+from optimcore.optimizers.state import snapshot
+from optimcore.optimizers.state.flat import FlatState
+from optimcore.optimizers.state.stored import Stored
+from optimcore.params import checks
 
 _FORMAT, _VERSION = "optimcore", 1
 _SECTIONS: dict[str, type] = {"params": dict, **snapshot.PARTS, "schedulers": list, "extra": object}
 
 
 def encode(
-    optimizer: Optimizer, state: State, extra: Any
+    optimizer: Optimizer, state: FlatState, extra: Any
 ) -> tuple[dict[str, Array], dict[str, str]]:
     """Return the tensors and the metadata of a file."""
     parameters = optimizer._stepper.parameters

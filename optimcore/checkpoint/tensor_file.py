@@ -15,9 +15,9 @@ from typing import Any, BinaryIO
 import numpy as np
 import safetensors
 
-from optimcore.memory import numpy_dtype, to_numpy
-from optimcore.namespace import Array, dtype_name
-from optimcore.optimizers.stored import Stored, spans
+from optimcore.arrays.memory import numpy_dtype, to_numpy
+from optimcore.arrays.namespace import Array, dtype_name
+from optimcore.optimizers.state.stored import Stored, spans
 
 _CODES = {"bool": "BOOL", "float16": "F16", "bfloat16": "BF16", "float32": "F32", "float64": "F64"}
 _CODES |= {f"int{bits}": f"I{bits}" for bits in (8, 16, 32, 64)}

@@ -1,6 +1,7 @@
 """The rules of `neunet.optim`. Each runs on the whole tree, so that one count serves all."""
 
-from optimcore import tree, validation
+from optimcore import tree
+from optimcore.arrays import validation
 from optimcore.transforms import moments
 from optimcore.transforms.adadelta import scale_by_adadelta
 from optimcore.transforms.adagrad import scale_by_rss

@@ -3,10 +3,10 @@
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from optimcore import validation
-from optimcore.control import call, cond
-from optimcore.memory import place_of
-from optimcore.namespace import Array, Scalar, array_namespace, astype, at_least_float32
+from optimcore.arrays import validation
+from optimcore.arrays.control import call, cond
+from optimcore.arrays.memory import place_of
+from optimcore.arrays.namespace import Array, Scalar, array_namespace, astype, at_least_float32
 from optimcore.transforms.adam import scale_by_adam
 from optimcore.transforms.base import (
     GradientTransformation,

@@ -2,12 +2,13 @@
 
 from typing import Any
 
-from optimcore import tree, validation
+from optimcore import tree
+from optimcore.arrays import validation
+from optimcore.arrays.control import cond
 from optimcore.contrib.scalars import (
     difference,
     scaled,
 )
-from optimcore.control import cond
 from optimcore.transforms.adabelief import ScaleByBeliefState
 from optimcore.transforms.base import (
     GradientTransformation,

@@ -2,12 +2,13 @@
 
 from typing import Any, NamedTuple
 
-from optimcore import tree, validation
-from optimcore.contrib.arguments import over_time
-from optimcore.namespace import (
+from optimcore import tree
+from optimcore.arrays import validation
+from optimcore.arrays.namespace import (
     Scalar,
     at_least_float32,
 )
+from optimcore.contrib.arguments import over_time
 from optimcore.transforms.base import (
     GradientTransformation,
     GradientTransformationExtraArgs,

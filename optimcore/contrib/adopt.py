@@ -3,13 +3,14 @@
 from collections.abc import Callable
 from typing import Any
 
-from optimcore import tree, validation
-from optimcore.contrib.arguments import over_time
-from optimcore.namespace import (
+from optimcore import tree
+from optimcore.arrays import validation
+from optimcore.arrays.namespace import (
     Scalar,
     array_namespace,
     at_least_float32,
 )
+from optimcore.contrib.arguments import over_time
 from optimcore.transforms.adam import ScaleByAdamState
 from optimcore.transforms.base import (
     EmptyState,

@@ -4,9 +4,9 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-from optimcore import validation
-from optimcore.control import call
-from optimcore.namespace import (
+from optimcore.arrays import validation
+from optimcore.arrays.control import call
+from optimcore.arrays.namespace import (
     Scalar,
 )
 from optimcore.transforms.base import (

@@ -2,15 +2,16 @@
 
 from typing import NamedTuple
 
-from optimcore import tree, validation
-from optimcore.contrib.scalars import (
-    difference,
-    snapshot,
-)
-from optimcore.namespace import (
+from optimcore import tree
+from optimcore.arrays import validation
+from optimcore.arrays.namespace import (
     Array,
     array_namespace,
     at_least_float32,
+)
+from optimcore.contrib.scalars import (
+    difference,
+    snapshot,
 )
 from optimcore.transforms.base import (
     GradientTransformation,

@@ -3,7 +3,7 @@
 from typing import Any, NamedTuple
 
 from optimcore import tree
-from optimcore.namespace import (
+from optimcore.arrays.namespace import (
     Array,
     array_namespace,
     astype,

@@ -3,7 +3,13 @@
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from optimcore import tree, validation
+from optimcore import tree
+from optimcore.arrays import validation
+from optimcore.arrays.namespace import (
+    Array,
+    Scalar,
+    array_namespace,
+)
 from optimcore.contrib.arguments import over_time
 from optimcore.contrib.scalars import (
     difference,
@@ -13,11 +19,6 @@ from optimcore.contrib.scalars import (
     ratio,
     scaled,
     snapshot,
-)
-from optimcore.namespace import (
-    Array,
-    Scalar,
-    array_namespace,
 )
 from optimcore.transforms.base import (
     GradientTransformationExtraArgs,

@@ -2,7 +2,13 @@
 
 from typing import Literal, NamedTuple
 
-from optimcore import tree, validation
+from optimcore import tree
+from optimcore.arrays import validation
+from optimcore.arrays.namespace import (
+    Array,
+    Scalar,
+    array_namespace,
+)
 from optimcore.contrib.scalars import (
     difference,
     init_scalar,
@@ -10,11 +16,6 @@ from optimcore.contrib.scalars import (
     scaled,
     snapshot,
     squared_norm,
-)
-from optimcore.namespace import (
-    Array,
-    Scalar,
-    array_namespace,
 )
 from optimcore.transforms.base import (
     GradientTransformation,

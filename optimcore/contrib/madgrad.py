@@ -2,16 +2,17 @@
 
 from typing import Any, NamedTuple
 
-from optimcore import tree, validation
+from optimcore import tree
+from optimcore.arrays import validation
+from optimcore.arrays.namespace import (
+    Scalar,
+    array_namespace,
+)
 from optimcore.contrib.arguments import over_time
 from optimcore.contrib.scalars import (
     difference,
     scaled,
     snapshot,
-)
-from optimcore.namespace import (
-    Scalar,
-    array_namespace,
 )
 from optimcore.transforms.base import (
     GradientTransformation,

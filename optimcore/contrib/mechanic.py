@@ -2,7 +2,16 @@
 
 from typing import Any, NamedTuple
 
-from optimcore import tree, validation
+from optimcore import tree
+from optimcore.arrays import validation
+from optimcore.arrays.control import cond
+from optimcore.arrays.namespace import (
+    Array,
+    Scalar,
+    array_namespace,
+    at_least_float32,
+    device_of,
+)
 from optimcore.contrib.scalars import (
     difference,
     dot,
@@ -11,14 +20,6 @@ from optimcore.contrib.scalars import (
     scaled,
     snapshot,
     squared_norm,
-)
-from optimcore.control import cond
-from optimcore.namespace import (
-    Array,
-    Scalar,
-    array_namespace,
-    at_least_float32,
-    device_of,
 )
 from optimcore.transforms.base import (
     GradientTransformation,

@@ -2,17 +2,18 @@
 
 from typing import Any, NamedTuple
 
-from optimcore import tree, validation
+from optimcore import tree
+from optimcore.arrays import validation
+from optimcore.arrays.namespace import (
+    Array,
+    Scalar,
+    array_namespace,
+)
 from optimcore.contrib.arguments import over_time, require_value
 from optimcore.contrib.scalars import (
     dot,
     init_scalar,
     ratio,
-)
-from optimcore.namespace import (
-    Array,
-    Scalar,
-    array_namespace,
 )
 from optimcore.transforms.base import (
     GradientTransformationExtraArgs,

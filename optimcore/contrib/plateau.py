@@ -3,18 +3,19 @@
 import math
 from typing import Any, NamedTuple
 
-from optimcore import tree, validation
-from optimcore.contrib.arguments import require_value
-from optimcore.contrib.scalars import (
-    init_scalar,
-    scaled,
-)
-from optimcore.control import cond
-from optimcore.namespace import (
+from optimcore import tree
+from optimcore.arrays import validation
+from optimcore.arrays.control import cond
+from optimcore.arrays.namespace import (
     Array,
     Scalar,
     array_namespace,
     is_known_zero,
+)
+from optimcore.contrib.arguments import require_value
+from optimcore.contrib.scalars import (
+    init_scalar,
+    scaled,
 )
 from optimcore.transforms.base import (
     GradientTransformationExtraArgs,

@@ -3,12 +3,13 @@
 import warnings
 from typing import NamedTuple
 
-from optimcore import tree, validation
-from optimcore.namespace import (
+from optimcore import tree
+from optimcore.arrays import validation
+from optimcore.arrays.namespace import (
     Scalar,
     at_least_float32,
 )
-from optimcore.randomness import check_key, draw_like
+from optimcore.arrays.randomness import check_key, draw_like
 from optimcore.transforms.base import (
     GradientTransformation,
     GradientTransformationExtraArgs,

@@ -2,20 +2,21 @@
 
 from typing import Any, NamedTuple
 
-from optimcore import tree, validation
-from optimcore.contrib.scalars import (
-    difference,
-    scaled,
-    snapshot,
-)
-from optimcore.control import cond
-from optimcore.namespace import (
+from optimcore import tree
+from optimcore.arrays import validation
+from optimcore.arrays.control import cond
+from optimcore.arrays.namespace import (
     Array,
     Scalar,
     array_namespace,
     astype,
     at_least_float32,
     is_number,
+)
+from optimcore.contrib.scalars import (
+    difference,
+    scaled,
+    snapshot,
 )
 from optimcore.transforms.base import (
     EmptyState,

@@ -3,8 +3,8 @@
 import numpy as np
 
 from optimcore import tree
-from optimcore.memory import place_of
-from optimcore.namespace import (
+from optimcore.arrays.memory import place_of
+from optimcore.arrays.namespace import (
     Array,
     Scalar,
     Symbolic,

@@ -2,17 +2,18 @@
 
 from typing import Any, NamedTuple
 
-from optimcore import tree, validation
+from optimcore import tree
+from optimcore.arrays import validation
+from optimcore.arrays.namespace import (
+    Scalar,
+    array_namespace,
+)
 from optimcore.contrib.arguments import over_time
 from optimcore.contrib.scalars import (
     difference,
     ratio,
     scaled,
     snapshot,
-)
-from optimcore.namespace import (
-    Scalar,
-    array_namespace,
 )
 from optimcore.schedules.polynomial import linear_schedule
 from optimcore.transforms.base import (

@@ -4,14 +4,15 @@ import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from optimcore import tree, validation
-from optimcore.control import cond
-from optimcore.namespace import (
+from optimcore import tree
+from optimcore.arrays import validation
+from optimcore.arrays.control import cond
+from optimcore.arrays.namespace import (
     Scalar,
     array_namespace,
     at_least_float32,
 )
-from optimcore.randomness import check_key, draw_like
+from optimcore.arrays.randomness import check_key, draw_like
 from optimcore.transforms.base import (
     EmptyState,
     GradientTransformation,

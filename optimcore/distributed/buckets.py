@@ -5,13 +5,13 @@ from typing import Any
 
 import numpy as np
 
+from optimcore.arrays.memory import HOST, Place, numpy_dtype, to_numpy
+from optimcore.arrays.namespace import Array, dtype_name
 from optimcore.distributed import partition
 from optimcore.distributed.messages import Messages
 from optimcore.distributed.partition import Window, length, offsets
-from optimcore.fusion.sharding import Part
-from optimcore.memory import HOST, Place, numpy_dtype, to_numpy
-from optimcore.namespace import Array, dtype_name
-from optimcore.optimizers.checks import Spec
+from optimcore.fusion.plan.sharding import Part
+from optimcore.params.checks import Spec
 
 
 class _Bucket:
@@ -51,7 +51,7 @@ class Buckets:
     Args:
         messages: The way to the other ranks.
         specs: The parameters.
-        cuts: As `State.cuts`. With them, each rank gets only its part of each sum.
+        cuts: As `FlatState.cuts`. With them, each rank gets only its part of each sum.
     """
 
     def __init__(self, messages: Messages, specs: list[Spec], cuts: list[list[int]]) -> None:

@@ -5,14 +5,14 @@ from typing import Any
 
 import numpy as np
 
-from optimcore.distributed import facts
+from optimcore.arrays.memory import HOST
+from optimcore.arrays.namespace import Array
+from optimcore.distributed import invariants
 from optimcore.distributed.buckets import Buckets
 from optimcore.distributed.messages import Messages
 from optimcore.distributed.ranks import Ranks, Summary
-from optimcore.memory import HOST
-from optimcore.namespace import Array
-from optimcore.optimizers import checks
-from optimcore.optimizers.stepper import Stepper
+from optimcore.optimizers.step.stepper import Stepper
+from optimcore.params import checks
 
 
 class Layout:
@@ -28,8 +28,8 @@ class Layout:
         self._names, self._cuts = stepper.parameters.names, stepper.state.cuts
         self._messages = Messages(ranks)
         self.facts = Summary(
-            facts.of_rule(stepper.hyperparameters, stepper.options)
-            | facts.of_parameters(self._names, self.specs)
+            invariants.of_rule(stepper.hyperparameters, stepper.options)
+            | invariants.of_parameters(self._names, self.specs)
             | {"each parameter's group": stepper.parameters.group_of, "the shards": self._cuts}
         )
         self.arrays: list[Array] = [None] * len(self.specs)

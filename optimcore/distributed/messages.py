@@ -8,12 +8,12 @@ from typing import Any
 
 import numpy as np
 
+from optimcore.arrays.memory import HOST, Place, place_of
+from optimcore.arrays.namespace import Array
 from optimcore.distributed import mpi
 from optimcore.distributed.mpi import MPI
 from optimcore.distributed.partition import offsets
 from optimcore.distributed.ranks import Ranks
-from optimcore.memory import HOST, Place, place_of
-from optimcore.namespace import Array
 
 _MOST_BYTES = 2**31 - 1
 """Before MPI 4, counts and offsets are C ints."""

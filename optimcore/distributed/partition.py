@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from optimcore.fusion.sharding import Part
+from optimcore.fusion.plan.sharding import Part
 
 
 class Window(NamedTuple):
@@ -31,7 +31,7 @@ def lines(kinds: dict[int, Hashable], sizes: list[int], large: int) -> list[list
 
 
 def cut(line: list[int], sizes: list[int], ranks: int) -> dict[int, list[int]]:
-    """Lay tensors end to end, and cut that line evenly. Return each tensor's `State.cuts`."""
+    """Lay tensors end to end, and cut that line evenly. Return each tensor's `FlatState.cuts`."""
     ends, cuts = np.array(_even_cuts(sum(sizes[i] for i in line), ranks)), {}
     for position in line:
         cuts[position] = np.minimum(np.maximum(ends, 0), sizes[position]).tolist()

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from optimcore import threads
+from optimcore.arrays import threads
 from optimcore.distributed import mpi
 from optimcore.distributed.mpi import MPI
 

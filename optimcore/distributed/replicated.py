@@ -3,17 +3,17 @@
 import warnings
 from typing import Any
 
-from optimcore.distributed import facts, window
+from optimcore.arrays.namespace import Array
+from optimcore.distributed import invariants, window
 from optimcore.distributed.layout import Layout
 from optimcore.distributed.ranks import Ranks, SpoiledWindow
 from optimcore.distributed.start import refuse_unmatched, take_first_ranks
-from optimcore.namespace import Array
 from optimcore.optimizers.hyperparameters import Hyperparameters
 from optimcore.optimizers.options import Options
-from optimcore.optimizers.parameters import Parameters
-from optimcore.optimizers.runner import Runner
-from optimcore.optimizers.state import PENDING, State
-from optimcore.optimizers.stepper import NO_GRADIENT, Inspected, Stepper
+from optimcore.optimizers.state.flat import PENDING, FlatState
+from optimcore.optimizers.step.runner import Runner
+from optimcore.optimizers.step.stepper import NO_GRADIENT, Inspected, Stepper
+from optimcore.params.parameters import Parameters
 
 
 class ReplicatedStepper(Stepper):
@@ -56,8 +56,8 @@ class ReplicatedStepper(Stepper):
         super().reconfigure(**parts)
 
     def state_for(
-        self, arrays: list[Array], hyperparameters: Hyperparameters, old: State | None
-    ) -> State:
+        self, arrays: list[Array], hyperparameters: Hyperparameters, old: FlatState | None
+    ) -> FlatState:
         """As `Stepper.state_for`."""
         refuse_unmatched(self.parameters, arrays)
         return super().state_for(arrays, hyperparameters, old)
@@ -73,7 +73,7 @@ class ReplicatedStepper(Stepper):
             "the number of micro-batches": int(self.state.numbers[PENDING]),
             "the loss scale": self.loss_scale,
             "layout": self.layout().facts,
-            **facts.of_settings(self.hyperparameters),
+            **invariants.of_settings(self.hyperparameters),
         }
 
     def layout(self) -> Layout:
@@ -122,7 +122,7 @@ class ReplicatedStepper(Stepper):
         extra, data = dict(extra or {}), values[: len(values) // 2]
         try:
             gradients = self._checked(data, values[len(data) :])
-            known |= self.facts() | facts.of_keywords(extra)
+            known |= self.facts() | invariants.of_keywords(extra)
             loss = [float(extra["value"])] if "value" in extra else []
         except Exception as error:
             self._agree(known, error)
@@ -162,7 +162,7 @@ class ReplicatedStepper(Stepper):
             raise ValueError(f"a micro-batch of this window failed: {self._spoiled}")
         return super().ready_to_save() | self.facts()
 
-    def whole_state(self) -> State:
+    def whole_state(self) -> FlatState:
         """As `Stepper.whole_state`, with the ranks' mean for a window. Reads are collective."""
         return window.averaged_over(self.ranks, self.state)
 

@@ -5,22 +5,23 @@ from typing import Any
 
 import numpy as np
 
+from optimcore.arrays.interrupts import uninterrupted
+from optimcore.arrays.memory import place_of, to_numpy
+from optimcore.arrays.namespace import Array
 from optimcore.distributed import shards
 from optimcore.distributed.messages import Messages
 from optimcore.distributed.replicated import ReplicatedStepper
-from optimcore.fusion import report, tracing
-from optimcore.fusion.graph import Untraceable
+from optimcore.fusion import report
+from optimcore.fusion.plan.sharding import NeedsWhole
 from optimcore.fusion.runtime import MOST_PLANS, FusedStep
-from optimcore.fusion.sharding import NeedsWhole
-from optimcore.fusion.tracing import DoesNotFit, Signature
-from optimcore.interrupts import uninterrupted
-from optimcore.memory import place_of, to_numpy
-from optimcore.namespace import Array
-from optimcore.optimizers import fusing
-from optimcore.optimizers.runner import reason_not_to_fuse
-from optimcore.optimizers.state import SKIPPED, State, own_copy
-from optimcore.optimizers.stored import Stored
-from optimcore.optimizers.update import Update
+from optimcore.fusion.trace import tracing
+from optimcore.fusion.trace.graph import Untraceable
+from optimcore.fusion.trace.tracing import DoesNotFit, Signature
+from optimcore.optimizers.state.flat import SKIPPED, FlatState, own_copy
+from optimcore.optimizers.state.stored import Stored
+from optimcore.optimizers.step import fused as fusing
+from optimcore.optimizers.step.function import StepFunction
+from optimcore.optimizers.step.runner import reason_not_to_fuse
 
 
 class ShardedStepper(ReplicatedStepper):
@@ -31,7 +32,9 @@ class ShardedStepper(ReplicatedStepper):
     def __getstate__(self) -> dict[str, Any]:
         return {**super().__getstate__(), "_fused": None}
 
-    def _first_state(self, update: Update, arrays: list[Array], old: State | None) -> State:
+    def _first_state(
+        self, update: StepFunction, arrays: list[Array], old: FlatState | None
+    ) -> FlatState:
         for name, array in zip(self.parameters.names, arrays, strict=True):
             if place_of(array).library not in ("numpy", "cupy"):
                 raise _refusal(
@@ -69,7 +72,9 @@ class ShardedStepper(ReplicatedStepper):
             branches += [(*outcomes[:i], not outcomes[i]) for i in range(len(taken), len(outcomes))]
 
     def _signature(self, form: Any) -> Signature:
-        update = Update(self.parameters, self.hyperparameters, self.options, accumulates=False)
+        update = StepFunction(
+            self.parameters, self.hyperparameters, self.options, accumulates=False
+        )
         specs: list[Any] = self.specs
         dtypes = [np.result_type(spec.dtype, np.float32) for spec in specs]
         settings = len(self.settings())
@@ -116,7 +121,7 @@ class ShardedStepper(ReplicatedStepper):
         layout.buckets.share_parts([array.reshape(-1) for array in whole])
         return whole
 
-    def whole_state(self) -> State:
+    def whole_state(self) -> FlatState:
         """As `ReplicatedStepper.whole_state`."""
         state = super().whole_state()
         triples = zip(state.leaves(), state.owners, state.are_parts, strict=True)

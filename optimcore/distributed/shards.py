@@ -3,23 +3,23 @@
 import itertools
 from typing import Any
 
-from optimcore import memory
-from optimcore.arena import Arena
+from optimcore.arrays import memory
+from optimcore.arrays.arena import Arena
+from optimcore.arrays.memory import place_of
+from optimcore.arrays.namespace import Array, dtype_name, is_array
 from optimcore.distributed import partition
 from optimcore.distributed.messages import Messages
-from optimcore.fusion.graph import SHARED
-from optimcore.fusion.sharding import Part
-from optimcore.memory import place_of
-from optimcore.namespace import Array, dtype_name, is_array
-from optimcore.optimizers.state import State, Whole, find_owners
-from optimcore.optimizers.update import Update
+from optimcore.fusion.plan.sharding import Part
+from optimcore.fusion.trace.graph import SHARED
+from optimcore.optimizers.state.flat import FlatState, OptimizerState, find_owners
+from optimcore.optimizers.step.function import StepFunction
 
-_WINDOW = Whole._fields.index("accumulated")
+_WINDOW = OptimizerState._fields.index("accumulated")
 
 
 def first_state(
-    update: Update, arrays: list[Array], kept: list[list[int]], messages: Messages
-) -> State:
+    update: StepFunction, arrays: list[Array], kept: list[list[int]], messages: Messages
+) -> FlatState:
     """Return it. `kept` are the cuts of the first parameters, which an earlier state has fixed."""
     # At the true shapes, since a mask or a first value may depend on them.
     with memory.outlining():
@@ -41,7 +41,7 @@ def first_state(
 
 
 def _cuts(
-    state: State, arrays: list[Array], kept: list[list[int]], messages: Messages
+    state: FlatState, arrays: list[Array], kept: list[list[int]], messages: Messages
 ) -> list[list[int]]:
     """Share out the parameters that are new.
 

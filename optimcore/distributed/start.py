@@ -3,13 +3,13 @@
 from collections.abc import Iterable
 from typing import Any
 
+from optimcore.arrays.interrupts import uninterrupted
+from optimcore.arrays.memory import HOST, numpy_dtype, place_of
+from optimcore.arrays.namespace import dtype_name
 from optimcore.distributed.messages import Messages
 from optimcore.distributed.ranks import Ranks
-from optimcore.interrupts import uninterrupted
-from optimcore.memory import HOST, numpy_dtype, place_of
-from optimcore.namespace import dtype_name
-from optimcore.optimizers import checks
-from optimcore.optimizers.parameters import Parameters
+from optimcore.params import checks
+from optimcore.params.parameters import Parameters
 
 
 def refuse_unmatched(parameters: Parameters, arrays: list[Any]) -> None:

@@ -5,14 +5,14 @@ import functools
 import numpy as np
 
 from optimcore import tree
+from optimcore.arrays.memory import numpy_dtype, place_of, to_numpy
+from optimcore.arrays.namespace import Array, dtype_name
 from optimcore.distributed.ranks import Ranks
-from optimcore.memory import numpy_dtype, place_of, to_numpy
-from optimcore.namespace import Array, dtype_name
-from optimcore.optimizers.state import PENDING, State
-from optimcore.optimizers.stored import Stored
+from optimcore.optimizers.state.flat import PENDING, FlatState
+from optimcore.optimizers.state.stored import Stored
 
 
-def sums(state: State) -> list[Array] | None:
+def sums(state: FlatState) -> list[Array] | None:
     """Unless it is empty, return each parameter's sum, or `None` for one that had no gradient."""
     if not state.numbers[PENDING]:
         return None
@@ -21,14 +21,14 @@ def sums(state: State) -> list[Array] | None:
     return [total if counts else None for total, counts in zip(totals, seen, strict=True)]
 
 
-def empty(state: State) -> None:
+def empty(state: FlatState) -> None:
     """Drop what it holds."""
     whole = state.whole()
     emptied = whole._replace(pending=0, seen=tree.map(lambda _: False, whole.seen))
     state.numbers[:] = state.split(tree.leaves(emptied))[1]
 
 
-def averaged_over(ranks: Ranks, state: State) -> State:
+def averaged_over(ranks: Ranks, state: FlatState) -> FlatState:
     """Return `state` with the ranks' mean for its window. Reading that is collective too."""
     if (totals := sums(state)) is None:
         return state

@@ -3,7 +3,7 @@
 import math
 from collections import Counter
 
-from optimcore.fusion.planner import Launch, PythonCall
+from optimcore.fusion.plan.planner import Launch, PythonCall
 from optimcore.fusion.protocol import ArrayPass, Program
 from optimcore.fusion.registry import backend_for
 from optimcore.fusion.runtime import CompiledPlan

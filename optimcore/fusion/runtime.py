@@ -8,13 +8,19 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from optimcore.fusion import tracing
-from optimcore.fusion.graph import NUMBER_DTYPES, NUMBER_TYPES, Node, Untraceable, fits_register
-from optimcore.fusion.planner import Assignment, Launch, PythonCall, Step, Trace, make_plan
+from optimcore.arrays.interrupts import uninterrupted
+from optimcore.arrays.memory import HOST
+from optimcore.fusion.plan.planner import Assignment, Launch, PythonCall, Step, Trace, make_plan
+from optimcore.fusion.plan.stages import IN_MEMORY
 from optimcore.fusion.registry import backend_for
-from optimcore.fusion.timetable import IN_MEMORY
-from optimcore.interrupts import uninterrupted
-from optimcore.memory import HOST
+from optimcore.fusion.trace import tracing
+from optimcore.fusion.trace.graph import (
+    NUMBER_DTYPES,
+    NUMBER_TYPES,
+    Node,
+    Untraceable,
+    fits_register,
+)
 
 MOST_PLANS = 16
 

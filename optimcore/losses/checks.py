@@ -6,8 +6,8 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from optimcore import validation
-from optimcore.namespace import (
+from optimcore.arrays import validation
+from optimcore.arrays.namespace import (
     Array,
     array_namespace,
     astype,

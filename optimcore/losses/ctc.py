@@ -3,11 +3,11 @@
 import math
 from typing import Any, NamedTuple
 
-from optimcore import validation
+from optimcore.arrays import validation
+from optimcore.arrays.namespace import Array, Scalar, array_namespace, astype, device_of
 from optimcore.losses import checks
 from optimcore.losses.gradients import LossesAndGradient, attach, definition_of, with_gradient
 from optimcore.losses.stable import log_softmax, masked, one_hot, sigmoid
-from optimcore.namespace import Array, Scalar, array_namespace, astype, device_of
 
 
 @with_gradient

@@ -2,10 +2,10 @@
 
 import math
 
+from optimcore.arrays.namespace import Array, array_namespace
 from optimcore.losses import checks, stable
 from optimcore.losses.checks import Axis
 from optimcore.losses.gradients import with_gradient
-from optimcore.namespace import Array, array_namespace
 
 
 def _prepared(

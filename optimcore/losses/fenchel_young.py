@@ -6,9 +6,9 @@ from typing import Any
 
 import array_api_compat
 
+from optimcore.arrays.namespace import Array, array_namespace, astype
 from optimcore.losses import checks, stable
 from optimcore.losses.gradients import with_gradient
-from optimcore.namespace import Array, array_namespace, astype
 
 
 def _for_each_vector(

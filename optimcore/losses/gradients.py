@@ -6,7 +6,7 @@ import math
 from collections.abc import Callable
 from typing import Any, ParamSpec, TypeAlias
 
-from optimcore.namespace import Array, array_namespace, astype
+from optimcore.arrays.namespace import Array, array_namespace, astype
 
 P = ParamSpec("P")
 

@@ -1,8 +1,8 @@
 """Losses that are exactly 0 once the right answer leads: hinge, perceptron and sparsemax."""
 
+from optimcore.arrays.namespace import Array, array_namespace
 from optimcore.losses import checks, stable
 from optimcore.losses.gradients import LossesAndGradient, with_gradient
-from optimcore.namespace import Array, array_namespace
 from optimcore.projections.simplex import onto_simplex
 
 

@@ -6,11 +6,11 @@ from collections.abc import Callable
 
 import numpy as np
 
+from optimcore.arrays.namespace import Array, array_namespace, astype, library_of
 from optimcore.losses import checks
 from optimcore.losses.gradients import with_gradient
 from optimcore.losses.softmax import cross_entropy
 from optimcore.losses.stable import log_softmax, masked
-from optimcore.namespace import Array, array_namespace, astype, library_of
 
 
 @with_gradient

@@ -4,11 +4,11 @@ import math
 from collections.abc import Callable
 from typing import Any
 
-from optimcore import validation
+from optimcore.arrays import validation
+from optimcore.arrays.namespace import Array, Scalar, array_namespace, astype
 from optimcore.losses import checks, stable
 from optimcore.losses.checks import Axis
 from optimcore.losses.gradients import definition_of, with_gradient
-from optimcore.namespace import Array, Scalar, array_namespace, astype
 
 
 def _errors(predictions: Array, targets: Array | None, check: Callable[..., Any]) -> Array:

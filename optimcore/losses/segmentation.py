@@ -3,10 +3,7 @@
 import math
 from typing import Any
 
-from optimcore.losses import checks
-from optimcore.losses.gradients import definition_of, with_gradient
-from optimcore.losses.stable import log_softmax, masked, sigmoid
-from optimcore.namespace import (
+from optimcore.arrays.namespace import (
     Array,
     Scalar,
     array_namespace,
@@ -15,6 +12,9 @@ from optimcore.namespace import (
     is_16_bit,
     is_array,
 )
+from optimcore.losses import checks
+from optimcore.losses.gradients import definition_of, with_gradient
+from optimcore.losses.stable import log_softmax, masked, sigmoid
 
 
 @with_gradient

@@ -3,11 +3,11 @@
 import math
 from typing import Any
 
-from optimcore import validation
+from optimcore.arrays import validation
+from optimcore.arrays.namespace import Array, Scalar, array_namespace, astype, device_of
 from optimcore.losses import checks
 from optimcore.losses.gradients import LossesAndGradient, with_gradient
 from optimcore.losses.stable import hinge, log_softmax, logsumexp, masked, sigmoid, softplus
-from optimcore.namespace import Array, Scalar, array_namespace, astype, device_of
 
 
 @with_gradient

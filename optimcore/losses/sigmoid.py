@@ -2,9 +2,9 @@
 
 import math
 
+from optimcore.arrays.namespace import Array, Scalar, array_namespace
 from optimcore.losses import checks, stable
 from optimcore.losses.gradients import LossesAndGradient, with_gradient
-from optimcore.namespace import Array, Scalar, array_namespace
 
 
 def _prepared(logits: Array, labels: Array) -> tuple[Array, Array, Array]:

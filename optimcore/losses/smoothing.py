@@ -2,9 +2,9 @@
 
 import numpy as np
 
+from optimcore.arrays.namespace import Array, Scalar, array_namespace, is_array
 from optimcore.losses import checks, stable
 from optimcore.losses.checks import Axis
-from optimcore.namespace import Array, Scalar, array_namespace, is_array
 
 
 def smooth_labels(

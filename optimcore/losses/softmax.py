@@ -2,10 +2,10 @@
 
 import math
 
+from optimcore.arrays.namespace import Array, Scalar, array_namespace, dtype_name
 from optimcore.losses import checks, stable
 from optimcore.losses.checks import Axis
 from optimcore.losses.gradients import LossesAndGradient, definition_of, with_gradient
-from optimcore.namespace import Array, Scalar, array_namespace, dtype_name
 
 
 def _mask(where: Array | None, logits: Array, over: tuple[int, ...]) -> Array | None:

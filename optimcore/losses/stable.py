@@ -6,8 +6,8 @@ autodiff would multiply its infinite slope by zero.
 
 import math
 
+from optimcore.arrays.namespace import Array, array_namespace, device_of
 from optimcore.losses.checks import Axis
-from optimcore.namespace import Array, array_namespace, device_of
 
 
 def masked(x: Array, where: Array | None, fill: float = 0.0) -> Array:

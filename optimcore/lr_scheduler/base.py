@@ -4,7 +4,7 @@ import contextlib
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from optimcore import validation
+from optimcore.arrays import validation
 from optimcore.lr_scheduler import groups, saving
 from optimcore.optimizers.optimizer import Optimizer
 

@@ -2,7 +2,7 @@
 
 import math
 
-from optimcore import validation
+from optimcore.arrays import validation
 from optimcore.lr_scheduler import groups
 from optimcore.lr_scheduler.base import LRScheduler
 from optimcore.optimizers.optimizer import Optimizer

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Sequence
 
-from optimcore import validation
+from optimcore.arrays import validation
 from optimcore.lr_scheduler import groups
 from optimcore.lr_scheduler.base import LRScheduler
 from optimcore.lr_scheduler.checks import choice, function

@@ -4,11 +4,11 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-from optimcore import validation
+from optimcore.arrays import validation
+from optimcore.arrays.namespace import is_array
 from optimcore.lr_scheduler import groups
 from optimcore.lr_scheduler.base import LRScheduler
 from optimcore.lr_scheduler.checks import choice
-from optimcore.namespace import is_array
 from optimcore.optimizers.optimizer import Optimizer
 
 

@@ -3,8 +3,9 @@
 from collections.abc import Callable
 from typing import Any, TypeAlias
 
-from optimcore import second_order, tree, validation
-from optimcore.distributions import DiagonalNormal
+from optimcore import second_order, tree
+from optimcore.arrays import validation
+from optimcore.arrays.namespace import Array, Scalar, array_namespace
 from optimcore.monte_carlo.sampling import (
     GRAD_FN,
     Function,
@@ -14,9 +15,9 @@ from optimcore.monte_carlo.sampling import (
     rows,
     values_at,
 )
-from optimcore.namespace import Array, Scalar, array_namespace
 from optimcore.tree.averages import moving_average
-from optimcore.user_functions import derivative, one_number, require_callable, shaped_like
+from optimcore.utilities.distributions import DiagonalNormal
+from optimcore.utilities.user_functions import derivative, one_number, require_callable, shaped_like
 
 ControlVariate: TypeAlias = tuple[Callable[..., Scalar], Callable[..., Scalar], Callable[..., Any]]
 """Its value, its expected value and its update, as `control_variates_jacobians` describes."""

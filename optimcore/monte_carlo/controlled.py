@@ -3,13 +3,14 @@
 from collections.abc import Callable
 from typing import Any
 
-from optimcore import tree, validation
+from optimcore import tree
+from optimcore.arrays import validation
+from optimcore.arrays.namespace import Array, Scalar, array_namespace
+from optimcore.arrays.randomness import split_key
 from optimcore.monte_carlo.control_variates import ControlVariate
 from optimcore.monte_carlo.sampling import Function, Params, WithGrad, draw
-from optimcore.namespace import Array, Scalar, array_namespace
-from optimcore.randomness import split_key
 from optimcore.transforms.line import with_keywords
-from optimcore.user_functions import require_callable, shaped_like
+from optimcore.utilities.user_functions import require_callable, shaped_like
 
 # Keeps the coefficient finite for a control variate whose estimates do not vary.
 _VARIANCE_FLOOR = 1e-3

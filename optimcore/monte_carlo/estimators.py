@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 from optimcore import tree
+from optimcore.arrays.namespace import Array, array_namespace
 from optimcore.monte_carlo.sampling import (
     GRAD_FN,
     Function,
@@ -13,9 +14,8 @@ from optimcore.monte_carlo.sampling import (
     rows,
     values_at,
 )
-from optimcore.namespace import Array, array_namespace
 from optimcore.tree.averages import times
-from optimcore.user_functions import derivative, shaped_like
+from optimcore.utilities.user_functions import derivative, shaped_like
 
 
 def score_function_jacobians(

@@ -6,11 +6,11 @@ from typing import Any
 
 import numpy as np
 
-from optimcore.distributions import DiagonalNormal
+from optimcore.arrays.namespace import Array, array_namespace, device_of
+from optimcore.arrays.randomness import generator
 from optimcore.monte_carlo.sampling import Draws, Function, Params, draw, rows, values_at
-from optimcore.namespace import Array, array_namespace, device_of
-from optimcore.randomness import generator
-from optimcore.user_functions import beside
+from optimcore.utilities.distributions import DiagonalNormal
+from optimcore.utilities.user_functions import beside
 
 
 def measure_valued_jacobians(

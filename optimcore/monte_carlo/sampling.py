@@ -4,8 +4,9 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeAlias
 
-from optimcore import tree, validation
-from optimcore.namespace import (
+from optimcore import tree
+from optimcore.arrays import validation
+from optimcore.arrays.namespace import (
     Array,
     Scalar,
     array_namespace,
@@ -13,8 +14,13 @@ from optimcore.namespace import (
     is_array,
     is_number,
 )
-from optimcore.randomness import check_key
-from optimcore.user_functions import float_arrays, one_number, require_callable, shaped_like
+from optimcore.arrays.randomness import check_key
+from optimcore.utilities.user_functions import (
+    float_arrays,
+    one_number,
+    require_callable,
+    shaped_like,
+)
 
 Function: TypeAlias = Callable[[Array], Scalar]
 Params: TypeAlias = Sequence[Array]

@@ -3,11 +3,11 @@
 import contextlib
 from collections.abc import Callable, Iterator
 
-from optimcore.interrupts import uninterrupted
-from optimcore.namespace import Array
-from optimcore.optimizers import checks
-from optimcore.optimizers.state import own_copy
-from optimcore.optimizers.stepper import Stepper
+from optimcore.arrays.interrupts import uninterrupted
+from optimcore.arrays.namespace import Array
+from optimcore.optimizers.state.flat import own_copy
+from optimcore.optimizers.step.stepper import Stepper
+from optimcore.params import checks
 
 
 @contextlib.contextmanager

@@ -3,12 +3,12 @@
 from collections.abc import Callable
 from typing import Any
 
-from optimcore import hosts, tree
-from optimcore.interrupts import uninterrupted
-from optimcore.namespace import astype, is_array
-from optimcore.optimizers import checks
-from optimcore.optimizers.parameters import Parameters
-from optimcore.optimizers.state import own_copy
+from optimcore import tree
+from optimcore.arrays.interrupts import uninterrupted
+from optimcore.arrays.namespace import astype, is_array
+from optimcore.optimizers.state.flat import own_copy
+from optimcore.params import checks, frameworks
+from optimcore.params.parameters import Parameters
 from optimcore.tree import Tree
 
 
@@ -27,7 +27,9 @@ def evaluate(closure: Callable[..., Any], parameters: Parameters) -> tuple[Any, 
 
 def loss_value(loss: Any) -> Any:
     """Return a loss as a float or an array, without a framework's wrapping."""
-    loss = loss.detach() if is_array(loss) and hasattr(loss, "detach") else hosts.unwrapped(loss)
+    loss = (
+        loss.detach() if is_array(loss) and hasattr(loss, "detach") else frameworks.unwrapped(loss)
+    )
     return float(loss) if type(loss) is int else loss
 
 

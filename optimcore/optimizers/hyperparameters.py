@@ -5,7 +5,7 @@ import inspect
 from collections.abc import Iterator, Mapping, MutableMapping
 from typing import Any, NamedTuple
 
-from optimcore import validation
+from optimcore.arrays import validation
 from optimcore.optimizers.rule import Rule, is_real, synonym, unknown_argument
 from optimcore.transforms.base import GradientTransformation
 

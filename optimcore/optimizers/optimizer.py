@@ -6,19 +6,21 @@ import warnings
 from collections.abc import Callable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any
 
-from optimcore import hosts, validation
-from optimcore.interrupts import uninterrupted
-from optimcore.optimizers import averaging, closures, pickling, snapshot
+from optimcore.arrays import validation
+from optimcore.arrays.interrupts import uninterrupted
+from optimcore.optimizers import averaging, closures, pickling
 from optimcore.optimizers.attached import Attached
-from optimcore.optimizers.forms import split_groups
 from optimcore.optimizers.hyperparameters import Hyperparameters, ParamGroup
 from optimcore.optimizers.options import Options
-from optimcore.optimizers.parameters import Parameters
 from optimcore.optimizers.rule import Rule, unknown_argument
-from optimcore.optimizers.state import PENDING, SKIPPED, SKIPS_IN_A_ROW
-from optimcore.optimizers.stepper import NO_GRADIENT, Stepper
+from optimcore.optimizers.state import snapshot
+from optimcore.optimizers.state.flat import PENDING, SKIPPED, SKIPS_IN_A_ROW
+from optimcore.optimizers.step.stepper import NO_GRADIENT, Stepper
 from optimcore.optimizers.summary import summary
-from optimcore.param import Param
+from optimcore.params import frameworks
+from optimcore.params.forms import split_groups
+from optimcore.params.param import Param
+from optimcore.params.parameters import Parameters
 from optimcore.transforms.base import GradientTransformation
 from optimcore.tree import Tree
 
@@ -77,7 +79,7 @@ class Optimizer:
             from optimcore.distributed.ranks import Ranks  # It starts MPI.
 
             self._ranks = Ranks(options["comm"])
-        with self._telling_others() if is_collective else contextlib.nullcontext():
+        with self._broadcast_errors() if is_collective else contextlib.nullcontext():
             described = self._describe(rule)
             checked_options = self._checked_options(described, options)
             if not isinstance(hyperparams, Mapping | None):
@@ -111,7 +113,7 @@ class Optimizer:
         return Options(**options)
 
     @contextlib.contextmanager
-    def _telling_others(self) -> Iterator[None]:
+    def _broadcast_errors(self) -> Iterator[None]:
         """Around what leads up to a collective call: other ranks must not wait for it in vain."""
         try:
             yield
@@ -200,7 +202,7 @@ class Optimizer:
             extra: As for `step`.
         """
         stepper = self._stepper
-        with self._telling_others():
+        with self._broadcast_errors():
             self._refuse_while_averaged("flush")
             keywords, data = None, stepper.parameters.data()
             if pending := stepper.state.numbers[PENDING]:
@@ -246,7 +248,7 @@ class Optimizer:
         The others keep their names and state. From then on `grads` has one entry a group.
         """
         stepper, hyperparameters = self._stepper, self._hyperparameters.copy()
-        with self._telling_others():
+        with self._broadcast_errors():
             trees, overrides = split_groups([param_group])
             if overrides is None:
                 raise TypeError(
@@ -264,7 +266,7 @@ class Optimizer:
             if set_to_none and type(parameter) is Param:
                 parameter.grad = None
             else:
-                hosts.clear_gradient(parameter, set_to_none)
+                frameworks.clear_gradient(parameter, set_to_none)
 
     @property
     def lr(self) -> Any:

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from optimcore import validation
+from optimcore.arrays import validation
 
 
 @dataclass

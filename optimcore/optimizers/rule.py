@@ -6,7 +6,7 @@ import numbers
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
-from optimcore.namespace import is_array
+from optimcore.arrays.namespace import is_array
 from optimcore.transforms.base import GradientTransformation, with_extra_args_support
 
 _SAME_MEANING = [

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from optimcore.optimizers.stepper import Stepper
+from optimcore.optimizers.step.stepper import Stepper
 
 
 def summary(class_name: str, stepper: Stepper) -> str:

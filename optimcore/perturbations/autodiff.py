@@ -4,7 +4,7 @@ import sys
 
 import array_api_compat
 
-from optimcore.namespace import Array
+from optimcore.arrays.namespace import Array
 
 
 def is_tracked(array: Array) -> bool:

@@ -5,9 +5,9 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from optimcore.memory import numpy_dtype
-from optimcore.namespace import Array, array_namespace, dtype_name
-from optimcore.randomness import check_key, generator
+from optimcore.arrays.memory import numpy_dtype
+from optimcore.arrays.namespace import Array, array_namespace, dtype_name
+from optimcore.arrays.randomness import check_key, generator
 
 
 class Noise(Protocol):

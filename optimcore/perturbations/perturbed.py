@@ -7,15 +7,29 @@ from dataclasses import dataclass
 
 import optree
 
-from optimcore import tree, validation
-from optimcore.memory import numpy_dtype
-from optimcore.namespace import Array, Scalar, array_namespace, astype, at_least_float32, dtype_name
+from optimcore import tree
+from optimcore.arrays import validation
+from optimcore.arrays.memory import numpy_dtype
+from optimcore.arrays.namespace import (
+    Array,
+    Scalar,
+    array_namespace,
+    astype,
+    at_least_float32,
+    dtype_name,
+)
+from optimcore.arrays.randomness import check_key, split_key
 from optimcore.perturbations.autodiff import is_tracked, untracked
 from optimcore.perturbations.noise import Gumbel, Noise
-from optimcore.randomness import check_key, split_key
 from optimcore.tree import Tree
 from optimcore.tree.averages import times
-from optimcore.user_functions import beside, float_arrays, is_float, require_callable, shaped_like
+from optimcore.utilities.user_functions import (
+    beside,
+    float_arrays,
+    is_float,
+    require_callable,
+    shaped_like,
+)
 
 _GUMBEL = Gumbel()
 

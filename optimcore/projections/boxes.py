@@ -8,8 +8,8 @@ import numpy as np
 import optree
 
 from optimcore import tree as trees
-from optimcore import validation
-from optimcore.namespace import (
+from optimcore.arrays import validation
+from optimcore.arrays.namespace import (
     Array,
     array_namespace,
     astype,

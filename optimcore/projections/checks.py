@@ -5,8 +5,8 @@ from collections.abc import Callable
 from typing import Any
 
 from optimcore import tree as trees
-from optimcore import validation
-from optimcore.namespace import Array, Scalar, Symbolic, is_number
+from optimcore.arrays import validation
+from optimcore.arrays.namespace import Array, Scalar, Symbolic, is_number
 from optimcore.transforms.slots import shape_of
 from optimcore.tree import Tree
 

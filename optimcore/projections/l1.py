@@ -3,8 +3,8 @@
 import numpy as np
 
 from optimcore import tree as trees
-from optimcore.control import cond
-from optimcore.namespace import Array, Scalar, array_namespace
+from optimcore.arrays.control import cond
+from optimcore.arrays.namespace import Array, Scalar, array_namespace
 from optimcore.projections.checks import finite_radius, radius
 from optimcore.projections.leaves import floating, restored, widened
 from optimcore.projections.simplex import onto_simplex

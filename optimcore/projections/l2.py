@@ -5,7 +5,7 @@ import math
 import numpy as np
 
 from optimcore import tree as trees
-from optimcore.namespace import Scalar, array_namespace, dtype_name, is_array, widest_float
+from optimcore.arrays.namespace import Scalar, array_namespace, dtype_name, is_array, widest_float
 from optimcore.projections.checks import finite_radius, radius
 from optimcore.projections.leaves import floating, restored, widened
 from optimcore.transforms.clipping import scale_to_norm

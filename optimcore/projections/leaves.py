@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from optimcore import tree as trees
-from optimcore.namespace import (
+from optimcore.arrays.namespace import (
     Array,
     Symbolic,
     array_namespace,

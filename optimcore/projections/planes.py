@@ -3,8 +3,8 @@
 import math
 
 from optimcore import tree as trees
-from optimcore import validation
-from optimcore.namespace import Scalar, array_namespace, is_complex
+from optimcore.arrays import validation
+from optimcore.arrays.namespace import Scalar, array_namespace, is_complex
 from optimcore.projections.checks import require_alike
 from optimcore.projections.l2 import direction_and_length
 from optimcore.projections.leaves import floating, restored, widened

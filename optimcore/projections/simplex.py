@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from optimcore.namespace import Array, Scalar, array_namespace, astype, at_least_float32
+from optimcore.arrays.namespace import Array, Scalar, array_namespace, astype, at_least_float32
 
 
 def onto_simplex(values: Array, scale: Scalar = 1.0) -> Array:

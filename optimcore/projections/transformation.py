@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from optimcore import tree
-from optimcore.namespace import (
+from optimcore.arrays.namespace import (
     Array,
     array_namespace,
     at_least_float32,

@@ -3,8 +3,8 @@
 import math
 from dataclasses import dataclass
 
-from optimcore import validation
-from optimcore.namespace import Scalar, array_namespace
+from optimcore.arrays import validation
+from optimcore.arrays.namespace import Scalar, array_namespace
 from optimcore.schedules.joining import join_schedules
 from optimcore.schedules.phase import progress
 from optimcore.schedules.polynomial import linear_schedule

@@ -4,7 +4,7 @@ import itertools
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from optimcore import validation
+from optimcore.arrays import validation
 from optimcore.schedules.cosine import warmup_cosine_decay_schedule
 from optimcore.schedules.joining import join_schedules
 from optimcore.schedules.piecewise import CURVES, through

@@ -2,8 +2,8 @@
 
 from dataclasses import dataclass
 
-from optimcore import validation
-from optimcore.namespace import Scalar, array_namespace, is_known_zero
+from optimcore.arrays import validation
+from optimcore.arrays.namespace import Scalar, array_namespace, is_known_zero
 from optimcore.schedules.joining import join_schedules
 from optimcore.schedules.polynomial import Constant, linear_schedule
 from optimcore.transforms.base import Schedule

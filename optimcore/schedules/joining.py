@@ -4,8 +4,8 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from optimcore import validation
-from optimcore.namespace import Scalar, array_namespace
+from optimcore.arrays import validation
+from optimcore.arrays.namespace import Scalar, array_namespace
 from optimcore.transforms.base import Schedule
 
 

@@ -1,6 +1,6 @@
 """How far a schedule is through one of its phases."""
 
-from optimcore.namespace import Scalar, array_namespace, is_known_zero
+from optimcore.arrays.namespace import Scalar, array_namespace, is_known_zero
 
 
 def progress(elapsed: Scalar, duration: Scalar) -> Scalar:

@@ -3,7 +3,7 @@
 import itertools
 from collections.abc import Callable, Mapping, Sequence
 
-from optimcore import validation
+from optimcore.arrays import validation
 from optimcore.schedules.cosine import CosineDecay
 from optimcore.schedules.joining import join_schedules
 from optimcore.schedules.polynomial import Constant, Polynomial

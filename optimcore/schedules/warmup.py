@@ -2,8 +2,8 @@
 
 from dataclasses import dataclass
 
-from optimcore import validation
-from optimcore.namespace import Scalar
+from optimcore.arrays import validation
+from optimcore.arrays.namespace import Scalar
 from optimcore.schedules.phase import progress
 from optimcore.schedules.polynomial import linear_schedule
 from optimcore.transforms.base import Schedule

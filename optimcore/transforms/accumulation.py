@@ -6,9 +6,10 @@ from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
-from optimcore import tree, validation
-from optimcore.control import call, cond
-from optimcore.namespace import (
+from optimcore import tree
+from optimcore.arrays import validation
+from optimcore.arrays.control import call, cond
+from optimcore.arrays.namespace import (
     Array,
     Scalar,
     array_namespace,

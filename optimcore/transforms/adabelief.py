@@ -2,8 +2,9 @@
 
 from typing import NamedTuple
 
-from optimcore import tree, validation
-from optimcore.namespace import (
+from optimcore import tree
+from optimcore.arrays import validation
+from optimcore.arrays.namespace import (
     Scalar,
     at_least_float32,
 )

@@ -2,8 +2,9 @@
 
 from typing import NamedTuple
 
-from optimcore import tree, validation
-from optimcore.namespace import array_namespace, at_least_float32
+from optimcore import tree
+from optimcore.arrays import validation
+from optimcore.arrays.namespace import array_namespace, at_least_float32
 from optimcore.transforms.base import (
     GradientTransformation,
     GradientTransformationExtraArgs,

@@ -1,7 +1,8 @@
 """Adamax: Adam with the infinity norm."""
 
-from optimcore import tree, validation
-from optimcore.namespace import Array, array_namespace, at_least_float32
+from optimcore import tree
+from optimcore.arrays import validation
+from optimcore.arrays.namespace import Array, array_namespace, at_least_float32
 from optimcore.transforms.adam import ScaleByAdamState
 from optimcore.transforms.base import (
     GradientTransformation,

@@ -4,8 +4,9 @@ import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from optimcore import tree, validation
-from optimcore.namespace import Scalar
+from optimcore import tree
+from optimcore.arrays import validation
+from optimcore.arrays.namespace import Scalar
 from optimcore.transforms.base import GradientTransformationExtraArgs, apply_updates, require_params
 from optimcore.transforms.line import (
     Trial,

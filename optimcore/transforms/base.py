@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple, Protocol, TypeAlias
 
 from optimcore import tree
-from optimcore.namespace import Array, Scalar, astype, is_number
+from optimcore.arrays.namespace import Array, Scalar, astype, is_number
 from optimcore.tree import Tree
 
 Schedule: TypeAlias = Callable[[Scalar], Scalar]

@@ -4,8 +4,8 @@ import math
 from typing import Any
 
 from optimcore import tree as trees
-from optimcore import validation
-from optimcore.namespace import (
+from optimcore.arrays import validation
+from optimcore.arrays.namespace import (
     Array,
     Scalar,
     array_namespace,

@@ -3,7 +3,7 @@
 from typing import Any
 
 from optimcore import tree
-from optimcore.namespace import Array, array_namespace, astype, is_array, is_complex
+from optimcore.arrays.namespace import Array, array_namespace, astype, is_array, is_complex
 from optimcore.transforms.base import (
     GradientTransformation,
     GradientTransformationExtraArgs,

@@ -4,9 +4,10 @@ import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple, Protocol
 
-from optimcore import tree, validation
-from optimcore.control import call, cond
-from optimcore.namespace import Scalar, array_namespace, is_number
+from optimcore import tree
+from optimcore.arrays import validation
+from optimcore.arrays.control import call, cond
+from optimcore.arrays.namespace import Scalar, array_namespace, is_number
 from optimcore.transforms.base import GradientTransformation, GradientTransformationExtraArgs
 from optimcore.transforms.combining import wrapped
 from optimcore.transforms.moments import init_moment

@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 from optimcore import tree
-from optimcore.namespace import Array, Scalar, array_namespace, at_least_float32, is_number
+from optimcore.arrays.namespace import Array, Scalar, array_namespace, at_least_float32, is_number
 from optimcore.transforms.base import (
     EmptyState,
     GradientTransformation,

@@ -6,7 +6,7 @@ from typing import Any
 import optree
 
 from optimcore import tree
-from optimcore.namespace import (
+from optimcore.arrays.namespace import (
     Array,
     array_namespace,
     astype,

@@ -8,10 +8,10 @@ from typing import Any, NamedTuple, Protocol, runtime_checkable
 
 import numpy as np
 
-from optimcore import validation
-from optimcore.control import call
-from optimcore.memory import numpy_dtype
-from optimcore.namespace import Scalar, astype, dtype_beside, dtype_name, is_array, is_number
+from optimcore.arrays import validation
+from optimcore.arrays.control import call
+from optimcore.arrays.memory import numpy_dtype
+from optimcore.arrays.namespace import Scalar, astype, dtype_beside, dtype_name, is_array, is_number
 from optimcore.transforms.base import GradientTransformationExtraArgs, Schedule
 from optimcore.transforms.combining import wrapped
 from optimcore.transforms.masking import MaskOrFn

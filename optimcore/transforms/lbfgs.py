@@ -3,9 +3,10 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from optimcore import tree, validation
-from optimcore.control import call
-from optimcore.namespace import Array, Scalar, array_namespace, astype, device_of
+from optimcore import tree
+from optimcore.arrays import validation
+from optimcore.arrays.control import call
+from optimcore.arrays.namespace import Array, Scalar, array_namespace, astype, device_of
 from optimcore.transforms.base import (
     GradientTransformation,
     GradientTransformationExtraArgs,

@@ -10,7 +10,7 @@ from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple, TypeAlias
 
 from optimcore import tree
-from optimcore.namespace import Scalar
+from optimcore.arrays.namespace import Scalar
 from optimcore.transforms.base import apply_updates
 from optimcore.transforms.vectors import copied, dot, scaled
 from optimcore.tree import Tree

@@ -2,8 +2,9 @@
 
 from typing import Any, Literal, NamedTuple
 
-from optimcore import tree, validation
-from optimcore.namespace import Array, Scalar, array_namespace, is_complex
+from optimcore import tree
+from optimcore.arrays import validation
+from optimcore.arrays.namespace import Array, Scalar, array_namespace, is_complex
 from optimcore.transforms.base import (
     GradientTransformation,
     GradientTransformationExtraArgs,

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from optimcore import tree
-from optimcore.namespace import Array, array_namespace, is_complex
+from optimcore.arrays.namespace import Array, array_namespace, is_complex
 from optimcore.tree import Tree
 
 

@@ -3,7 +3,7 @@
 from typing import Any
 
 from optimcore import tree
-from optimcore.namespace import (
+from optimcore.arrays.namespace import (
     Array,
     Scalar,
     array_namespace,

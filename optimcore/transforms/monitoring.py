@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 
 from optimcore import tree
-from optimcore.namespace import PYTHON_NUMBERS, at_least_float32
+from optimcore.arrays.namespace import PYTHON_NUMBERS, at_least_float32
 from optimcore.transforms.base import (
     EmptyState,
     GradientTransformation,

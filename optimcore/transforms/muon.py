@@ -6,8 +6,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from optimcore import tree, validation
-from optimcore.namespace import Array, Scalar, array_namespace, device_of, is_complex
+from optimcore import tree
+from optimcore.arrays import validation
+from optimcore.arrays.namespace import Array, Scalar, array_namespace, device_of, is_complex
 from optimcore.transforms.adam import adamw
 from optimcore.transforms.base import (
     EmptyState,

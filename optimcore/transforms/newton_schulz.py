@@ -2,9 +2,9 @@
 
 from typing import Any, TypeAlias
 
-from optimcore import validation
-from optimcore.control import call
-from optimcore.namespace import Array, Scalar, array_namespace, at_least_float32
+from optimcore.arrays import validation
+from optimcore.arrays.control import call
+from optimcore.arrays.namespace import Array, Scalar, array_namespace, at_least_float32
 from optimcore.transforms.matrices import MatrixView, adjoint, finite_part
 from optimcore.transforms.moments import times
 

@@ -2,9 +2,10 @@
 
 from typing import NamedTuple
 
-from optimcore import tree, validation
-from optimcore.namespace import Scalar, array_namespace, at_least_float32
-from optimcore.randomness import check_key, draw_like
+from optimcore import tree
+from optimcore.arrays import validation
+from optimcore.arrays.namespace import Scalar, array_namespace, at_least_float32
+from optimcore.arrays.randomness import check_key, draw_like
 from optimcore.transforms.base import (
     GradientTransformation,
     GradientTransformationExtraArgs,

@@ -2,8 +2,9 @@
 
 from typing import Any, NamedTuple
 
-from optimcore import tree, validation
-from optimcore.namespace import (
+from optimcore import tree
+from optimcore.arrays import validation
+from optimcore.arrays.namespace import (
     Scalar,
     array_namespace,
 )

@@ -4,8 +4,9 @@ import math
 
 import optree
 
-from optimcore import tree, validation
-from optimcore.namespace import Array, Scalar, array_namespace, astype, widest_float
+from optimcore import tree
+from optimcore.arrays import validation
+from optimcore.arrays.namespace import Array, Scalar, array_namespace, astype, widest_float
 from optimcore.transforms.moments import abs_square, times
 from optimcore.tree import Tree
 

@@ -3,8 +3,8 @@
 import sys
 from typing import Any
 
-from optimcore import validation
-from optimcore.namespace import Scalar, array_namespace, astype, at_least_float32
+from optimcore.arrays import validation
+from optimcore.arrays.namespace import Scalar, array_namespace, astype, at_least_float32
 from optimcore.transforms.base import (
     EmptyState,
     GradientTransformationExtraArgs,

@@ -1,8 +1,9 @@
 """RAdam: Adam, held back while its second moment rests on few gradients."""
 
-from optimcore import tree, validation
-from optimcore.control import cond
-from optimcore.namespace import (
+from optimcore import tree
+from optimcore.arrays import validation
+from optimcore.arrays.control import cond
+from optimcore.arrays.namespace import (
     array_namespace,
 )
 from optimcore.transforms.adam import ScaleByAdamState, corrected_momentum

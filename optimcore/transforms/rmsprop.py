@@ -2,8 +2,9 @@
 
 from typing import Any, NamedTuple
 
-from optimcore import tree, validation
-from optimcore.namespace import Scalar, array_namespace
+from optimcore import tree
+from optimcore.arrays import validation
+from optimcore.arrays.namespace import Scalar, array_namespace
 from optimcore.transforms import moments
 from optimcore.transforms.base import (
     GradientTransformation,

@@ -3,8 +3,9 @@
 import math
 from typing import Any, Literal, NamedTuple
 
-from optimcore import tree, validation
-from optimcore.namespace import (
+from optimcore import tree
+from optimcore.arrays import validation
+from optimcore.arrays.namespace import (
     Array,
     Scalar,
     array_namespace,

@@ -4,9 +4,10 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple
 
-from optimcore import tree, validation
-from optimcore.control import call
-from optimcore.namespace import Scalar
+from optimcore import tree
+from optimcore.arrays import validation
+from optimcore.arrays.control import call
+from optimcore.arrays.namespace import Scalar
 from optimcore.transforms.base import (
     EmptyState,
     GradientTransformation,

@@ -1,7 +1,7 @@
 """State that is not a moving average of a parameter's shape."""
 
 from optimcore import tree
-from optimcore.namespace import (
+from optimcore.arrays.namespace import (
     Array,
     array_namespace,
     device_of,

@@ -2,9 +2,10 @@
 
 from typing import Any, NamedTuple
 
-from optimcore import tree, validation
-from optimcore.control import cond
-from optimcore.namespace import Scalar, at_least_float32
+from optimcore import tree
+from optimcore.arrays import validation
+from optimcore.arrays.control import cond
+from optimcore.arrays.namespace import Scalar, at_least_float32
 from optimcore.transforms.base import GradientTransformation, GradientTransformationExtraArgs
 from optimcore.transforms.combining import wrapped
 from optimcore.transforms.moments import init_moment, times

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 
 from optimcore import tree
-from optimcore.namespace import Array, at_least_float32
+from optimcore.arrays.namespace import Array, at_least_float32
 from optimcore.transforms.base import EmptyState, GradientTransformation, init_empty_state
 from optimcore.tree import Tree
 

@@ -7,7 +7,7 @@ values and two slopes, as Schmidt's minFunc does.
 import math
 from collections.abc import Callable
 
-from optimcore.namespace import on_numbers
+from optimcore.arrays.namespace import on_numbers
 from optimcore.transforms.line import Trial
 
 _SLOPE_RTOL = 1e-4

@@ -2,8 +2,16 @@
 
 from typing import TypeAlias
 
-from optimcore import tree, validation
-from optimcore.namespace import Array, Scalar, array_namespace, astype, is_number, widest_float
+from optimcore import tree
+from optimcore.arrays import validation
+from optimcore.arrays.namespace import (
+    Array,
+    Scalar,
+    array_namespace,
+    astype,
+    is_number,
+    widest_float,
+)
 from optimcore.transforms.base import (
     EmptyState,
     GradientTransformation,

@@ -3,9 +3,16 @@
 from typing import Any
 
 from optimcore import tree
-from optimcore.memory import place_of
-from optimcore.namespace import Array, Scalar, array_namespace, dtype_beside, dtype_name, is_complex
-from optimcore.namespace import at_least_float32 as widened
+from optimcore.arrays.memory import place_of
+from optimcore.arrays.namespace import (
+    Array,
+    Scalar,
+    array_namespace,
+    dtype_beside,
+    dtype_name,
+    is_complex,
+)
+from optimcore.arrays.namespace import at_least_float32 as widened
 from optimcore.transforms.moments import times
 from optimcore.tree import Tree
 

@@ -3,9 +3,10 @@
 from functools import partial
 from typing import Any, NamedTuple
 
-from optimcore import tree, validation
-from optimcore.control import call
-from optimcore.namespace import Array, Scalar, array_namespace, is_known_zero
+from optimcore import tree
+from optimcore.arrays import validation
+from optimcore.arrays.control import call
+from optimcore.arrays.namespace import Array, Scalar, array_namespace, is_known_zero
 from optimcore.transforms.base import (
     GradientTransformation,
     ScalarOrSchedule,

@@ -1,7 +1,8 @@
 """Yogi: Adam, with a second moment that changes by addition."""
 
-from optimcore import tree, validation
-from optimcore.namespace import (
+from optimcore import tree
+from optimcore.arrays import validation
+from optimcore.arrays.namespace import (
     Array,
 )
 from optimcore.transforms.adam import ScaleByAdamState

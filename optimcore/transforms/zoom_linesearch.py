@@ -6,8 +6,9 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple
 
-from optimcore import tree, validation
-from optimcore.namespace import Scalar
+from optimcore import tree
+from optimcore.arrays import validation
+from optimcore.arrays.namespace import Scalar
 from optimcore.transforms.base import GradientTransformationExtraArgs, require_params
 from optimcore.transforms.line import (
     Trial,

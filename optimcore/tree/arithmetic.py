@@ -3,7 +3,7 @@
 import functools
 import operator
 
-from optimcore.namespace import Array, Scalar, array_namespace, is_complex
+from optimcore.arrays.namespace import Array, Scalar, array_namespace, is_complex
 from optimcore.tree.core import Tree, map, map_present
 
 

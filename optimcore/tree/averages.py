@@ -1,6 +1,6 @@
 """Moving averages of trees, computed at least in float32."""
 
-from optimcore.namespace import (
+from optimcore.arrays.namespace import (
     Array,
     Scalar,
     array_namespace,

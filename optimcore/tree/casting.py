@@ -5,7 +5,14 @@ from typing import Any
 
 import optree
 
-from optimcore.namespace import Array, array_namespace, astype, dtype_beside, dtype_name, is_number
+from optimcore.arrays.namespace import (
+    Array,
+    array_namespace,
+    astype,
+    dtype_beside,
+    dtype_name,
+    is_number,
+)
 from optimcore.tree.core import Tree, leaves, map
 
 

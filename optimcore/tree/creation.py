@@ -5,10 +5,10 @@ from typing import Any
 
 import optree
 
-from optimcore import randomness
-from optimcore.control import call
-from optimcore.memory import place_of
-from optimcore.namespace import (
+from optimcore.arrays import randomness
+from optimcore.arrays.control import call
+from optimcore.arrays.memory import place_of
+from optimcore.arrays.namespace import (
     Array,
     Scalar,
     Symbolic,

@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from optimcore.namespace import (
+from optimcore.arrays.namespace import (
     Array,
     Scalar,
     Symbolic,

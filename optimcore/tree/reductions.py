@@ -7,7 +7,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from optimcore.namespace import Array, Scalar, array_namespace, at_least_float32, is_number
+from optimcore.arrays.namespace import Array, Scalar, array_namespace, at_least_float32, is_number
 from optimcore.tree.arithmetic import conj
 from optimcore.tree.averages import abs_square
 from optimcore.tree.core import Tree, leaves, map

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import optimcore as oc
-from optimcore.memory import to_numpy
+from optimcore.arrays.memory import to_numpy
 from tests.rules import problem
 
 ALL_OPTIONS = {

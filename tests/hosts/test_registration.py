@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import optimcore as oc
-from optimcore import hosts
+from optimcore.params import frameworks
 from tests.hosts.stand_ins import NeedleTensor
 
 
@@ -30,7 +30,7 @@ def register(**changes):
 
 @pytest.fixture(autouse=True)
 def own_registry(monkeypatch):
-    monkeypatch.setattr(hosts, "_registered", {})
+    monkeypatch.setattr(frameworks, "_registered", {})
 
 
 @pytest.mark.parametrize("has_grad", [False, True])

@@ -9,8 +9,8 @@ import torch
 from scipy import stats
 
 import optimcore as oc
-from optimcore.memory import place_of
-from optimcore.randomness import draw_like
+from optimcore.arrays.memory import place_of
+from optimcore.arrays.randomness import draw_like
 
 MANY = np.zeros(20_000)
 

@@ -14,7 +14,7 @@ import pytest
 import torch
 
 import optimcore as oc
-from optimcore.memory import to_numpy
+from optimcore.arrays.memory import to_numpy
 from tests.rules import problem
 
 # Each takes the library and two trees.

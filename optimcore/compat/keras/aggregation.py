@@ -3,16 +3,16 @@
 from collections.abc import Iterable
 from typing import Any
 
+from optimcore.arrays.namespace import Array
 from optimcore.compat.keras import gradients
 from optimcore.compat.keras.configuration import Configurable
-from optimcore.distributed import facts
+from optimcore.distributed import invariants
 from optimcore.distributed.buckets import Buckets
 from optimcore.distributed.messages import Messages
 from optimcore.distributed.ranks import Ranks
 from optimcore.distributed.start import refuse_unmatched, take_first_ranks
-from optimcore.namespace import Array
-from optimcore.optimizers import checks
-from optimcore.optimizers.parameters import Parameters
+from optimcore.params import checks
+from optimcore.params.parameters import Parameters
 
 
 class Aggregator:
@@ -37,9 +37,9 @@ class Aggregator:
             grads = list(map(checks.checked_gradient, parameters.names, grads, specs))
             hyperparameters, count = optimizer._hyperparameters, optimizer._count()
             hyperparameters.follow_schedules(count)
-            known |= facts.of_parameters(parameters.names, specs) | {"iterations": count}
-            known |= facts.of_rule(hyperparameters, optimizer._options())
-            known |= facts.of_settings(hyperparameters)
+            known |= invariants.of_parameters(parameters.names, specs) | {"iterations": count}
+            known |= invariants.of_rule(hyperparameters, optimizer._options())
+            known |= invariants.of_settings(hyperparameters)
             variables, shared = parameters.trees[0], set(map(id, self._shared))
             new = [i for i, variable in enumerate(variables) if id(variable) not in shared]
             known["the positions of the new variables"] = new

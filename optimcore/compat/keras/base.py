@@ -6,14 +6,14 @@ from typing import Any
 import optree
 
 from optimcore import tree
+from optimcore.arrays.interrupts import uninterrupted
+from optimcore.arrays.namespace import Array, astype, at_least_float32
 from optimcore.compat.keras import gradients
 from optimcore.compat.keras.configuration import Configurable
 from optimcore.compat.keras.slots import COUNTS, WithSlots
-from optimcore.interrupts import uninterrupted
-from optimcore.namespace import Array, astype, at_least_float32
-from optimcore.optimizers.forms import path_of
 from optimcore.optimizers.optimizer import Optimizer
-from optimcore.optimizers.parameters import Parameters
+from optimcore.params.forms import path_of
+from optimcore.params.parameters import Parameters
 from optimcore.transforms.clipping import clip, clip_by_block_norm, clip_by_global_norm
 
 _CLIPPING = {

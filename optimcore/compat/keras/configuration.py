@@ -5,7 +5,7 @@ import inspect
 from collections.abc import Callable, Mapping
 from typing import Any, ClassVar, NamedTuple
 
-from optimcore import validation
+from optimcore.arrays import validation
 from optimcore.compat.keras import rules
 from optimcore.compat.keras.own_state import SubclassState
 from optimcore.optimizers.hyperparameters import Hyperparameters

@@ -6,11 +6,11 @@ from typing import Any
 
 import numpy as np
 
-from optimcore import hosts, tree
-from optimcore.namespace import Array
-from optimcore.optimizers import checks
-from optimcore.optimizers.forms import as_tree
-from optimcore.optimizers.parameters import Parameters
+from optimcore import tree
+from optimcore.arrays.namespace import Array
+from optimcore.params import checks, frameworks
+from optimcore.params.forms import as_tree
+from optimcore.params.parameters import Parameters
 
 
 def listed(var_list: Any) -> list[Any]:
@@ -20,9 +20,9 @@ def listed(var_list: Any) -> list[Any]:
 
 def array_of(variable: Any) -> Array:
     """Return what a variable holds now."""
-    if host := hosts.registered_host(variable):
-        return host.read(variable)[0]
-    return hosts.unwrapped(variable.data) if hosts.is_parameter(variable) else variable
+    if adapter := frameworks.registered_adapter(variable):
+        return adapter.read(variable)[0]
+    return frameworks.unwrapped(variable.data) if frameworks.is_parameter(variable) else variable
 
 
 def differentiate(loss: Any, var_list: Any) -> list[tuple[Array, Any]]:
@@ -33,22 +33,22 @@ def differentiate(loss: Any, var_list: Any) -> list[tuple[Array, Any]]:
             f"the loss is a {type(loss).__name__}, which has no backward(), and there is no tape; "
             "compute the gradients yourself and call apply_gradients(zip(grads, variables))"
         )
-    is_function = callable(var_list) and hosts.named_parameters(var_list) is None
+    is_function = callable(var_list) and frameworks.named_parameters(var_list) is None
     variables = listed(var_list() if is_function else var_list)
-    if not all(map(hosts.is_parameter, variables)):
+    if not all(map(frameworks.is_parameter, variables)):
         raise TypeError(
             "plain arrays have no .grad for backward() to fill; pass the framework's own "
             "parameters, or call apply_gradients(zip(grads, variables))"
         )
     for variable in variables:
-        hosts.clear_gradient(variable, True)
+        frameworks.clear_gradient(variable, True)
     loss.backward()
     return [(_gradient_of(variable), variable) for variable in variables]
 
 
 def _gradient_of(variable: Any) -> Array:
-    host = hosts.registered_host(variable)
-    return host.read(variable)[1] if host else hosts.unwrapped(variable.grad)
+    adapter = frameworks.registered_adapter(variable)
+    return adapter.read(variable)[1] if adapter else frameworks.unwrapped(variable.grad)
 
 
 def label(variable: Any, position: int) -> str:
@@ -68,7 +68,7 @@ def paired(grads_and_vars: Iterable[Any]) -> tuple[list[Array], list[Any]]:
             )
         grad, variable = pair
         if type(grad) is not np.ndarray:  # Asking costs as much as a small tensor's update.
-            grad = hosts.unwrapped(grad)
+            grad = frameworks.unwrapped(grad)
         if id(variable) not in grads:
             variables.append(variable)
         if grads.get(id(variable)) is None:

@@ -5,11 +5,11 @@ from typing import Any
 
 import numpy as np
 
-from optimcore.memory import HOST, place_of
-from optimcore.namespace import Array, at_least_float32, dtype_name, is_array
-from optimcore.optimizers import snapshot
+from optimcore.arrays.memory import HOST, place_of
+from optimcore.arrays.namespace import Array, at_least_float32, dtype_name, is_array
 from optimcore.optimizers.rule import is_real
-from optimcore.optimizers.state import own_copy
+from optimcore.optimizers.state import snapshot
+from optimcore.optimizers.state.flat import own_copy
 
 _CONSTANTS = {"zeros": 0, "ones": 1}
 

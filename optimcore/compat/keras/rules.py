@@ -3,8 +3,8 @@
 from collections.abc import Callable
 from typing import NamedTuple
 
-from optimcore import validation
-from optimcore.namespace import Scalar
+from optimcore.arrays import validation
+from optimcore.arrays.namespace import Scalar
 from optimcore.transforms.adam import scale_by_adam
 from optimcore.transforms.amsgrad import scale_by_amsgrad
 from optimcore.transforms.base import GradientTransformation

@@ -6,16 +6,16 @@ from typing import Any
 
 import numpy as np
 
-from optimcore import validation
+from optimcore.arrays import validation
+from optimcore.arrays.interrupts import uninterrupted
+from optimcore.arrays.memory import HOST
+from optimcore.arrays.namespace import Array
 from optimcore.compat.keras import gradients, own_state
 from optimcore.compat.keras.configuration import Configurable
-from optimcore.interrupts import uninterrupted
-from optimcore.memory import HOST
-from optimcore.namespace import Array
-from optimcore.optimizers.forms import as_tree
 from optimcore.optimizers.optimizer import Optimizer
-from optimcore.optimizers.parameters import Parameters
-from optimcore.optimizers.state import State
+from optimcore.optimizers.state.flat import FlatState
+from optimcore.params.forms import as_tree
+from optimcore.params.parameters import Parameters
 
 COUNTS = ("steps", "iterations", "count")
 
@@ -27,7 +27,7 @@ class WithSlots(Configurable):
         super().__init__(name, **kwargs)
         self._positions: dict[int, int] = {}
         self._with_slots: set[int] = set()
-        self._indexed: tuple[State, dict[tuple[Any, str], Array]] | None = None
+        self._indexed: tuple[FlatState, dict[tuple[Any, str], Array]] | None = None
         self._weights = self._own.weights
 
     def __setstate__(self, state: dict[str, Any]) -> None:

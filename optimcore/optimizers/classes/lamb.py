@@ -2,7 +2,7 @@
 
 from typing import Any, ClassVar
 
-from optimcore.optimizers.base_class import PerParameterOptimizer
+from optimcore.optimizers.classes.base import PerParameterOptimizer
 from optimcore.transforms.base import ScalarOrSchedule
 from optimcore.transforms.class_rules.lamb import lamb_rule
 

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from optimcore import validation
+from optimcore.arrays import validation
 from optimcore.optimizers.optimizer import Optimizer
 from optimcore.optimizers.rule import Rule
 from optimcore.transforms.base import ScalarOrSchedule

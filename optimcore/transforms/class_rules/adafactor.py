@@ -3,8 +3,9 @@
 import math
 from typing import Any
 
-from optimcore import tree, validation
-from optimcore.namespace import array_namespace
+from optimcore import tree
+from optimcore.arrays import validation
+from optimcore.arrays.namespace import array_namespace
 from optimcore.transforms.adafactor import scale_by_factored_rms
 from optimcore.transforms.base import GradientTransformation
 from optimcore.transforms.class_rules.shared import orient, pair

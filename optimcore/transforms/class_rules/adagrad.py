@@ -1,6 +1,6 @@
 """The class rules for Adagrad, and its descendants that forget old gradients."""
 
-from optimcore import validation
+from optimcore.arrays import validation
 from optimcore.transforms.adadelta import scale_by_adadelta
 from optimcore.transforms.adagrad import scale_by_rss
 from optimcore.transforms.base import GradientTransformation

@@ -1,6 +1,6 @@
 """The class rule for Adam, with coupled and with decoupled weight decay."""
 
-from optimcore import validation
+from optimcore.arrays import validation
 from optimcore.transforms.adam import scale_by_adam
 from optimcore.transforms.amsgrad import scale_by_amsgrad
 from optimcore.transforms.base import GradientTransformation

@@ -2,7 +2,7 @@
 
 import math
 
-from optimcore import validation
+from optimcore.arrays import validation
 from optimcore.transforms.adam import scale_by_adam
 from optimcore.transforms.adamax import scale_by_adamax
 from optimcore.transforms.base import GradientTransformation

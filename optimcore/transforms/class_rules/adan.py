@@ -1,6 +1,6 @@
 """The class rule for Adan."""
 
-from optimcore import validation
+from optimcore.arrays import validation
 from optimcore.transforms.adan import scale_by_adan
 from optimcore.transforms.base import GradientTransformation
 from optimcore.transforms.class_rules.shared import descend

@@ -1,6 +1,6 @@
 """The class rule for LAMB."""
 
-from optimcore import validation
+from optimcore.arrays import validation
 from optimcore.transforms.base import GradientTransformation
 from optimcore.transforms.trust_ratio import lamb
 

@@ -7,8 +7,9 @@ from typing import Any, NamedTuple
 
 import optree
 
-from optimcore import tree, validation
-from optimcore.namespace import (
+from optimcore import tree
+from optimcore.arrays import validation
+from optimcore.arrays.namespace import (
     Array,
     Scalar,
     array_namespace,

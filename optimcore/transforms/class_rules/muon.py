@@ -4,8 +4,9 @@ from typing import Any
 
 import optree
 
-from optimcore import tree, validation
-from optimcore.namespace import Array
+from optimcore import tree
+from optimcore.arrays import validation
+from optimcore.arrays.namespace import Array
 from optimcore.transforms.adam import scale_by_adam
 from optimcore.transforms.base import GradientTransformation
 from optimcore.transforms.class_rules.shared import descend

@@ -1,6 +1,6 @@
 """The class rules for stochastic gradient descent, with momentum and with averaging."""
 
-from optimcore import validation
+from optimcore.arrays import validation
 from optimcore.transforms.asgd import averaged_sgd
 from optimcore.transforms.base import GradientTransformation
 from optimcore.transforms.class_rules.shared import descend, orient

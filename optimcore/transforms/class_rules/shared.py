@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from optimcore import validation
+from optimcore.arrays import validation
 from optimcore.transforms.base import GradientTransformation
 from optimcore.transforms.combining import chain
 from optimcore.transforms.scaling import identity, scale

@@ -1,6 +1,6 @@
 """The class rules for steps along signs."""
 
-from optimcore import validation
+from optimcore.arrays import validation
 from optimcore.transforms.base import GradientTransformation
 from optimcore.transforms.class_rules.shared import orient, pair
 from optimcore.transforms.combining import chain

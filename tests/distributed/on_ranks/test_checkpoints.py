@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import optimcore as oc
-from optimcore.optimizers import stored
+from optimcore.optimizers.state import stored
 from tests.distributed.on_ranks.world import (
     COMM,
     LAST,

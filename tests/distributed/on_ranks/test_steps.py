@@ -9,7 +9,7 @@ import pytest
 from mpi4py import MPI
 
 import optimcore as oc
-from optimcore import threads
+from optimcore.arrays import threads
 from optimcore.distributed import messages
 from tests.distributed.on_ranks.world import (
     COMM,

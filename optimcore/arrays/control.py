@@ -1,0 +1,51 @@
+"""Branches and calls to Python that hold eagerly, under tracing and under `jax.jit`."""
+
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import numpy as np
+import optree
+
+from optimcore.arrays.namespace import PYTHON_NUMBERS, Scalar, Symbolic, array_namespace, library_of
+
+T = TypeVar("T")
+
+
+def cond(pred: Scalar, if_true: Callable[[], T], if_false: Callable[[], T]) -> T:
+    """Return `if_true()` where the scalar `pred` holds, and otherwise `if_false()`.
+
+    The two must return trees of one structure, with the same shapes and dtypes. When `pred` differs
+    from one parameter to the next in a fused step, or is traced by JAX, both run and their results
+    are selected.
+    """
+    if isinstance(pred, Symbolic):
+        return pred.trace_cond(if_true, if_false)  # type: ignore[no-any-return]
+    try:
+        holds = bool(pred)
+    except TypeError:  # JAX's tracers have no value yet.
+        return select(pred, if_true(), if_false())
+    return if_true() if holds else if_false()
+
+
+def select(pred: Scalar, if_true: T, if_false: T) -> T:
+    """Choose between two trees, leaf by leaf, without branching."""
+    xp = array_namespace(pred)
+    return optree.tree_map(lambda a, b: a if a is b else xp.where(pred, a, b), if_true, if_false)  # type: ignore[no-any-return]
+
+
+def call(function: Callable[..., Any], *args: Any) -> Any:
+    """Return `function(*args)`; in a fused step, call it again at each step, between the kernels.
+
+    This is how a rule uses a schedule, or any other Python that cannot be traced. `function` must
+    be pure, and return a number, or an array whose shape and dtype stay the same. An integer,
+    or a NumPy scalar made from numbers alone, comes back as a float, which promotes no array.
+    """
+    for arg in args:
+        if isinstance(arg, Symbolic):
+            return arg.trace_call(function, args)
+    result = function(*args)
+    is_numpy_scalar = library_of(result) is np and result.ndim == 0
+    if is_numpy_scalar and all(type(arg) in PYTHON_NUMBERS for arg in args):
+        result = result.item()
+    # A schedule may give 0 at one step and 0.5 at the next, and a plan holds one type.
+    return float(result) if type(result) is int else result

@@ -1,0 +1,106 @@
+"""Checks of hyperparameters. Each returns its value, as a Python number where it has one."""
+
+import math
+import numbers
+from collections.abc import Callable
+from typing import Any
+
+from optimcore.arrays.namespace import (
+    Scalar,
+    Symbolic,
+    array_namespace,
+    dtype_name,
+    is_array,
+    is_number,
+)
+
+
+def real(
+    name: str,
+    value: Any,
+    expected: str = "a finite number",
+    holds: Callable[[float], bool] = math.isfinite,
+) -> Scalar:
+    """Return `value` as a float that satisfies `holds`. A tracer has no value yet, and passes."""
+    if type(value) is float:
+        number = value
+    elif isinstance(value, Symbolic):
+        return value
+    elif is_array(value) and value.ndim == 0 and _is_real(value):
+        try:
+            number = float(value)
+        except TypeError:  # Traced by JAX.
+            return value
+    elif isinstance(value, numbers.Real) and not isinstance(value, bool):
+        number = float(value)
+    else:
+        advice = "; convert it with float()" if isinstance(value, str) else ""
+        raise TypeError(f"{name} must be {expected}, not {type(value).__name__} {value!r}{advice}")
+    if not holds(number):
+        raise ValueError(f"{name} must be {expected}, not {value!r}")
+    return number
+
+
+def _is_real(array: Any) -> bool:
+    return not dtype_name(array.dtype).startswith(("bool", "complex", "str", "bytes", "object"))
+
+
+def non_negative(name: str, value: Any) -> Scalar:
+    """Check a rate, an epsilon or a decay of weights."""
+    return real(name, value, "a finite number, 0 or more", lambda x: 0 <= x < math.inf)
+
+
+def positive(name: str, value: Any) -> Scalar:
+    """Check a limit. Infinity stands for no limit."""
+    return real(name, value, "a number above 0", lambda x: x > 0)
+
+
+def decay_rate(name: str, value: Any) -> Scalar:
+    """Check the decay of a moving average whose bias is corrected."""
+    return real(name, value, "a number in [0, 1)", lambda x: 0 <= x < 1)
+
+
+def decay_rates(name: str, value: Any, length: int = 2) -> tuple[Scalar, ...]:
+    """Check a tuple or list of decays, such as Adam's `betas`."""
+    if not isinstance(value, tuple | list):
+        raise TypeError(f"{name} must be a tuple of {length} numbers, not {value!r}")
+    if len(value) != length:
+        raise ValueError(f"{name} must be a tuple of {length} numbers, not {value!r}")
+    return tuple(decay_rate(f"{name}[{index}]", rate) for index, rate in enumerate(value))
+
+
+def fraction(name: str, value: Any) -> Scalar:
+    """Check a share, which may be all or nothing."""
+    return real(name, value, "a number in [0, 1]", lambda x: 0 <= x <= 1)
+
+
+def whole(name: str, value: Any, minimum: int = 0) -> int:
+    """Check a count. `1e4` is one."""
+    expected = f"a whole number, {minimum} or more"
+    return int(real(name, value, expected, lambda x: x >= minimum and x.is_integer()))
+
+
+def scheduled_rate(schedule: Callable[[Scalar], Scalar], count: Scalar) -> Scalar:
+    """Return the learning rate that `schedule` gives at step `count`."""
+    rate = schedule(count)
+    if type(rate) is float and 0 <= rate < math.inf:
+        return rate
+    return non_negative(f"the learning rate that the schedule gave at step {count}", rate)
+
+
+def scheduled_value(
+    name: str,
+    check: Callable[[str, Any], Scalar],
+    schedule: Callable[[Scalar], Scalar],
+    count: Scalar,
+) -> Scalar:
+    """Return what `schedule` gives for the argument `name` at step `count`, passed by `check`."""
+    return check(f"the {name} that the schedule gave at step {count}", schedule(count))
+
+
+def is_known_to_fail(holds: Any) -> bool:
+    """Whether a condition is false somewhere. In a fused step this is a guard."""
+    try:
+        return not (holds if is_number(holds) else array_namespace(holds).all(holds))
+    except TypeError:  # JAX's tracers have no value yet.
+        return False

@@ -1,0 +1,86 @@
+"""What must be the same on every rank, as values that print alike in every process."""
+
+import zlib
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from optimcore import tree
+from optimcore.arrays.memory import to_numpy
+from optimcore.arrays.namespace import dtype_name, is_array
+from optimcore.optimizers.hyperparameters import Hyperparameters
+from optimcore.optimizers.options import Options
+from optimcore.optimizers.pickling import is_our_function
+from optimcore.optimizers.rule import is_real
+from optimcore.params.checks import Spec
+
+
+def of_parameters(names: list[str], specs: list[Any]) -> dict[str, Any]:
+    """Return the order, shapes and dtypes of parameters."""
+    forms = {f"parameter {name!r}": _form(spec) for name, spec in zip(names, specs, strict=True)}
+    return {**forms, "the order of the parameters": names}
+
+
+def of_rule(hyperparameters: Hyperparameters, options: Options) -> dict[str, Any]:
+    """Return all about a rule that seldom changes."""
+    rule = hyperparameters.rule
+    facts = {name: _plain(value) for name, value in vars(options).items() if name != "comm"}
+    facts["the rule"] = rule.name
+    if rule.is_ready:
+        facts["the checksum of the rule's arguments"] = zlib.crc32(
+            ascii(_plain(rule.source)).encode()
+        )
+    for group, values in enumerate(hyperparameters.current):
+        static = {name: value for name, value in values.items() if not _is_setting(value)}
+        facts |= {f"{name} of group {group}": _plain(value) for name, value in static.items()}
+    return facts
+
+
+def of_settings(hyperparameters: Hyperparameters) -> dict[str, Any]:
+    """Return the numbers that may change at any step."""
+    return {
+        f"{name} of group {group}": value
+        for group, values in enumerate(hyperparameters.current)
+        for name, value in values.items()
+        if _is_setting(value)
+    }
+
+
+def of_keywords(extra: dict[str, Any]) -> dict[str, Any]:
+    """The loss is averaged. Any other keyword must be the same, or the ranks would drift apart."""
+    if "value" in extra and not is_real(value := extra["value"]):
+        found = f"an array of shape {value.shape}" if is_array(value) else repr(value)
+        raise TypeError(f"value must be one real number, to be averaged over ranks, not {found}")
+    if any(map(callable, tree.leaves(extra))):
+        raise TypeError(
+            "with comm, extra cannot hold a function: each rank would evaluate its own, and they "
+            "would drift apart"
+        )
+    return {f"the keyword {k!r}": "given" if k == "value" else _plain(v) for k, v in extra.items()}
+
+
+def _is_setting(value: Any) -> bool:
+    return type(value) is float or (type(value) is tuple and all(map(_is_setting, value)))
+
+
+def _form(spec: Spec) -> str:
+    return f"{spec.place.library} {dtype_name(spec.dtype)} of shape {spec.shape}"
+
+
+def _plain(value: Any, within: tuple[Any, ...] = ()) -> Any:
+    """Describe a value. Of our own functions that includes what they have captured."""
+    if value is None or isinstance(value, bool | int | float | str):
+        return value.item() if isinstance(value, np.generic) else value
+    if is_array(value):
+        array = np.ascontiguousarray(to_numpy(value))
+        return array.item() if array.size == 1 else f"an array (crc {zlib.crc32(array.tobytes())})"
+    if isinstance(value, list | tuple):
+        return [_plain(item, within) for item in value]
+    if isinstance(value, Mapping):
+        return [(repr(key), _plain(value[key], within)) for key in sorted(value, key=repr)]
+    name = getattr(value, "__qualname__", type(value).__name__)
+    # A user's function may well have captured its rank.
+    if not is_our_function(value) or value in within:
+        return name
+    return name, _plain([cell.cell_contents for cell in value.__closure__ or ()], (*within, value))

@@ -1,0 +1,151 @@
+"""Group the work of one pass into kernels, so that tensors with one formula share their code."""
+
+import functools
+from collections import defaultdict
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from optimcore.arrays.namespace import dtype_name
+from optimcore.fusion.protocol import ArrayPass, Kernel, Operation, Row, ScalarBatch
+from optimcore.fusion.trace.graph import Node, Untraceable, ancestors
+
+_MOST_STREAMS = 60
+
+
+class Output(NamedTuple):
+    """Something that an array pass produces: `value` is stored to, or reduced into, `target`."""
+
+    target: Node
+    value: Node
+
+
+def scalar_batches(nodes: list[Node], register: Callable[[Node], int]) -> list[ScalarBatch]:
+    """Batch scalars, given in order, by their depth and their operation."""
+    depth: dict[Node, int] = {}
+    lines: dict[tuple[Any, ...], list[list[int]]] = defaultdict(list)
+    for node in nodes:
+        depth[node] = 1 + max([depth.get(arg, 0) for arg in node.args])
+        form = (depth[node], node.op, node.dtype, *[arg.dtype for arg in node.args])
+        lines[form].append([register(node), *map(register, node.args)])
+    return [
+        ScalarBatch(scalar_kernel(*form[1:]), np.array(lines[form], np.int64))
+        for form in sorted(lines, key=lambda form: form[0])
+    ]
+
+
+@functools.cache
+def scalar_kernel(op: str, dtype: np.dtype, *operands: np.dtype) -> Kernel:
+    """Return the kernel of one scalar operation."""
+    loads = [Operation("scalar", operand.name, (i,)) for i, operand in enumerate(operands)]
+    return Kernel((*loads, Operation(op, dtype.name, tuple(range(len(operands))))))
+
+
+def array_pass(
+    outputs: list[Output],
+    in_memory: Callable[[Node], bool],
+    buffer: Callable[[Node], int],
+    register: Callable[[Node], int],
+) -> ArrayPass:
+    """Make rows of the outputs that touch the same arrays, and group the rows by kernel."""
+
+    def is_operand(node: Node) -> bool:
+        return node.shape is None or in_memory(node)
+
+    rows: dict[Kernel, list[Row]] = defaultdict(list)
+    for cluster in _clusters(outputs, is_operand):
+        when = _common_condition(cluster)
+        if when is not None:
+            cluster = [Output(target, value.args[1]) for target, value in cluster]
+        kernel, streams, scalars = _kernel(cluster, is_operand)
+        if len(streams) > _MOST_STREAMS:
+            raise Untraceable(f"one formula mixes more than {_MOST_STREAMS} arrays")
+        results = [register(target) for target, _ in cluster if target.shape is None]
+        rows[kernel].append(
+            Row(
+                cluster[0].value.shape or (),
+                tuple(map(buffer, streams)),
+                tuple(map(register, scalars)),
+                tuple(results),
+                None if when is None else register(when),
+            )
+        )
+    return ArrayPass(dict(rows))
+
+
+def _clusters(outputs: list[Output], is_operand: Callable[[Node], bool]) -> list[list[Output]]:
+    """Join outputs that share an array: it is then read once, and before it is overwritten."""
+    parent = list(range(len(outputs)))
+
+    def root(position: int) -> int:
+        while parent[position] != position:
+            parent[position] = position = parent[parent[position]]
+        return position
+
+    first_user: dict[Node, int] = {}
+    for position, (target, value) in enumerate(outputs):
+        pending = [value, target] if target.op == "buffer" else [value]
+        while pending:
+            node = pending.pop()
+            # What many tensors may have in common, and none writes, is no reason to join them.
+            if node.shape is None or node.op in ("fill", "captured"):
+                continue
+            if node in first_user:
+                parent[root(position)] = root(first_user[node])
+            else:
+                first_user[node] = position
+                if not is_operand(node):
+                    pending += node.args
+    clusters = defaultdict(list)
+    for position, output in enumerate(outputs):
+        clusters[root(position)].append(output)
+    return list(clusters.values())
+
+
+def _common_condition(cluster: list[Output]) -> Node | None:
+    """Find the scalar `c`, if every output is a store of the form `x = where(c, ..., x)`."""
+    conditions = {
+        value.args[0] if value.op == "where" and value.args[2] is target else None
+        for target, value in cluster
+    }
+    condition = conditions.pop()
+    return condition if not conditions and condition and condition.shape is None else None
+
+
+def _kernel(
+    cluster: list[Output], is_operand: Callable[[Node], bool]
+) -> tuple[Kernel, list[Node], list[Node]]:
+    operations: list[Operation] = []
+    position: dict[Node, int] = {}
+    streams: dict[Node, int] = {}
+    scalars: list[Node] = []
+
+    def emit(node: Node, name: str, args: tuple[int, ...]) -> None:
+        position[node] = len(operations)
+        operations.append(Operation(name, dtype_name(node.dtype), args))
+
+    def use(node: Node) -> int:
+        # Operands are numbered by first use, which is alike for all tensors; their age is not.
+        if node not in position:
+            if node.shape is None:
+                emit(node, "scalar", (len(scalars),))
+                scalars.append(node)
+            elif is_operand(node):
+                emit(node, "load", (streams.setdefault(node, len(streams)),))
+            else:
+                position[node] = use(node.args[0])
+        return position[node]
+
+    for node in ancestors([value for _, value in cluster], is_operand):
+        if not is_operand(node) and node.op != "fill":
+            emit(node, node.op, tuple(map(use, node.args)))
+    values = [use(value) for _, value in cluster]
+    stores, reductions = [], []
+    for (target, _), value in zip(cluster, values, strict=True):
+        if target.shape is None:
+            reductions.append((target.op, value))
+        else:
+            stores.append((streams.setdefault(target, len(streams)), value))
+    dtypes = tuple(dtype_name(node.dtype) for node in streams)
+    return Kernel(tuple(operations), dtypes, tuple(stores), tuple(reductions)), [*streams], scalars

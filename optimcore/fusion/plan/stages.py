@@ -1,0 +1,67 @@
+"""Decide when, and on which device, each node of a graph is computed.
+
+Time goes in rounds. A round has any number of turns, which cycle through scalars on the host,
+calls to Python, and scalars on a device; it ends with one pass over the arrays. What that pass
+reduces or stores is ready in the next round. Elementwise arrays have no pass of their own: they
+are recomputed wherever they are needed.
+"""
+
+from optimcore.arrays.memory import HOST, Place
+from optimcore.fusion.trace.graph import REDUCTIONS, Node
+
+Time = tuple[int, int]
+"""A round, and a turn in it."""
+
+HOST_SCALARS, CALLS, DEVICE_SCALARS = range(3)
+ARRAYS = 3 * 10**9
+"""The last turn of a round."""
+
+IN_MEMORY = ("buffer", "captured", "result")
+
+
+def _next_turn(time: Time, kind: int) -> Time:
+    return time[0], time[1] + (kind - time[1]) % 3
+
+
+class Stages:
+    """When the nodes, given in order, are ready.
+
+    Attributes:
+        ready: The first time at which a node can be used.
+        site: Where a scalar is computed.
+        stored_in: The round in which an elementwise array is written out, for a call to read.
+    """
+
+    def __init__(self, nodes: list[Node]) -> None:
+        self.ready: dict[Node, Time] = {}
+        self.site: dict[Node, Place] = {}
+        self.stored_in: dict[Node, int] = {}
+        ready, site = self.ready, self.site
+        last_guard = (0, 0)
+        for node in nodes:
+            time = (0, 0)
+            for arg in node.args:
+                if ready[arg] > time:
+                    time = ready[arg]
+            if node.op == "call":
+                # Kernels may run ahead of a guard, since they only fill scratch; Python may raise.
+                time = _next_turn(max(time, last_guard, *map(self._in_memory, node.args)), CALLS)
+            elif node.op == "guard":
+                time = last_guard = _next_turn(max(time, last_guard), HOST_SCALARS)
+                site[node] = HOST
+            elif node.op in REDUCTIONS:
+                time = (time[0] + 1, 0)
+                site[node] = node.place or HOST
+            elif node.op == "result" or not node.args:
+                site[node] = HOST
+            elif node.shape is None:
+                devices = {site[arg] for arg in node.args if site[arg] is not HOST}
+                site[node] = devices.pop() if len(devices) == 1 else HOST
+                time = _next_turn(time, HOST_SCALARS if site[node] is HOST else DEVICE_SCALARS)
+            ready[node] = time
+
+    def _in_memory(self, node: Node) -> Time:
+        if node.shape is None or node.op in IN_MEMORY:
+            return self.ready[node]
+        self.stored_in[node] = self.ready[node][0]
+        return self.stored_in[node] + 1, 0

@@ -1,0 +1,113 @@
+"""Python that runs between the kernels: schedules, and the array library's own functions."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import optree
+
+from optimcore import tree
+from optimcore.arrays import control
+from optimcore.arrays.memory import place_of
+from optimcore.arrays.namespace import ELEMENTWISE, PYTHON_NUMBERS, Symbolic, is_array
+from optimcore.fusion.trace import operations
+from optimcore.fusion.trace.graph import BOOL, NUMBER_DTYPES, Graph, Node, Untraceable
+
+_ELEMENTWISE = ELEMENTWISE | {"astype", "copy", "imag", "nan_to_num"}
+
+
+class ClosesOverTracer(Exception):
+    """The function holds a traced value, so it cannot be called once tracing is over."""
+
+
+@dataclass(eq=False)
+class Call:
+    """A function, and its arguments with gaps for the traced ones."""
+
+    function: Callable[..., Any]
+    structure: optree.PyTreeSpec
+    leaves: list[Any]
+    gaps: list[int]
+
+    @classmethod
+    def of(cls, function: Callable[[Any], Any]) -> "Call":
+        """Return the call of a function of one traced value."""
+        return cls(function, optree.tree_structure(((0,), {})), [None], [0])
+
+    @property
+    def name(self) -> str:
+        """What messages call it: for one that passes its work on, as `call` does, what it runs."""
+        given = next(iter(self.leaves), None)
+        function = given if callable(given) else self.function
+        name = given if isinstance(given, str) else getattr(function, "__name__", "function")
+        return name.lstrip("_")
+
+    @property
+    def is_elementwise(self) -> bool:
+        """Whether each element of its result comes from the same element of the traced arrays."""
+        function = self.function
+        is_ufunc = type(function).__name__ == "ufunc" and not getattr(function, "signature", None)
+        is_known = is_ufunc or (self.name in _ELEMENTWISE and function is not control.call)
+        return is_known and not any(is_array(leaf) and leaf.ndim for leaf in self.leaves)
+
+    def __call__(self, values: list[Any]) -> Any:
+        leaves = self.leaves.copy()
+        for gap, value in zip(self.gaps, values, strict=True):
+            leaves[gap] = value
+        args, kwargs = self.structure.unflatten(leaves)
+        return self.function(*args, **kwargs)
+
+    def run(self, values: list[Any]) -> list[Any]:
+        """Call the function, and return the leaves of its result."""
+        result = self(values)
+        return [result] if type(result) in (float, np.ndarray) else tree.leaves(result)
+
+
+def record(graph: Graph, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+    """Record a call whose arguments hold nodes, and return its result with nodes for leaves."""
+    leaves, structure = optree.tree_flatten((args, kwargs))
+    gaps = [position for position, leaf in enumerate(leaves) if isinstance(leaf, Node)]
+    nodes = tuple(
+        leaves[gap] if leaves[gap].place is None else operations.as_array(graph, leaves[gap])
+        for gap in gaps
+    )
+    call = Call(function, structure, [None if isinstance(x, Node) else x for x in leaves], gaps)
+    node = graph.node("call", nodes, None, BOOL, None, call)
+
+    # Running it is the only way to learn the shapes of its results; once serves all like calls.
+    key = (
+        function,
+        structure,
+        *((type(leaf), leaf) if _is_hashable(leaf) else id(leaf) for leaf in call.leaves),
+        *((arg.shape, arg.dtype, arg.place) for arg in nodes),
+    )
+    if not _is_hashable(key):
+        key = (node,)
+    if key not in graph.call_results:
+        with np.errstate(all="ignore"):
+            results, nesting = optree.tree_flatten(call([graph.evaluate(arg) for arg in nodes]))
+        graph.call_results[key] = [_describe(result) for result in results], nesting
+    descriptions, nesting = graph.call_results[key]
+    return nesting.unflatten(
+        operations.as_operand(graph, graph.node("result", (node,), shape, dtype, place, position))
+        for position, (shape, dtype, place) in enumerate(descriptions)
+    )
+
+
+def _is_hashable(value: Any) -> bool:
+    try:
+        hash(value)
+    except TypeError:
+        return False
+    return True
+
+
+def _describe(result: Any) -> tuple[Any, Any, Any]:
+    if isinstance(result, Symbolic):
+        raise ClosesOverTracer
+    if type(result) in PYTHON_NUMBERS:
+        return None, NUMBER_DTYPES[type(result)], None
+    if is_array(result):
+        return tuple(result.shape), result.dtype, place_of(result)
+    raise Untraceable(f"a call returned a {type(result).__name__}, not numbers or arrays")

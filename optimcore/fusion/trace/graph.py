@@ -1,0 +1,181 @@
+"""The graph that tracing records: one node for each distinct value."""
+
+from collections import Counter
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import numpy as np
+
+from optimcore.arrays.memory import HOST, Place
+from optimcore.arrays.namespace import on_numbers
+
+BOOL, INT, FLOAT32, FLOAT = (np.dtype(name) for name in ("bool", "int64", "float32", "float64"))
+NUMBER_DTYPES: dict[type, np.dtype[Any]] = {bool: BOOL, int: INT, float: FLOAT}
+NUMBER_TYPES = {dtype: kind for kind, dtype in NUMBER_DTYPES.items()}
+LARGEST_EXACT_INTEGER = 2**53
+"""Scalars are kept as float64."""
+
+REDUCTIONS = ("sum", "max", "min")
+SHARED, SEVERAL = -1, -2
+"""Owners other than one parameter's position: the value depends on none, or on more than one."""
+
+
+class Untraceable(Exception):
+    """The step does something that a plan cannot hold."""
+
+
+def fits_register(number: float) -> bool:
+    """Whether a Python number is unchanged by being kept as float64."""
+    return type(number) is not int or abs(number) <= LARGEST_EXACT_INTEGER
+
+
+class Node:
+    """A value of the step.
+
+    Attributes:
+        op: What makes it. Arrays come from `buffer` (an input), `captured` (from a closure),
+            `result` (of a `call` to Python) and `fill`; scalars from `register` (an input),
+            `constant`, `result`, `guard` and the reductions; both from elementwise operations.
+        args: The nodes that it is made from.
+        detail: The position of an input or a result, a constant's value, or what to call.
+        shape: `None` for a scalar, which lives in a register. A 0-d array is usually one too.
+        dtype: A NumPy dtype.
+        place: Where the eager rule would hold it; `None` for a Python number.
+        owner: The one parameter that it depends on, or `SHARED`, or `SEVERAL`.
+        index: Its position in the graph, which is after those of its arguments.
+    """
+
+    __slots__ = ("args", "detail", "dtype", "index", "op", "owner", "place", "shape")
+
+    op: str
+    args: tuple["Node", ...]
+    detail: Any
+    shape: tuple[int, ...] | None
+    dtype: np.dtype[Any]
+    place: Place | None
+    owner: int
+    index: int
+
+
+def ancestors(roots: Iterable[Node], stop: Callable[[Node], bool] | None = None) -> list[Node]:
+    """Return `roots` and all that they depend on, in order, without looking behind `stop`."""
+    found = {root.index: root for root in roots}
+    pending = list(found.values())
+    while pending:
+        node = pending.pop()
+        if stop is None or not stop(node):
+            for arg in node.args:
+                if arg.index not in found:
+                    found[arg.index] = arg
+                    pending.append(arg)
+    return [found[index] for index in sorted(found)]
+
+
+class Graph:
+    """The nodes of one trace, and the branches that it took.
+
+    Args:
+        outcomes: What the first guards are known to give. Later ones are evaluated.
+    """
+
+    def __init__(self, outcomes: tuple[bool, ...] = ()) -> None:
+        self.guards: list[Node] = []
+        self.outcomes = list(outcomes)
+        self._constants: dict[str, Node] = {}
+        self.call_results: dict[Any, Any] = {}
+        self._nodes: dict[Any, Node] = {}
+        self._values: dict[Node, Any] = {}
+        self._decided: dict[Node, bool] = {}
+
+    def node(
+        self,
+        op: str,
+        args: tuple[Node, ...],
+        shape: tuple[int, ...] | None,
+        dtype: np.dtype[Any],
+        place: Place | None,
+        detail: Any = None,
+    ) -> Node:
+        """Return the node of this description, which is made only once."""
+        key = (op, args, shape, dtype, place and place.device_name, place and place.library, detail)
+        fresh = Node()
+        node = self._nodes.setdefault(key, fresh)
+        if node is fresh:
+            node.op, node.args, node.detail, node.index = op, args, detail, len(self._nodes)
+            node.shape, node.dtype, node.place = shape, dtype, place
+            owner = SHARED
+            for arg in args:
+                if arg.owner != owner and arg.owner != SHARED:
+                    owner = arg.owner if owner == SHARED else SEVERAL
+            node.owner = owner
+        return node
+
+    def known(self, node: Node, value: Any, owner: int = SHARED) -> Node:
+        """Record the value that an input has in the step being traced."""
+        self._values[node] = value
+        node.owner = owner
+        return node
+
+    def constant(self, value: bool | int | float) -> Node:
+        """Return the node of a Python number."""
+        text = repr(value)  # As numbers, 0.0 equals -0.0 and NaN equals nothing.
+        if text not in self._constants:
+            if not fits_register(value):
+                raise Untraceable(f"the integer {value} is too large for a register")
+            node = self.node("constant", (), None, NUMBER_DTYPES[type(value)], None, text)
+            self._constants[text] = self.known(node, value)
+        return self._constants[text]
+
+    def decide(self, predicate: Node) -> bool:
+        """Return what a boolean scalar is in this step, and record a guard that it stays so."""
+        if predicate not in self._decided:
+            position = len(self.guards)
+            if position == len(self.outcomes):
+                self.outcomes.append(bool(self.evaluate(predicate)))
+            self._decided[predicate] = holds = self.outcomes[position]
+            if not holds:
+                predicate = self.node("logical_not", (predicate,), None, BOOL, predicate.place)
+            self.guards.append(self.node("guard", (predicate,), None, BOOL, None))
+            return holds
+        return self._decided[predicate]
+
+    def evaluate(self, target: Node) -> Any:
+        """Compute `target` for the step being traced, with the array library itself."""
+        values = self._values
+        if target in values:
+            return values[target]
+        needed = [node for node in ancestors([target], values.__contains__) if node not in values]
+        uses = Counter(arg for node in needed for arg in node.args)
+        with np.errstate(all="ignore"):
+            for node in needed:
+                values[node] = _compute(node, [values[arg] for arg in node.args])
+                for arg in node.args:
+                    uses[arg] -= 1
+                    # Whole models' worth of temporaries would pile up.
+                    if not uses[arg] and arg.shape is not None and arg.args:
+                        del values[arg]
+        return values[target]
+
+
+def _compute(node: Node, args: list[Any]) -> Any:
+    """Arrays are the library's, and scalars are Python numbers, as registers are."""
+    if node.op == "call":
+        return node.detail.run(args)
+    if node.op == "result":
+        value = args[0][node.detail]
+        return value if node.shape is not None else NUMBER_TYPES[node.dtype](value)
+    place = node.place or HOST
+    if node.op in REDUCTIONS:
+        return float(getattr(place.xp, node.op)(args[0]))
+    if node.shape is None:
+        value = args[0] if node.op == "astype" else on_numbers(node.op, *args)
+        return np.asarray(value).astype(node.dtype).item()
+    operands = [
+        place.copy(value, arg.dtype) if arg.shape is None else value
+        for arg, value in zip(node.args, args, strict=True)
+    ]
+    if node.op == "fill":
+        return place.xp.broadcast_to(operands[0], node.shape)
+    if node.op == "astype":
+        return operands[0].astype(node.dtype)
+    return getattr(place.xp, node.op)(*operands)

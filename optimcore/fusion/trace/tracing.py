@@ -1,0 +1,150 @@
+"""Run a step on tracers, and check that its results can be stored over its inputs."""
+
+import traceback
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from optimcore.arrays.memory import Place
+from optimcore.fusion.plan.passes import Output
+from optimcore.fusion.plan.planner import Trace
+from optimcore.fusion.plan.sharding import Exchange, GuessingGraph, Part, narrow
+from optimcore.fusion.protocol import Buffer
+from optimcore.fusion.trace import (
+    lowerings,  # noqa: F401 (lowerings registers itself)
+    operations,
+)
+from optimcore.fusion.trace.graph import BOOL, NUMBER_DTYPES, SHARED, Graph, Node, Untraceable
+from optimcore.fusion.trace.tracer import Tracer, apply, to_node
+
+
+class Input(NamedTuple):
+    """An array that a step is given.
+
+    Attributes:
+        shape: Its shape.
+        dtype: Its NumPy dtype.
+        place: Where it lives.
+        owner: The parameter that it belongs to.
+        writable: The step may give it a new value.
+        optional: It may be `None`, and then reads as zeros.
+        part: What this process holds of it, if not all.
+    """
+
+    shape: tuple[int, ...]
+    dtype: Any
+    place: Place
+    owner: int = SHARED
+    writable: bool = False
+    optional: bool = False
+    part: Part | None = None
+
+
+class Signature(NamedTuple):
+    """A pure function, and what it is given.
+
+    Attributes:
+        function: `function(arrays, present, numbers)` returns the lists `arrays` and `numbers`,
+            with new values in some places. `present` has a bool for each optional array.
+        arrays: The arrays.
+        numbers: The type and the owner of each Python number.
+        exchange: How to reach the processes that hold the other parts of the arrays.
+    """
+
+    function: Callable[[list[Any], list[Any], list[Any]], tuple[list[Any], list[Any]]]
+    arrays: list[Input]
+    numbers: list[tuple[type, int]]
+    exchange: Exchange | None = None
+
+
+class DoesNotFit(Exception):
+    """A new value has another type, shape or dtype than the one that it would replace."""
+
+
+def trace(
+    signature: Signature, arrays: list[Any], numbers: list[float], outcomes: tuple[bool, ...]
+) -> Trace:
+    """Trace the step that these values take. Its first guards are known to give `outcomes`."""
+    graph = GuessingGraph(outcomes) if signature.exchange else Graph(outcomes)
+    registers: list[Node] = []
+
+    def register(kind: type, owner: int, value: Any) -> Node:
+        node = graph.node("register", (), None, NUMBER_DTYPES[kind], None, len(registers))
+        registers.append(graph.known(node, kind(value), owner))
+        return node
+
+    for (kind, owner), number in zip(signature.numbers, numbers, strict=True):
+        register(kind, owner, number)
+    inputs: dict[Node, Buffer] = {}
+    for position, (spec, array) in enumerate(zip(signature.arrays, arrays, strict=True)):
+        presence = register(bool, spec.owner, array is not None).detail if spec.optional else None
+        node = graph.node("buffer", (), spec.shape, spec.dtype, spec.place, position)
+        inputs[node] = Buffer(spec.shape, spec.dtype, spec.writable, presence)
+        graph.known(node, absent(node) if array is None or spec.part else array, spec.owner)
+
+    try:
+        new_arrays, new_numbers = signature.function(
+            [Tracer(graph, operations.as_operand(graph, node)) for node in inputs],
+            [Tracer(graph, node) for node in registers[len(numbers) :]],
+            [Tracer(graph, node) for node in registers[: len(numbers)]],
+        )
+        stores = [
+            Output(target, _storable(graph, target, new))
+            for target, new in zip(
+                (*inputs, *registers[: len(numbers)]), (*new_arrays, *new_numbers), strict=True
+            )
+        ]
+    except DoesNotFit:
+        raise
+    except Exception as error:
+        raise Untraceable(_explain(error)) from error
+    whole = Trace(graph, inputs, len(registers), [s for s in stores if s.value is not s.target])
+    if signature.exchange is None:
+        return whole
+    pairs = zip(inputs, signature.arrays, strict=True)
+    return narrow(whole, {node: spec.part for node, spec in pairs if spec.part}, signature.exchange)
+
+
+def absent(node: Node) -> Any:
+    """Return the zeros that stand for a missing array, in no more memory than one."""
+    assert node.place is not None
+    return node.place.xp.broadcast_to(node.place.zeros((), node.dtype), node.shape)
+
+
+def _storable(graph: Graph, target: Node, new: Any) -> Node:
+    value = to_node(graph, new)
+    if target.shape is None:
+        if value.place is not None or value.dtype != target.dtype:
+            raise DoesNotFit
+        # Registers are overwritten one by one, so another's old value is copied beforehand.
+        moved = value.op == "register" and value is not target
+        return graph.node("astype", (value,), None, value.dtype, None) if moved else value
+    if value.place is None and target.shape == () and target.dtype != BOOL:
+        value = to_node(graph, Tracer(graph, value).astype(target.dtype))
+    value = operations.as_array(graph, value, target.place)
+    if (value.shape, value.dtype, value.place) != (target.shape, target.dtype, target.place):
+        raise DoesNotFit
+    if value is not target and not operations.in_kernels(value.dtype):
+        return to_node(graph, apply("copy", Tracer(graph, value)))
+    return value
+
+
+def _explain(error: Exception) -> str:
+    """Say what went wrong, and at which line of the rule."""
+    package = Path(__file__).parents[2]
+    frames = traceback.extract_tb(error.__traceback__)
+    in_rule = [
+        frame for frame in frames if not Path(frame.filename).is_relative_to(package / "fusion")
+    ]
+    by_user = [
+        frame
+        for frame in in_rule
+        if not Path(frame.filename).is_relative_to(package) and "-packages" not in frame.filename
+    ]
+    what = str(error) if isinstance(error, Untraceable) else f"{type(error).__name__}: {error}"
+    if not in_rule:
+        return what
+    frame = (by_user or in_rule)[-1]
+    return f"{what}, at {frame.filename}:{frame.lineno}" + (
+        f" ({frame.line})" if frame.line else ""
+    )

@@ -1,0 +1,1 @@
+"""An optimizer's state: its storage, and its saved form."""

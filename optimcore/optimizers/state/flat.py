@@ -1,0 +1,275 @@
+"""All that an optimizer remembers: its storage, its names, and the parameter each part is for."""
+
+import copy
+import functools
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+import optree
+
+from optimcore.arrays.memory import native_dtype, place_of
+from optimcore.arrays.namespace import PYTHON_NUMBERS, is_array
+from optimcore.fusion.plan.sharding import Part
+from optimcore.fusion.runtime import Memory
+from optimcore.fusion.trace.graph import SHARED, fits_register
+from optimcore.params.forms import Path, dotted, path_of
+from optimcore.params.parameters import Parameters
+
+_MARKS = ("functional_only", "evaluates_loss")
+"""Class attributes by which a rule's state tells what it needs, through any wrappers."""
+
+
+NO_NORM = -1.0
+
+
+class OptimizerState(NamedTuple):
+    """The state of an optimizer. What an option needs is `None` while that option is off.
+
+    The last five fields have one entry a group: the rule's state, or a tree like the parameters.
+
+    Attributes:
+        steps: The number of updates applied.
+        pending: The number of micro-batches in the window.
+        skipped: Whether the last call skipped an update.
+        skips_in_a_row: The number of updates skipped since one was applied.
+        loss_scale: The dynamic loss scale.
+        clean_steps: The number of updates since it changed.
+        grad_norm: The last norm of the gradients, or `NO_NORM`.
+        rule: The state of the transformation.
+        residual: What rounding took from the 16-bit parameters.
+        accumulated: The sum of the window's gradients.
+        seen: Whether the window has had a gradient, without which that sum is stale.
+        average: The moving average of the parameters.
+    """
+
+    steps: Any = 0
+    pending: Any = 0
+    skipped: Any = False
+    skips_in_a_row: Any = 0
+    loss_scale: Any = None
+    clean_steps: Any = None
+    grad_norm: Any = None
+    rule: Any = None
+    residual: Any = None
+    accumulated: Any = None
+    seen: Any = None
+    average: Any = None
+
+
+KEYS_OF_OPTIONS = ("residual", "accumulated", "seen", "average")
+"""What the options keep for each parameter, beside the keys of the rule."""
+
+STEPS, PENDING, SKIPPED, SKIPS_IN_A_ROW, LOSS_SCALE = range(5)
+"""Where those are among a state's numbers, for the loops that read them at every step."""
+
+
+class Address(NamedTuple):
+    """A name for a leaf of the state that does not depend on the order of the parameters.
+
+    Attributes:
+        parameter: The name of the parameter whose own state it is, or `None`.
+        group: If it is shared within a group, that group.
+        key: Its name among those.
+    """
+
+    parameter: str | None
+    group: int | None
+    key: str
+
+
+class _Owner(NamedTuple):
+    position: int
+
+
+class _Marked:
+    """A tree node around one parameter, which `tree.map` carries over to the state made from it."""
+
+    def __init__(self, owner: _Owner, child: Any) -> None:
+        self.owner, self.child = owner, child
+
+
+optree.register_pytree_node(
+    _Marked,
+    lambda node: ((node.child,), node.owner, (node.owner,)),
+    lambda owner, children: _Marked(owner, *children),
+    # Rules map over trees without naming a namespace.
+    namespace=vars(optree.registry)["__GLOBAL_NAMESPACE"],
+)
+
+
+def find_owners(init: Callable[[list[Any]], OptimizerState], arrays: list[Any]) -> dict[Path, int]:
+    """Return the owner of each leaf of the state, as far as `init` shows it."""
+    marked = [None if x is None else _Marked(_Owner(i), x) for i, x in enumerate(arrays)]
+    try:
+        state: Any = init(marked)
+    except Exception:  # It reads the arrays without tree.map; the paths will have to tell.
+        return {}
+    owners = {}
+    for path in optree.tree_paths(state):
+        for depth, entry in enumerate(path):
+            if type(entry) is _Owner:
+                owners[path[:depth] + path[depth + 1 :]] = entry.position
+                break
+        else:
+            owners[path] = SHARED
+    return owners
+
+
+def kind_of(leaf: Any) -> Any:
+    """Return a number's type if a register can hold it, `np.ndarray` for any array, or `None`."""
+    if type(leaf) in PYTHON_NUMBERS:
+        return type(leaf) if fits_register(leaf) else None
+    return np.ndarray if is_array(leaf) else None
+
+
+class FlatState(Memory):
+    """An `OptimizerState` as arrays, numbers and other leaves. It takes the arrays over.
+
+    Attributes:
+        owners: For each leaf, the position of the parameter whose own state it is, or `SHARED`.
+        evaluates_loss: Whether the rule tries other points, and so needs the closure.
+        parts: If it is sharded, what this process updates of each parameter, by position.
+        cuts: Then, for each parameter, where each process's part starts, and where the last ends.
+        are_parts: For each leaf, whether it holds only that part.
+    """
+
+    def __init__(
+        self,
+        whole: OptimizerState,
+        parameters: Parameters,
+        shapes: list[Any],
+        known_owners: dict[Path, int],
+        state_keys: Mapping[str, str] | None,
+    ) -> None:
+        self.paths, leaves, self.structure = optree.tree_flatten_with_path(whole)
+        self.parameters, self.known_owners, self._state_keys = parameters, known_owners, state_keys
+        self.owners = [
+            known_owners[path] if path in known_owners else self._guess_owner(i, leaves[i], shapes)
+            for i, path in enumerate(self.paths)
+        ]
+        marked = optree.tree_leaves(whole.rule, lambda node: any(hasattr(node, m) for m in _MARKS))
+        for node in marked:
+            if reason := getattr(node, "functional_only", None):
+                raise ValueError(
+                    f"Optimizer cannot run this rule ({reason}); call its init and update yourself"
+                )
+        self.evaluates_loss = any(getattr(node, "evaluates_loss", False) for node in marked)
+        self._hold(leaves)
+
+    # Defaults rather than assignments, so that the pickles of earlier releases have them too.
+    parts = functools.cached_property(lambda self: dict[int, Part]())
+    cuts = functools.cached_property(lambda self: list[list[int]]())
+    are_parts = functools.cached_property(lambda self: [False] * len(self.paths))
+
+    def _hold(self, leaves: list[Any]) -> None:
+        self.kinds = list(map(kind_of, leaves))
+        self.arrays, numbers, self.others = self.split(leaves)
+        self.numbers = np.array(numbers, np.float64)
+
+    def holding(self, leaves: list[Any]) -> "FlatState":
+        """Return a state of the same structure that takes `leaves` over."""
+        state = copy.copy(self)
+        state._hold(leaves)
+        return state
+
+    def _guess_owner(self, position: int, leaf: Any, shapes: list[Any]) -> int:
+        """Take an array for a parameter's own if it has its shape, and its path ends alike."""
+        path = self._named_paths[position]
+        for start in range(2, len(path) + 1):
+            owner = self._by_path.get((path[1], *path[start:]))
+            if owner is not None and (
+                path[0] != "rule" or getattr(leaf, "shape", None) == shapes[owner]
+            ):
+                return owner
+        return SHARED
+
+    @functools.cached_property
+    def _named_paths(self) -> list[Path]:
+        return list(map(path_of, self.structure.accessors()))
+
+    @functools.cached_property
+    def _by_path(self) -> dict[Path, int]:
+        pairs = zip(self.parameters.group_of, self.parameters.paths, strict=True)
+        return {(group, *path): position for position, (group, path) in enumerate(pairs)}
+
+    @functools.cached_property
+    def addresses(self) -> list[Address]:
+        """The name of each leaf."""
+        return list(map(self._address, self._named_paths, self.owners))
+
+    def _address(self, path: Path, owner: int) -> Address:
+        field, group, *rest = path if len(path) > 1 else (*path, None)
+        if owner != SHARED:
+            own = list(self.parameters.paths[owner])
+            starts = (i for i in range(len(rest), -1, -1) if rest[i : i + len(own)] == own)
+            if (start := next(starts, None)) is not None:
+                del rest[start : start + len(own)]
+        if field != "rule":
+            key = dotted((field, *rest))
+        elif self._state_keys is not None:
+            key = self._state_keys.get(str(rest[-1]), str(rest[-1]))
+        else:
+            key = dotted(tuple(rest))
+        if field == "rule" and key in KEYS_OF_OPTIONS:
+            key = f"rule.{key}"
+        if owner == SHARED:
+            return Address(None, group, key)
+        return Address(self.parameters.names[owner], None, key)
+
+    def split(self, leaves: list[Any]) -> tuple[list[Any], list[Any], list[Any]]:
+        """Sort values, one a leaf, into those of the arrays, of the numbers and of the rest."""
+        arrays: list[Any] = []
+        numbers: list[Any] = []
+        others: list[Any] = []
+        for leaf, kind in zip(leaves, self.kinds, strict=True):
+            (arrays if kind is np.ndarray else numbers if kind else others).append(leaf)
+        return arrays, numbers, others
+
+    def join(self, arrays: list[Any], numbers: list[Any]) -> list[Any]:
+        """The inverse of `split`."""
+        sources = {np.ndarray: iter(arrays), None: iter(self.others)}
+        rest = iter(numbers)
+        return [next(sources.get(kind, rest)) for kind in self.kinds]
+
+    def leaves(self) -> list[Any]:
+        """Return the leaves as they are now. The arrays are the live ones."""
+        leaves = self.join(self.arrays, self.numbers.tolist())
+        pairs = zip(leaves, self.kinds, strict=True)
+        return [kind(leaf) if kind in PYTHON_NUMBERS else leaf for leaf, kind in pairs]
+
+    def whole(self, leaves: list[Any] | None = None) -> OptimizerState:
+        """Return the state as a tree, or a tree like it of other leaves."""
+        return self.structure.unflatten(self.leaves() if leaves is None else leaves)  # type: ignore[no-any-return]
+
+    def grad_norm(self) -> float | None:
+        """Return the last norm. This is the only place where it is read from its device."""
+        if (OptimizerState._fields.index("grad_norm"),) not in self.paths[
+            : len(OptimizerState._fields)
+        ]:
+            return None
+        norm = float(self.arrays[0])
+        return None if norm == NO_NORM else norm
+
+    def keep_absent(
+        self, new: OptimizerState, old: OptimizerState, choose: Callable[[int, Any, Any], Any]
+    ) -> OptimizerState:
+        """Replace each leaf that a parameter owns by `choose(owner, new leaf, old leaf)`."""
+        leaves, structure = optree.tree_flatten(new)
+        before = list(zip(self.owners, optree.tree_leaves(old), strict=True))
+        if structure != self.structure:
+            by_path = dict(zip(self.paths, before, strict=True))
+            before = [by_path.get(path, (SHARED, None)) for path in structure.paths()]
+        return structure.unflatten(  # type: ignore[no-any-return]
+            leaf if owner == SHARED or leaf is old_leaf else choose(owner, leaf, old_leaf)
+            for leaf, (owner, old_leaf) in zip(leaves, before, strict=True)
+        )
+
+
+def own_copy(leaf: Any, like: Any = None) -> Any:
+    """Return a leaf that shares memory with nothing, in the dtype and place of the array `like`."""
+    if not is_array(like):
+        if not is_array(leaf):
+            return leaf
+        like = leaf
+    return place_of(like).copy(leaf, native_dtype(like))

@@ -1,0 +1,1 @@
+"""One step: the pure function, and the fused and eager ways to run it."""

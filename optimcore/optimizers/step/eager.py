@@ -1,0 +1,63 @@
+"""Compute a step with the array library itself. This is the reference for the fused one."""
+
+from typing import Any
+
+import numpy as np
+import optree
+
+from optimcore.arrays import memory
+from optimcore.arrays.namespace import Array, dtype_name, is_array, is_number
+from optimcore.optimizers.state.flat import FlatState, own_copy
+from optimcore.optimizers.step.function import StepFunction
+
+
+def compute_step(
+    update: StepFunction,
+    state: FlatState,
+    arrays: list[Array],
+    gradients: list[Array],
+    settings: list[float],
+    extra: dict[str, Any],
+) -> tuple[dict[int, Array], FlatState]:
+    """Return the parameters that change, by position, and the next state. Nothing is written."""
+    if state.evaluates_loss:  # Its trials overwrite the parameters, and perhaps the gradients.
+        arrays, gradients = list(map(own_copy, arrays)), list(map(own_copy, gradients))
+    given = list(map(read_only, arrays))
+    present = [None if x is None else g is not None for g, x in zip(gradients, given, strict=True)]
+    filled = [
+        memory.place_of(array).zeros(array.shape, array.dtype)
+        if gradient is None and array is not None
+        else read_only(gradient)
+        for gradient, array in zip(gradients, given, strict=True)
+    ]
+    old_leaves = state.leaves()
+    given_leaves = list(map(read_only, old_leaves))
+    place = next(memory.place_of(array) for array in arrays if array is not None)
+    with np.errstate(all="ignore"), place.activated():  # Kernels do not warn either.
+        new_arrays, whole = update.apply(
+            state, state.whole(given_leaves), given, filled, present, settings, extra
+        )
+    changed = {i: new for i, new in enumerate(new_arrays) if new is not given[i]}
+    leaves, structure = optree.tree_flatten(whole)
+    if structure == state.structure:
+        return changed, state.holding(list(map(_successor, leaves, given_leaves, old_leaves)))
+    return changed, update.lay_out(whole, arrays, state.known_owners).holding(
+        list(map(own_copy, leaves))
+    )
+
+
+def read_only(value: Any) -> Any:
+    """Stop a rule that is not pure before it changes anything, where the library lets us."""
+    if type(value) is not np.ndarray:
+        return value
+    view = value.astype(memory.native_dtype(value), copy=False).view()
+    view.flags.writeable = False
+    return view
+
+
+def _successor(new: Any, given: Any, old: Any) -> Any:
+    """Return what the state keeps of a new leaf. A 0-d array stays one when it gets a number."""
+    if new is given:
+        return old
+    is_scalar_slot = is_array(old) and not old.shape and dtype_name(old.dtype) != "bool"
+    return own_copy(new, like=old if is_scalar_slot and is_number(new) else None)

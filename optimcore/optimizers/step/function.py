@@ -1,0 +1,226 @@
+"""One step as a pure function. It is run as it stands, or traced."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from optimcore import tree
+from optimcore.arrays.control import select
+from optimcore.arrays.memory import place_of
+from optimcore.arrays.namespace import (
+    Array,
+    array_namespace,
+    astype,
+    at_least_float32,
+    widest_float,
+)
+from optimcore.optimizers.hyperparameters import Hyperparameters
+from optimcore.optimizers.options import Options
+from optimcore.optimizers.state.flat import NO_NORM, FlatState, OptimizerState
+from optimcore.optimizers.step import precision
+from optimcore.params.forms import Path
+from optimcore.params.parameters import Parameters
+from optimcore.transforms.clipping import clip, scale_to_norm
+from optimcore.tree.averages import times
+from optimcore.tree.norms import wide_norm
+
+
+@dataclass
+class StepFunction:
+    """The options and the rule, over flat lists with `None` for a parameter that has no data.
+
+    Without `accumulates` it is only for the calls that apply an update.
+    """
+
+    parameters: Parameters
+    hyperparameters: Hyperparameters
+    options: Options
+    accumulates: bool = True
+
+    def init(self, arrays: list[Array]) -> OptimizerState:
+        """Return the first state."""
+        hyperparameters, options, as_trees = (
+            self.hyperparameters,
+            self.options,
+            self.parameters.as_trees,
+        )
+        masters = tree.map(at_least_float32, arrays)
+        rule = [
+            hyperparameters.build(group, hyperparameters.settings).init(params)
+            for group, params in enumerate(as_trees(masters))
+        ]
+        state = OptimizerState(
+            rule=rule, residual=as_trees(tree.map(precision.init_residual, arrays))
+        )
+        if (options.clip_norm or options.checks_finite) and (leaves := tree.leaves(arrays)):
+            norm = place_of(leaves[0]).copy(NO_NORM, widest_float(leaves[0]))
+            state = state._replace(grad_norm=norm)
+        if options.scales_dynamically:
+            state = state._replace(loss_scale=precision.FIRST_SCALE, clean_steps=0)
+        if options.update_every > 1:
+            unseen = as_trees(tree.map(lambda _: False, masters))
+            state = state._replace(accumulated=as_trees(tree.zeros_like(masters)), seen=unseen)
+        if options.average_decay is not None:
+            state = state._replace(average=as_trees(masters))
+        return state
+
+    def lay_out(
+        self, whole: OptimizerState, arrays: list[Array], owners: dict[Path, int]
+    ) -> FlatState:
+        """Return the storage for a state of these parameters."""
+        shapes = [None if array is None else tuple(array.shape) for array in arrays]
+        return FlatState(
+            whole, self.parameters, shapes, owners, self.hyperparameters.rule.state_keys
+        )
+
+    def apply(
+        self,
+        layout: FlatState,
+        state: OptimizerState,
+        arrays: list[Array],
+        gradients: list[Array],
+        present: list[Any],
+        settings: list[Any],
+        extra: dict[str, Any],
+    ) -> tuple[list[Array], OptimizerState]:
+        """Return the new parameters and state. Gradients that are not `present` are zeros.
+
+        With `update_every`, the last setting is 1 for a micro-batch and 0 for a flush. With
+        `comm`, the call that applies a window is given its sum over all ranks.
+        """
+        options = self.options
+        gradients = tree.map(lambda g, p: astype(g, precision.master_dtype(p)), gradients, arrays)
+        if options.loss_scale is not None:
+            scale: Any = state.loss_scale if options.scales_dynamically else options.loss_scale
+            unscale = 1 / scale
+            gradients = tree.map(lambda g: times(unscale, g), gradients)
+
+        count = 1
+        if options.update_every > 1:
+            is_batch = settings[-1] > 0
+            count = state.pending + is_batch
+            if self.accumulates and is_batch & (count < options.update_every):
+                window = self._accumulate(state, gradients, present)
+                return arrays, window._replace(pending=count, skipped=False)
+            if options.comm is None:
+                gradients, present = self._totals(state, gradients), self._seen(state, present)
+            state = state._replace(pending=0, seen=tree.map(lambda _: False, state.seen))
+        if options.update_every > 1 or options.comm is not None:
+            weight = 1 / (count if options.comm is None else count * options.comm.Get_size())
+            gradients = tree.map(lambda g: times(weight, g), gradients)
+
+        limited = gradients
+        if options.clip_value is not None:
+            limited, _ = clip(options.clip_value).update(gradients, None)
+        if state.grad_norm is not None:
+            norm = wide_norm(limited)
+            # Clipping by value would hide an infinity.
+            checked = wide_norm(gradients) if options.checks_finite and options.clip_value else norm
+            if options.checks_finite and not array_namespace(checked).isfinite(checked):
+                return arrays, _skipped(state, checked)
+            state = state._replace(grad_norm=astype(norm, state.grad_norm.dtype))
+            if options.clip_norm is not None:
+                limited = scale_to_norm(limited, norm, options.clip_norm)
+
+        masters = list(map(precision.master, arrays, self.parameters.from_trees(state.residual)))
+        updates, rule = self._run_rule(layout, state, limited, masters, settings, extra)
+        new_arrays, moved = self._move(state._replace(rule=rule), arrays, masters, updates)
+        moved = layout.keep_absent(moved, state, lambda i, new, old: _choose(present[i], new, old))
+        return list(map(_choose, present, new_arrays, arrays)), _counted(moved)
+
+    def _totals(self, state: OptimizerState, gradients: list[Array]) -> Any:
+        """Add to the window. A sum that has not been seen in it is stale, perhaps NaN."""
+        sums, seen = map(self.parameters.from_trees, (state.accumulated, state.seen))
+        return tree.map(
+            lambda g, total, counts: array_namespace(g).where(counts, total + g, g),
+            gradients,
+            sums,
+            seen,
+        )
+
+    def _accumulate(
+        self, state: OptimizerState, gradients: list[Array], present: list[Any]
+    ) -> OptimizerState:
+        parameters = self.parameters
+        sums = map(
+            _choose,
+            present,
+            self._totals(state, gradients),
+            parameters.from_trees(state.accumulated),
+        )
+        seen = parameters.as_trees(self._seen(state, present))
+        return state._replace(accumulated=parameters.as_trees(list(sums)), seen=seen)
+
+    def _seen(self, state: OptimizerState, present: list[Any]) -> Any:
+        return tree.map(lambda was, now: was | now, self.parameters.from_trees(state.seen), present)
+
+    def _run_rule(
+        self,
+        layout: FlatState,
+        state: OptimizerState,
+        gradients: list[Array],
+        masters: list[Array],
+        settings: list[Any],
+        extra: dict[str, Any],
+    ) -> tuple[list[Array], list[Any]]:
+        parameters = self.parameters
+        updates, rule = [], []
+        trees = zip(parameters.as_trees(gradients), parameters.as_trees(masters), strict=True)
+        for group, (grads, params) in enumerate(trees):
+            transformation = self.hyperparameters.build(group, settings)
+            if layout.evaluates_loss:
+                extra = {"grad": grads, **extra}
+            update, own = transformation.update(grads, state.rule[group], params, **extra)
+            updates.append(update)
+            rule.append(own)
+        return parameters.from_trees(updates), rule
+
+    def _move(
+        self, state: OptimizerState, arrays: list[Array], masters: list[Array], updates: list[Array]
+    ) -> tuple[list[Array], OptimizerState]:
+        """Add the updates, and bring the residuals and the average along."""
+        parameters = self.parameters
+        arrays, masters, residuals = [*arrays], [*masters], parameters.from_trees(state.residual)
+        for position, (master, update) in enumerate(zip(masters, updates, strict=True)):
+            if master is None or update is None:
+                continue
+            masters[position] = moved = astype(master + update, master.dtype)
+            if moved.shape != master.shape:
+                raise ValueError(
+                    f"the rule gave an update of shape {tuple(update.shape)} for parameter "
+                    f"{parameters.names[position]!r} of shape {tuple(master.shape)}; a rule that "
+                    "needs other shapes can only be used in the functional form"
+                )
+            arrays[position] = astype(moved, arrays[position].dtype)
+            if residuals[position] is not None:
+                residuals[position] = moved - at_least_float32(arrays[position])
+        if state.average is not None:
+            # As a difference, since in float32 `decay` and `1 - decay` do not add up to 1, and a
+            # slow average would drift away from a weight that stands still.
+            weight = 1 - (self.options.average_decay or 0.0)
+            average = tree.map(
+                lambda old, new: old + times(weight, new - old),
+                state.average,
+                parameters.as_trees(masters),
+            )
+            state = state._replace(average=average)
+        return arrays, state._replace(residual=parameters.as_trees(residuals))
+
+
+def _choose(present: Any, new: Any, old: Any) -> Any:
+    if present is None or type(present) is bool:
+        return new if present else old
+    return select(present, new, old)
+
+
+def _counted(state: OptimizerState) -> OptimizerState:
+    if state.loss_scale is not None:
+        scale, clean_steps = precision.after_clean_step(state.loss_scale, state.clean_steps)
+        state = state._replace(loss_scale=scale, clean_steps=clean_steps)
+    return state._replace(steps=state.steps + 1, skipped=False, skips_in_a_row=0)
+
+
+def _skipped(state: OptimizerState, norm: Any) -> OptimizerState:
+    if state.loss_scale is not None:
+        state = state._replace(loss_scale=precision.after_skip(state.loss_scale), clean_steps=0)
+    norm = astype(norm, state.grad_norm.dtype)
+    return state._replace(skipped=True, skips_in_a_row=state.skips_in_a_row + 1, grad_norm=norm)

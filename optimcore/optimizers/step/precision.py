@@ -1,0 +1,53 @@
+"""Training in 16 bits: the rounding residual of a parameter, and the dynamic loss scale."""
+
+from typing import Any
+
+from optimcore.arrays.memory import place_of
+from optimcore.arrays.namespace import (
+    Array,
+    Scalar,
+    array_namespace,
+    astype,
+    at_least_float32,
+    is_16_bit,
+)
+
+FIRST_SCALE = 2.0**15
+_CLEAN_STEPS_TO_DOUBLE = 2000
+_SCALE_LIMIT = 2.0**100
+"""A scale that reached 0 or infinity could never come back."""
+
+
+def init_residual(array: Array) -> Array:
+    """Return room for what rounding takes from a 16-bit parameter; others have none."""
+    place = place_of(array)
+    return place.zeros(array.shape, place.xp.float32) if is_16_bit(array) else None
+
+
+def master_dtype(array: Array) -> Any:
+    """Return the dtype that a parameter's step is computed in."""
+    return array_namespace(array).float32 if is_16_bit(array) else array.dtype
+
+
+def master(array: Array, residual: Array) -> Array:
+    """Return a parameter in full precision. Unlike a master copy, this follows the user's edits."""
+    if residual is None:
+        return array
+    rounded = at_least_float32(array)
+    exact = rounded + residual
+    # A residual that would round to another weight, or is NaN, was left by an earlier one.
+    belongs = at_least_float32(astype(exact, array.dtype)) == rounded
+    return array_namespace(exact).where(belongs, exact, rounded)
+
+
+def after_clean_step(scale: Scalar, clean_steps: Scalar) -> tuple[Scalar, Scalar]:
+    """Return the next loss scale, and the clean steps since it last changed."""
+    xp = array_namespace(scale, clean_steps)
+    doubles = clean_steps + 1 >= _CLEAN_STEPS_TO_DOUBLE
+    grown = xp.minimum(2 * scale, _SCALE_LIMIT)
+    return xp.where(doubles, grown, scale), xp.where(doubles, 0, clean_steps + 1)
+
+
+def after_skip(scale: Scalar) -> Scalar:
+    """Return the loss scale after an overflow."""
+    return array_namespace(scale).maximum(scale / 2, 1 / _SCALE_LIMIT)

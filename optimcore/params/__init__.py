@@ -1,0 +1,1 @@
+"""Parameters: the forms they come in, and how they are read, checked and written."""

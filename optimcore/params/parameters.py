@@ -1,0 +1,245 @@
+"""An optimizer's parameters as one flat, named list, and how they are read and written."""
+
+import zlib
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+import optree
+
+from optimcore.arrays.memory import is_writable, place_of
+from optimcore.arrays.namespace import Array, is_array
+from optimcore.params import frameworks
+from optimcore.params.forms import Path, dotted, match, path_of, sketch
+from optimcore.params.frameworks import Scalars, is_parameter
+from optimcore.params.param import Param
+from optimcore.tree import Tree
+
+
+class Parameters:
+    """The distinct parameters of all groups, in a fixed order.
+
+    Attributes:
+        trees: What the caller gave, one tree a group.
+        grouped: Whether `grads` has one entry a group.
+        objects: The parameter objects, or `None` for plain arrays.
+        names: Each parameter's name.
+        paths: Its path in its group's tree.
+        group_of: Its group.
+        scalars: The objects that stand for many Python numbers, to be stored after a change.
+        ambiguous: Whether the names rest on an order that may differ in another process.
+    """
+
+    def __init__(self, trees: list[Tree], grouped: bool) -> None:
+        self.trees, self.grouped = trees, grouped
+        self.ambiguous = False
+        trees = list(map(_with_scalars_joined, trees))
+        self.scalars = [tree for tree in trees if type(tree) is Scalars]
+        self.names: list[str] = []
+        self.paths: list[Path] = []
+        self.group_of: list[int] = []
+        self._structures = [optree.tree_structure(tree) for tree in trees]
+        self._listed: list[int] = []  # For each leaf of the trees, the parameter that it is.
+        self._taken: set[str] = set()
+        distinct: list[Any] = []
+        position_of: dict[int, int] = {}
+        for group, tree in enumerate(trees):
+            accessors, leaves, _ = optree.tree_flatten_with_accessor(tree)
+            offset = len(self._listed)
+            for accessor, leaf in zip(accessors, leaves, strict=True):
+                position = position_of.get(id(leaf)) if is_parameter(leaf) else None
+                if position is None:
+                    position_of[id(leaf)] = position = len(distinct)
+                    distinct.append(leaf)
+                    self._add(leaf, accessor, group, offset)
+                elif self.group_of[position] != group:
+                    raise ValueError(
+                        f"parameter {self.names[position]!r} is in groups "
+                        f"{self.group_of[position]} and {group}; keep it in one"
+                    )
+                self._listed.append(position)
+        members = [id(member) for scalars in self.scalars for member in scalars.members]
+        if len(set(members)) < len(members):
+            raise ValueError("a scalar parameter is in two groups; keep it in one")
+        self.ambiguous &= len(distinct) > 1
+        self.objects = distinct if self._are_objects(distinct) else None
+        self._adapters = list(map(frameworks.registered_adapter, distinct))
+        self._are_params = all(type(leaf) is Param for leaf in distinct)
+        self._any_registered = any(self._adapters)
+        self._is_simple = not grouped and len(distinct) == len(self._listed)
+        self._flatten = self._structures[0].flatten_up_to
+
+    def _add(self, leaf: Any, accessor: optree.PyTreeAccessor, group: int, offset: int) -> None:
+        path = path_of(accessor)
+        is_listed = bool(path) and type(accessor[-1]) is optree.SequenceEntry
+        may_move = is_listed and frameworks.has_unstable_order(leaf)
+        by_position = not path or (type(path[0]) is int and not isinstance(self.trees[group], dict))
+        own_name = getattr(leaf, "name", None) if is_parameter(leaf) else None
+        own_name = own_name if isinstance(own_name, str) and (is_listed or not path) else None
+        if not by_position:
+            self.ambiguous |= may_move
+            name = dotted(path)
+        elif own_name and own_name not in self._taken:
+            name = own_name
+        else:
+            # A framework that repeats its names may list them in any order, as DeZero does.
+            repeats = bool(own_name) and not isinstance(leaf, Param | Scalars)
+            self.ambiguous |= may_move or (repeats and is_listed)
+            # Positions run on through the groups, as PyTorch's do.
+            name = dotted((offset + (path[0] if path else 0), *path[1:]))
+            if own_name and type(leaf) is Scalars:
+                name = own_name
+        while name in self._taken:
+            name = f"{group}.{name}"
+        self._taken.add(name)
+        self.names.append(name)
+        self.paths.append(path)
+        self.group_of.append(group)
+
+    def _are_objects(self, leaves: list[Any]) -> bool:
+        if not leaves:
+            raise ValueError(
+                "there are no parameters to optimize; if params is a generator, it may already "
+                "be used up"
+            )
+        objects = list(map(is_parameter, leaves))
+        for name, leaf, is_object in zip(self.names, leaves, objects, strict=True):
+            if isinstance(leaf, set | frozenset):
+                raise TypeError(f"{name!r} in params is a set, which has no order; use a list")
+            if not is_object and not is_array(leaf):
+                raise TypeError(
+                    f"parameter {name!r} is a {type(leaf).__name__}, which cannot change in place; "
+                    "pass an array, or wrap it in optimcore.Param; if it is a framework's own, say "
+                    "how to read it with optimcore.register_parameter_type"
+                )
+        if any(objects) and not all(objects):
+            raise TypeError(
+                f"parameter {self.names[objects.index(False)]!r} is a plain array, but "
+                f"{self.names[objects.index(True)]!r} has .data and .grad; wrap the plain arrays "
+                "in optimcore.Param"
+            )
+        return objects[0]
+
+    def __getstate__(self) -> dict[str, Any]:
+        # What a framework registered may be lambdas, which do not pickle.
+        return {
+            key: value for key, value in vars(self).items() if key not in ("_flatten", "_adapters")
+        }
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        self._adapters = list(map(frameworks.registered_adapter, self.objects or ()))
+        self._flatten = self._structures[0].flatten_up_to
+
+    def read(self, grads: Tree) -> list[Any]:
+        """Return what every parameter holds now, and then every gradient, all unchecked."""
+        objects = self.objects
+        if grads is not None:
+            if self.scalars:
+                raise TypeError("scalar parameters take their gradients from .grad; call step()")
+            return self.data() + self._leaves(grads, "grads")
+        if objects is None:
+            raise TypeError(
+                "plain arrays have no .grad; call step(grads), or wrap them in optimcore.Param"
+            )
+        if self._any_registered:
+            pairs = [
+                adapter.pair(p) if adapter else tuple(_unwrapped([p.data, p.grad]))
+                for adapter, p in zip(self._adapters, objects, strict=True)
+            ]
+            return [data for data, _ in pairs] + [grad for _, grad in pairs]
+        values = [p.data for p in objects] + [p.grad for p in objects]
+        return values if self._are_params else _unwrapped(values)
+
+    def data(self) -> list[Any]:
+        """Return what every parameter holds now, unchecked."""
+        if self.objects is None:
+            return self._leaves(self.trees if self.grouped else self.trees[0], "params")
+        if self._any_registered:
+            return self.read(None)[: len(self.objects)]
+        return _unwrapped([parameter.data for parameter in self.objects])
+
+    def write(self, position: int, array: Array, new: Array) -> None:
+        """Give a parameter new values: in its `array` if that can change, else by rebinding."""
+        parameter = self.objects[position] if self.objects else None
+        if (
+            parameter is not None
+            and type(parameter) is not Scalars
+            and not self._adapters[position]
+        ):
+            # A line search writes several times, and an earlier write may have rebound it.
+            current = frameworks.unwrapped(parameter.data)
+            array = current if type(current) is np.ndarray else array
+        if not is_writable(array):
+            frameworks.write_data(parameter, place_of(new).copy(new))
+            return
+        array[...] = new
+        if type(parameter) is Scalars:
+            parameter.store()
+
+    def as_trees(self, values: list[Any]) -> list[Tree]:
+        """Arrange one value a parameter as one tree a group. A repeated object gets `None`."""
+        remaining = dict(enumerate(values))
+        leaves = iter([remaining.pop(position, None) for position in self._listed])
+        return [
+            structure.unflatten([next(leaves) for _ in range(structure.num_leaves)])
+            for structure in self._structures
+        ]
+
+    def from_trees(self, trees: list[Tree]) -> list[Any]:
+        """The inverse of `as_trees`."""
+        return self._merge(self._flatten_groups(trees, "the updates"))
+
+    def _leaves(self, tree: Tree, what: str) -> list[Any]:
+        if self._is_simple:
+            try:
+                return self._flatten(tree)  # type: ignore[no-any-return]
+            except ValueError:
+                pass
+        if not self.grouped:
+            tree = [tree]
+        elif not isinstance(tree, list | tuple) or len(tree) != len(self.trees):
+            raise ValueError(
+                f"grads must be a list with one entry for each of the {len(self.trees)} groups, "
+                f"not {sketch(tree)}"
+            )
+        return self._merge(self._flatten_groups(tree, what))
+
+    def _flatten_groups(self, trees: Iterable[Tree], what: str) -> list[Any]:
+        leaves: list[Any] = []
+        for structure, tree in zip(self._structures, trees, strict=True):
+            try:
+                leaves += structure.flatten_up_to(tree)
+            except ValueError:
+                leaves += match(structure, tree, what, ())
+        return leaves
+
+    def _merge(self, leaves: list[Any]) -> list[Any]:
+        if len(leaves) == len(self.names):
+            return leaves
+        merged: list[Any] = [None] * len(self.names)
+        for position, leaf in zip(self._listed, leaves, strict=True):
+            if merged[position] is None:
+                merged[position] = leaf
+            elif leaf is not None and leaf is not merged[position]:
+                raise ValueError(
+                    f"parameter {self.names[position]!r} is listed twice and got two gradients; "
+                    "pass their sum in one place and None in the other"
+                )
+        return merged
+
+
+def _unwrapped(values: list[Any]) -> list[Any]:
+    return [x if type(x) is np.ndarray or x is None else frameworks.unwrapped(x) for x in values]
+
+
+def _with_scalars_joined(tree: Tree) -> Tree:
+    leaves = optree.tree_leaves(tree)
+    if len(leaves) < 2 or not all(map(Scalars.can_hold, leaves)):
+        return tree
+    # The members' names decide their order in the vector, so a checkpoint must see them differ.
+    paths = optree.tree_paths(tree)
+    name = None
+    if any(type(key) is not int for path in paths for key in path):
+        name = f"scalars-{zlib.crc32(repr(list(map(dotted, paths))).encode()):08x}"
+    return Scalars(list({id(leaf): leaf for leaf in leaves}.values()), name)

@@ -1,0 +1,1 @@
+"""optax's small utilities."""
