@@ -2,7 +2,6 @@
 
 import contextlib
 import contextvars
-import importlib
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from types import SimpleNamespace
@@ -13,18 +12,19 @@ import numpy as np
 
 from optimcore.arrays import arena
 from optimcore.arrays.namespace import Array, device_of, dtype_name, is_array, library_of
+from optimcore.arrays.namespace import numpy_dtype as numpy_dtype
 
-_zeros_are_outlines = contextvars.ContextVar("zeros_are_outlines", default=False)
+_broadcast_zeros = contextvars.ContextVar("broadcast_zeros", default=False)
 
 
 @contextlib.contextmanager
-def outlining() -> Iterator[None]:
+def broadcasting_zeros() -> Iterator[None]:
     """Have `Place.zeros` broadcast one element, for arrays of which only a part will be kept."""
-    token = _zeros_are_outlines.set(True)
+    token = _broadcast_zeros.set(True)
     try:
         yield
     finally:
-        _zeros_are_outlines.reset(token)
+        _broadcast_zeros.reset(token)
 
 
 @dataclass(frozen=True)
@@ -45,7 +45,7 @@ class Place:
 
     def zeros(self, shape: tuple[int, ...], dtype: Any) -> Array:
         """Return a new array of zeros here."""
-        if shape and _zeros_are_outlines.get():
+        if shape and _broadcast_zeros.get():
             return self.xp.broadcast_to(self.zeros((), dtype), shape)
         if self.library == "numpy" and (blocks := arena.current.get()):
             return blocks.zeros(shape, dtype)
@@ -99,13 +99,6 @@ def _numpy_to_torch(torch: Any, array: np.ndarray[Any, Any]) -> Array:
     if array.dtype.name == "bfloat16":
         return torch.from_numpy(array.view(np.int16).copy()).view(torch.bfloat16)
     return torch.from_numpy(array.astype(array.dtype.newbyteorder("="), order="C"))
-
-
-def numpy_dtype(name: str) -> np.dtype[Any]:
-    """Return NumPy's dtype of this name."""
-    if name == "bfloat16":
-        importlib.import_module("ml_dtypes")  # It teaches NumPy the name.
-    return np.dtype(name)
 
 
 def native_dtype(array: Array) -> Any:
@@ -171,12 +164,12 @@ def overlaps(arrays: list[Array]) -> Iterator[tuple[int, int]]:
 def _share_memory(first: Array, second: Array) -> bool:
     # Spans that cross prove nothing: two columns of a matrix interleave without touching.
     return place_of(first) == place_of(second) and np.shares_memory(
-        _outline(first), _outline(second)
+        _address_view(first), _address_view(second)
     )
 
 
-def _outline(array: Array) -> np.ndarray[Any, Any]:
-    """Return a NumPy array at the same addresses, to be reasoned about and never read."""
+def _address_view(array: Array) -> np.ndarray[Any, Any]:
+    """Return a NumPy array at the same addresses, for overlap tests only: it must never be read."""
     start, strides = _addresses(array) or (0, ())
     interface = {"data": (start, True), "shape": tuple(array.shape), "strides": strides}
     interface |= {"typestr": f"|V{array.itemsize}", "version": 3}  # type: ignore[dict-item]

@@ -1,6 +1,7 @@
 """The array namespace that rules compute with, and what counts as a number or an array."""
 
 import functools
+import importlib
 import math
 import operator
 from collections.abc import Callable
@@ -115,11 +116,18 @@ def at_least_float32(value: Array) -> Array:
     return astype(value, library_of(value).float32) if is_16_bit(value) else value
 
 
+def numpy_dtype(name: str) -> np.dtype[Any]:
+    """Return NumPy's dtype of this name."""
+    if name == "bfloat16":
+        importlib.import_module("ml_dtypes")  # Importing it registers the name with NumPy.
+    return np.dtype(name)
+
+
 def dtype_beside(array: Array, dtype: Any) -> Any:
     """Return `dtype`, a name or any library's dtype, as the library of `array` spells it."""
     xp, name = library_of(array), dtype_name(dtype)
     if xp is np:
-        return np.dtype(name)
+        return numpy_dtype(name)
     if not hasattr(xp, name):
         raise TypeError(f"the library of {type(array).__name__} arrays has no dtype {name}")
     return getattr(xp, name)

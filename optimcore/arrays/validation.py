@@ -3,8 +3,10 @@
 import math
 import numbers
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
+from optimcore.arrays.control import call
 from optimcore.arrays.namespace import (
     Scalar,
     Symbolic,
@@ -96,6 +98,31 @@ def scheduled_value(
 ) -> Scalar:
     """Return what `schedule` gives for the argument `name` at step `count`, passed by `check`."""
     return check(f"the {name} that the schedule gave at step {count}", schedule(count))
+
+
+def over_time(
+    name: str, value: Any, check: Callable[[str, Any], Scalar] = non_negative
+) -> Callable[[Scalar], Scalar]:
+    """Return a checked function of the count, for an argument that is a number or a schedule."""
+    if callable(value):
+        words = name.replace("_", " ")
+        return partial(call, partial(scheduled_value, words, check, value))
+    constant = check(name, value)
+    return lambda count: constant
+
+
+def require_value(value: Any, rule: str) -> None:
+    """Refuse a call of `update` without the loss, for a rule that reads it."""
+    if value is None:
+        raise ValueError(
+            f"{rule} needs the loss: call update(updates, state, params, value=loss), "
+            "or step(grads, value=loss)"
+        )
+    if getattr(value, "ndim", 0):
+        raise ValueError(
+            f"{rule} needs one number as value, not an array of shape {tuple(value.shape)}; "
+            "pass its mean"
+        )
 
 
 def is_known_to_fail(holds: Any) -> bool:

@@ -2,7 +2,7 @@
 
 from optimcore import tree
 from optimcore.arrays import validation
-from optimcore.transforms import moments
+from optimcore.transforms import numerics
 from optimcore.transforms.adadelta import scale_by_adadelta
 from optimcore.transforms.adagrad import scale_by_rss
 from optimcore.transforms.adam import ScaleByAdamState, scale_by_adam
@@ -48,9 +48,9 @@ def adamax_rule(lr: float, betas: tuple[float, float], eps: float) -> GradientTr
 
     def update(grads: Tree, state: ScaleByAdamState, params: Tree = None) -> tuple[Tree, Tree]:
         count = state.count + 1
-        mu = moments.moving_average(state.mu, grads, b1)
+        mu = numerics.moving_average(state.mu, grads, b1)
         nu = tree.update_infinity_moment(grads, state.nu, b2, 0.0)
-        updates = tree.map(lambda m, u: m / (u + eps), moments.bias_correction(mu, b1, count), nu)
+        updates = tree.map(lambda m, u: m / (u + eps), numerics.bias_correction(mu, b1, count), nu)
         return updates, ScaleByAdamState(count, mu, nu)
 
     return chain(GradientTransformation(init, update), sgd_rule(lr))
@@ -63,9 +63,9 @@ def nadam_rule(lr: float, betas: tuple[float, float], eps: float) -> GradientTra
 
     def update(grads: Tree, state: ScaleByAdamState, params: Tree = None) -> tuple[Tree, Tree]:
         _, state = adam.update(grads, state)
-        ahead = tree.map(lambda m, g: m + moments.times(1 - b1, g), state.mu, grads)
-        numerator = moments.bias_correction(ahead, b1, state.count)
-        square = moments.bias_correction(state.nu, b2, state.count)
-        return moments.divide_by_root(numerator, square, eps, 0.0), state
+        ahead = tree.map(lambda m, g: m + numerics.times(1 - b1, g), state.mu, grads)
+        numerator = numerics.bias_correction(ahead, b1, state.count)
+        square = numerics.bias_correction(state.nu, b2, state.count)
+        return numerics.divide_by_root(numerator, square, eps, 0.0), state
 
     return chain(GradientTransformation(adam.init, update), sgd_rule(lr))

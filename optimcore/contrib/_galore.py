@@ -22,7 +22,7 @@ from optimcore.transforms.matrices import (
     map_with_axes,
     matrix_view,
 )
-from optimcore.transforms.moments import init_moment, times
+from optimcore.transforms.numerics import init_moment, times
 from optimcore.transforms.scaling import scale_by_learning_rate
 from optimcore.transforms.weight_decay import add_decayed_weights
 from optimcore.tree import Tree

@@ -5,10 +5,6 @@ from typing import Any
 from optimcore import tree
 from optimcore.arrays import validation
 from optimcore.arrays.control import cond
-from optimcore.contrib.scalars import (
-    difference,
-    scaled,
-)
 from optimcore.transforms.adabelief import ScaleByBeliefState
 from optimcore.transforms.base import (
     GradientTransformation,
@@ -17,13 +13,15 @@ from optimcore.transforms.base import (
 )
 from optimcore.transforms.combining import chain
 from optimcore.transforms.masking import MaskOrFn
-from optimcore.transforms.moments import (
+from optimcore.transforms.numerics import (
     bias_correction,
+    difference,
     divide_by_root,
     init_magnitude,
     init_moment,
     moving_average,
     moving_mean_square,
+    scaled,
 )
 from optimcore.transforms.scaling import scale_by_learning_rate
 from optimcore.transforms.weight_decay import add_decayed_weights

@@ -8,7 +8,6 @@ from optimcore.arrays.namespace import (
     Scalar,
     at_least_float32,
 )
-from optimcore.contrib.arguments import over_time
 from optimcore.transforms.base import (
     GradientTransformation,
     GradientTransformationExtraArgs,
@@ -16,7 +15,7 @@ from optimcore.transforms.base import (
 )
 from optimcore.transforms.combining import chain
 from optimcore.transforms.masking import MaskOrFn
-from optimcore.transforms.moments import (
+from optimcore.transforms.numerics import (
     bias_correction,
     divide_by_root,
     init_magnitude,
@@ -79,8 +78,8 @@ def scale_by_ademamix(
     """
     b1 = validation.decay_rate("b1", b1)
     b2 = validation.decay_rate("b2", b2)
-    b3_at = over_time("b3", b3, validation.fraction)
-    alpha_at = over_time("alpha", alpha)
+    b3_at = validation.over_time("b3", b3, validation.fraction)
+    alpha_at = validation.over_time("alpha", alpha)
     eps = validation.non_negative("eps", eps)
     eps_root = validation.non_negative("eps_root", eps_root)
 
@@ -167,7 +166,7 @@ def scale_by_simplified_ademamix(
     """
     b1 = validation.fraction("b1", b1)
     b2 = validation.decay_rate("b2", b2)
-    alpha_at = over_time("alpha", alpha)
+    alpha_at = validation.over_time("alpha", alpha)
     eps = validation.non_negative("eps", eps)
     eps_root = validation.non_negative("eps_root", eps_root)
 

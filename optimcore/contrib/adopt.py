@@ -10,7 +10,6 @@ from optimcore.arrays.namespace import (
     array_namespace,
     at_least_float32,
 )
-from optimcore.contrib.arguments import over_time
 from optimcore.transforms.adam import ScaleByAdamState
 from optimcore.transforms.base import (
     EmptyState,
@@ -21,7 +20,7 @@ from optimcore.transforms.base import (
 from optimcore.transforms.clipping import clip
 from optimcore.transforms.combining import chain
 from optimcore.transforms.complex import require_real
-from optimcore.transforms.moments import (
+from optimcore.transforms.numerics import (
     init_magnitude,
     init_moment,
     moving_average,
@@ -72,7 +71,7 @@ def scale_by_adopt(
     eps = validation.non_negative("eps", eps)
     if not callable(clip_value_fn):
         raise TypeError(f"clip_value_fn must be a function of the count, not {clip_value_fn!r}")
-    limit_at = over_time("clip_value", clip_value_fn)
+    limit_at = validation.over_time("clip_value", clip_value_fn)
 
     def init(params: Tree) -> ScaleByAdamState:
         if use_clipping:

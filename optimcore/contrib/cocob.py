@@ -9,10 +9,6 @@ from optimcore.arrays.namespace import (
     array_namespace,
     at_least_float32,
 )
-from optimcore.contrib.scalars import (
-    difference,
-    snapshot,
-)
 from optimcore.transforms.base import (
     GradientTransformation,
     GradientTransformationExtraArgs,
@@ -22,11 +18,7 @@ from optimcore.transforms.base import (
 from optimcore.transforms.combining import chain
 from optimcore.transforms.complex import require_real
 from optimcore.transforms.masking import MaskOrFn
-from optimcore.transforms.moments import (
-    init_magnitude,
-    init_moment,
-    times,
-)
+from optimcore.transforms.numerics import copied, difference, init_magnitude, init_moment, times
 from optimcore.transforms.scaling import scale_by_learning_rate
 from optimcore.transforms.weight_decay import add_decayed_weights
 from optimcore.tree import Tree
@@ -66,7 +58,7 @@ def scale_by_cocob(alpha: float = 100.0, eps: float = 1e-8) -> GradientTransform
     def init(params: Tree) -> COCOBState:
         require_real(params, "COCOB")
         sums, magnitudes, reward = (init_moment(params) for _ in range(3))
-        return COCOBState(snapshot(params), sums, init_magnitude(params, eps), magnitudes, reward)
+        return COCOBState(copied(params), sums, init_magnitude(params, eps), magnitudes, reward)
 
     def update(updates: Tree, state: COCOBState, params: Tree = None) -> tuple[Tree, COCOBState]:
         require_params(params, "COCOB")

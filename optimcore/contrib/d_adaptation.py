@@ -10,28 +10,24 @@ from optimcore.arrays.namespace import (
     Scalar,
     array_namespace,
 )
-from optimcore.contrib.arguments import over_time
-from optimcore.contrib.scalars import (
-    difference,
-    dot,
-    init_scalar,
-    l1_norm,
-    ratio,
-    scaled,
-    snapshot,
-)
 from optimcore.transforms.base import (
     GradientTransformationExtraArgs,
     ScalarOrSchedule,
     require_params,
 )
 from optimcore.transforms.masking import MaskOrFn
-from optimcore.transforms.moments import (
+from optimcore.transforms.numerics import (
+    copied,
+    difference,
     divide_by_root,
     init_magnitude,
     init_moment,
+    init_scalar,
     moving_average,
     moving_mean_square,
+    pairwise_dot,
+    ratio,
+    scaled,
     times,
 )
 from optimcore.transforms.weight_decay import add_decayed_weights
@@ -93,7 +89,7 @@ def dadapt_adamw(
         weight_decay: The decoupled decay.
         weight_decay_mask: Which parameters decay, as for `masked`.
     """
-    rate_at = over_time("learning_rate", learning_rate)
+    rate_at = validation.over_time("learning_rate", learning_rate)
     b1, b2 = validation.decay_rates("betas", betas)
     eps = validation.non_negative("eps", eps)
     estim_lr0 = validation.positive("estim_lr0", estim_lr0)
@@ -110,13 +106,14 @@ def dadapt_adamw(
         xp = array_namespace(updates)
         count, b3 = state.count + 1, xp.sqrt(b2)
         rate = times(rate_at(state.count) * _correction(b1, b2, count), state.estim_lr)
-        agreement = dot(updates, divide_by_root(state.grad_sum, state.exp_avg_sq, eps, 0.0))
-        numerator = moving_average(state.numerator_weighted, rate * agreement, b3)
+        past = divide_by_root(state.grad_sum, state.exp_avg_sq, eps, 0.0)
+        numerator = moving_average(state.numerator_weighted, rate * pairwise_dot(updates, past), b3)
         weighted = scaled(rate, updates)
         grad_sum = moving_average(state.grad_sum, weighted, b3)
         mu = moving_average(state.exp_avg, weighted, b1)
         nu = moving_mean_square(state.exp_avg_sq, updates, b2)
-        estimate = xp.maximum(state.estim_lr, ratio(numerator, (1 - b3) * l1_norm(grad_sum)))
+        candidate = ratio(numerator, (1 - b3) * tree.norm(grad_sum, ord=1))
+        estimate = xp.maximum(state.estim_lr, candidate)
         ascent = add_decay(divide_by_root(mu, nu, eps, 0.0), scaled(rate, params))
         new_state = DAdaptAdamWState(mu, nu, grad_sum, estimate, numerator, count)
         return scaled(-1.0, ascent), tree.cast_like(new_state, state)
@@ -163,7 +160,7 @@ def prodigy(
             not inflate the estimate.
         weight_decay_mask: Which parameters decay, as for `masked`.
     """
-    rate_at = over_time("learning_rate", learning_rate)
+    rate_at = validation.over_time("learning_rate", learning_rate)
     b1, b2 = validation.decay_rates("betas", betas)
     b3 = b2**0.5 if beta3 is None else validation.fraction("beta3", beta3)
     eps = validation.non_negative("eps", eps)
@@ -174,7 +171,7 @@ def prodigy(
     def init(params: Tree) -> ProdigyState:
         moments = init_moment(params), init_magnitude(params), init_moment(params)
         scalars = init_scalar(params, estim_lr0), init_scalar(params)
-        return ProdigyState(*moments, snapshot(params), *scalars, 0)
+        return ProdigyState(*moments, copied(params), *scalars, 0)
 
     def update(
         updates: Tree, state: ProdigyState, params: Tree = None, **extra_args: Any
@@ -186,11 +183,11 @@ def prodigy(
         weighted = scaled(d, updates)
         mu = moving_average(state.exp_avg, weighted, b1)
         nu = moving_mean_square(state.exp_avg_sq, weighted, b2)
-        progress = dot(updates, difference(state.params0, params))
+        progress = pairwise_dot(updates, difference(state.params0, params))
         numerator = b3 * state.numerator_weighted + d / estim_lr0 * rate * progress
         weight = (d if safeguard_warmup else rate) / estim_lr0
         grad_sum = tree.map(lambda s, g: times(b3, s) + times(weight, g), state.grad_sum, weighted)
-        d = xp.maximum(d, ratio(estim_lr_coef * numerator, l1_norm(grad_sum)))
+        d = xp.maximum(d, ratio(estim_lr_coef * numerator, tree.norm(grad_sum, ord=1)))
         direction = tree.cast_like(divide_by_root(mu, nu, d * eps, 0.0), mu)
         new_state = ProdigyState(mu, nu, grad_sum, state.params0, d, numerator, count)
         return scaled(-rate, add_decay(direction, params)), tree.cast_like(new_state, state)

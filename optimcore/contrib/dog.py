@@ -9,14 +9,6 @@ from optimcore.arrays.namespace import (
     Scalar,
     array_namespace,
 )
-from optimcore.contrib.scalars import (
-    difference,
-    init_scalar,
-    ratio,
-    scaled,
-    snapshot,
-    squared_norm,
-)
 from optimcore.transforms.base import (
     GradientTransformation,
     GradientTransformationExtraArgs,
@@ -25,6 +17,7 @@ from optimcore.transforms.base import (
 )
 from optimcore.transforms.combining import chain
 from optimcore.transforms.masking import MaskOrFn
+from optimcore.transforms.numerics import copied, difference, init_scalar, ratio, scaled
 from optimcore.transforms.scaling import identity, scale_by_learning_rate
 from optimcore.transforms.weight_decay import add_decayed_weights
 from optimcore.tree import Tree
@@ -94,7 +87,7 @@ def _scale_by_dog(init_step: InitStep, eps: float) -> GradientTransformation:
     eps = validation.non_negative("eps", eps)
 
     def init(params: Tree) -> DoGState:
-        start = snapshot(params)
+        start = copied(params)
         distance = 0.0 if kind == "learning_rate" else size
         if kind == "heuristic":
             distance = size * (1 + global_norm(start))
@@ -103,9 +96,9 @@ def _scale_by_dog(init_step: InitStep, eps: float) -> GradientTransformation:
     def update(updates: Tree, state: DoGState, params: Tree = None) -> tuple[Tree, DoGState]:
         require_params(params, "dog")
         xp = array_namespace(updates)
-        distance = xp.sqrt(squared_norm(difference(params, state.init_params)))
+        distance = xp.sqrt(tree.norm(difference(params, state.init_params), squared=True))
         farthest = xp.maximum(state.max_dist, distance)
-        total = state.sum_sq_norm_grads + squared_norm(updates)
+        total = state.sum_sq_norm_grads + tree.norm(updates, squared=True)
         rate = ratio(farthest, xp.sqrt(total + eps))
         if kind == "learning_rate":
             rate = xp.where(state.is_init_step, size, rate)
@@ -152,14 +145,14 @@ def _scale_by_dowg(first: float | None, eps: float) -> GradientTransformation:
     first = eps if first is None else validation.positive("init_estim_sq_dist", first)
 
     def init(params: Tree) -> DoWGState:
-        return DoWGState(snapshot(params), init_scalar(params), init_scalar(params, first))
+        return DoWGState(copied(params), init_scalar(params), init_scalar(params, first))
 
     def update(updates: Tree, state: DoWGState, params: Tree = None) -> tuple[Tree, DoWGState]:
         require_params(params, "dowg")
         xp = array_namespace(updates)
-        distance = squared_norm(difference(params, state.init_params))
+        distance = tree.norm(difference(params, state.init_params), squared=True)
         farthest = xp.maximum(state.estim_sq_dist, distance)
-        total = state.weighted_sq_norm_grads + farthest * squared_norm(updates)
+        total = state.weighted_sq_norm_grads + farthest * tree.norm(updates, squared=True)
         updates = scaled(ratio(farthest, xp.sqrt(total) + eps), updates)
         return updates, tree.cast_like(DoWGState(state.init_params, total, farthest), state)
 

@@ -8,12 +8,6 @@ from optimcore.arrays.namespace import (
     Scalar,
     array_namespace,
 )
-from optimcore.contrib.arguments import over_time
-from optimcore.contrib.scalars import (
-    difference,
-    scaled,
-    snapshot,
-)
 from optimcore.transforms.base import (
     GradientTransformation,
     GradientTransformationExtraArgs,
@@ -22,11 +16,7 @@ from optimcore.transforms.base import (
 )
 from optimcore.transforms.combining import chain
 from optimcore.transforms.complex import require_real
-from optimcore.transforms.moments import (
-    abs_square,
-    init_moment,
-    times,
-)
+from optimcore.transforms.numerics import abs_square, copied, difference, init_moment, scaled, times
 from optimcore.transforms.weight_decay import add_decayed_weights
 from optimcore.tree import Tree
 
@@ -60,13 +50,13 @@ def scale_by_madgrad(
         momentum: The share of the way that is left for later steps.
         eps: Added to the root, and to the rate.
     """
-    rate_at = over_time("learning_rate", learning_rate)
+    rate_at = validation.over_time("learning_rate", learning_rate)
     momentum = validation.decay_rate("momentum", momentum)
     eps = validation.non_negative("eps", eps)
 
     def init(params: Tree) -> MadgradState:
         require_real(params, "MADGRAD")
-        return MadgradState(0, init_moment(params), init_moment(params), snapshot(params))
+        return MadgradState(0, init_moment(params), init_moment(params), copied(params))
 
     def update(updates: Tree, state: MadgradState, params: Tree = None) -> tuple[Tree, Any]:
         require_params(params, "MADGRAD")

@@ -12,21 +12,20 @@ from optimcore.arrays.namespace import (
     at_least_float32,
     device_of,
 )
-from optimcore.contrib.scalars import (
-    difference,
-    dot,
-    init_scalar,
-    ratio,
-    scaled,
-    snapshot,
-    squared_norm,
-)
 from optimcore.transforms.base import (
     GradientTransformation,
     GradientTransformationExtraArgs,
     require_params,
 )
 from optimcore.transforms.combining import wrapped
+from optimcore.transforms.numerics import (
+    copied,
+    difference,
+    init_scalar,
+    pairwise_dot,
+    ratio,
+    scaled,
+)
 from optimcore.tree import Tree
 
 
@@ -80,7 +79,7 @@ def mechanize(
 
     def init(params: Tree) -> MechanicState:
         r, m, v, s = (init_scalar(params, x, (num_betas,)) for x in (0.0, 0.0, 0.0, s_init))
-        return MechanicState(base.init(params), 0, r, m, v, s, snapshot(params))
+        return MechanicState(base.init(params), 0, r, m, v, s, copied(params))
 
     def update(
         updates: Tree, state: MechanicState, params: Tree = None, **extra_args: Any
@@ -88,13 +87,14 @@ def mechanize(
         require_params(params, "mechanize")
         xp = array_namespace(state.s)
         step, base_state = base.update(updates, state.base_optimizer_state, params, **extra_args)
-        x0 = cond(state.count == 0, lambda: snapshot(params), lambda: state.x0)
+        x0 = cond(state.count == 0, lambda: copied(params), lambda: state.x0)
 
         # The sum of the steps is not stored: the parameters and the last scale give it back.
         scale, moved = xp.sum(state.s), difference(params, x0)
         steps = scaled(1 / (scale + eps), moved)
-        norms = ratio(xp.sqrt(squared_norm(updates)), xp.sqrt(squared_norm(params)) + eps)
-        h = -(dot(steps, updates) + weight_decay * scale * norms * dot(steps, params))
+        grad_norm, param_norm = (xp.sqrt(tree.norm(x, squared=True)) for x in (updates, params))
+        decay = weight_decay * scale * ratio(grad_norm, param_norm + eps)
+        h = -(pairwise_dot(steps, updates) + decay * pairwise_dot(steps, params))
 
         b = xp.asarray(decays, dtype=state.s.dtype, device=device_of(state.s))
         r = b * state.r + xp.minimum(xp.maximum(h, -state.m), state.m) * state.s

@@ -9,24 +9,21 @@ from optimcore.arrays.namespace import (
     Scalar,
     array_namespace,
 )
-from optimcore.contrib.arguments import over_time, require_value
-from optimcore.contrib.scalars import (
-    dot,
-    init_scalar,
-    ratio,
-)
 from optimcore.transforms.base import (
     GradientTransformationExtraArgs,
     ScalarOrSchedule,
     require_params,
 )
-from optimcore.transforms.moments import (
+from optimcore.transforms.numerics import (
     bias_correction,
     divide_by_root,
     init_magnitude,
     init_moment,
+    init_scalar,
     moving_average,
     moving_mean_square,
+    pairwise_dot,
+    ratio,
     times,
 )
 from optimcore.tree import Tree
@@ -99,7 +96,7 @@ def momo(
         **extra_args: Any,
     ) -> tuple[Tree, MomoState]:
         require_params(params, "momo")
-        require_value(value, "momo")
+        validation.require_value(value, "momo")
         decay = array_namespace(updates).where(state.count == 0, 0.0, beta)
         state = _averaged(state, updates, params, value, decay)
         return model.step(state, params, state.exp_avg, correction=1.0)
@@ -156,7 +153,7 @@ def momo_adam(
         **extra_args: Any,
     ) -> tuple[Tree, MomoAdamState]:
         require_params(params, "momo_adam")
-        require_value(value, "momo_adam")
+        validation.require_value(value, "momo_adam")
         count = state.count + 1
         nu = tree.cast_like(moving_mean_square(state.exp_avg_sq, updates, b2), state.exp_avg_sq)
         state = _averaged(state._replace(exp_avg_sq=nu), updates, params, value, b1)
@@ -168,7 +165,7 @@ def momo_adam(
 
 def _averaged(state: Any, grads: Tree, params: Tree, value: Scalar, decay: Scalar) -> Any:
     old = state.exp_avg, state.barf, state.gamma
-    new = moving_average(old, (grads, value, dot(grads, params)), decay)
+    new = moving_average(old, (grads, value, pairwise_dot(grads, params)), decay)
     exp_avg, barf, gamma = tree.cast_like(new, old)
     return state._replace(exp_avg=exp_avg, barf=barf, gamma=gamma)
 
@@ -179,7 +176,7 @@ class _Model:
     def __init__(
         self, learning_rate: ScalarOrSchedule, lower_bound: float, weight_decay: float, adapts: bool
     ) -> None:
-        self.rate_at = over_time("learning_rate", learning_rate)
+        self.rate_at = validation.over_time("learning_rate", learning_rate)
         self.lower_bound = validation.real("lower_bound", lower_bound)
         self.weight_decay = validation.non_negative("weight_decay", weight_decay)
         self.adapts = adapts
@@ -195,7 +192,7 @@ class _Model:
         xp = array_namespace(direction)
         rate = self.rate_at(state.count)
         shrink = 1 + rate * self.weight_decay
-        slope, along = dot(state.exp_avg, direction), dot(state.exp_avg, params)
+        slope, along = pairwise_dot(state.exp_avg, direction), pairwise_dot(state.exp_avg, params)
         height = shrink * (state.barf - state.gamma) + along
         weight = shrink * correction
         bound = tree.zeros_like(state.lb) + self.lower_bound

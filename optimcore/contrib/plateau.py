@@ -12,14 +12,10 @@ from optimcore.arrays.namespace import (
     array_namespace,
     is_known_zero,
 )
-from optimcore.contrib.arguments import require_value
-from optimcore.contrib.scalars import (
-    init_scalar,
-    scaled,
-)
 from optimcore.transforms.base import (
     GradientTransformationExtraArgs,
 )
+from optimcore.transforms.numerics import init_scalar, scaled
 from optimcore.tree import Tree
 
 
@@ -98,7 +94,7 @@ def reduce_on_plateau(
         value: Any = None,
         **extra_args: Any,
     ) -> tuple[Tree, ReduceLROnPlateauState]:
-        require_value(value, "reduce_on_plateau")
+        validation.require_value(value, "reduce_on_plateau")
         count = state.count + 1
         mean = (state.count * state.avg_value + value) / count
         window = state._replace(count=count, avg_value=tree.cast_like(mean, state.avg_value))

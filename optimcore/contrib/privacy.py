@@ -14,24 +14,22 @@ from optimcore.transforms.base import (
     GradientTransformation,
     GradientTransformationExtraArgs,
     ScalarOrSchedule,
+    marked,
 )
 from optimcore.transforms.combining import chain
-from optimcore.transforms.moments import (
-    times,
-)
 from optimcore.transforms.momentum import trace
+from optimcore.transforms.numerics import times
 from optimcore.transforms.per_example import per_example_global_norm_clip
 from optimcore.transforms.scaling import identity, scale_by_learning_rate
 from optimcore.tree import Tree
 
 
+@marked(functional_only="its gradients have one more axis than the parameters, for the examples")
 class DifferentiallyPrivateAggregateState(NamedTuple):
     """The key, and the number of draws so far."""
 
     rng_key: Scalar
     count: Scalar
-
-    functional_only = "its gradients have one more axis than the parameters, for the examples"  # type: ignore[misc]
 
 
 def differentially_private_aggregate(
@@ -67,7 +65,7 @@ def differentially_private_aggregate(
     key = check_key("key", key) if seed is None else check_key("seed", seed)
 
     def init(params: Tree) -> DifferentiallyPrivateAggregateState:
-        return DifferentiallyPrivateAggregateState(key, 0)  # type: ignore[call-arg]
+        return DifferentiallyPrivateAggregateState(key, 0)
 
     def update(
         updates: Tree, state: DifferentiallyPrivateAggregateState, params: Tree = None

@@ -13,11 +13,6 @@ from optimcore.arrays.namespace import (
     at_least_float32,
     is_number,
 )
-from optimcore.contrib.scalars import (
-    difference,
-    scaled,
-    snapshot,
-)
 from optimcore.transforms.base import (
     EmptyState,
     GradientTransformation,
@@ -27,6 +22,7 @@ from optimcore.transforms.base import (
     require_params,
 )
 from optimcore.transforms.combining import wrapped
+from optimcore.transforms.numerics import copied, difference, scaled
 from optimcore.tree import Tree
 from optimcore.tree.norms import wide_norm
 
@@ -98,7 +94,7 @@ def sam(
         )
 
     def init(params: Tree) -> SAMState:
-        cache = None if opaque_mode else snapshot(params)
+        cache = None if opaque_mode else copied(params)
         return SAMState(0, outer.init(params), adversary.init(params), cache)
 
     def climb(grads: Tree, adv_state: Any, params: Tree, **extra_args: Any) -> tuple[Tree, Any]:
@@ -115,7 +111,7 @@ def sam(
     ) -> tuple[Tree, SAMState]:
         require_params(params, "sam")
         place = state.steps_since_sync
-        start = cond(place == 0, lambda: snapshot(params), lambda: state.cache)
+        start = cond(place == 0, lambda: copied(params), lambda: state.cache)
         state = state._replace(cache=start)
 
         def go_on() -> tuple[Tree, SAMState]:

@@ -8,13 +8,6 @@ from optimcore.arrays.namespace import (
     Scalar,
     array_namespace,
 )
-from optimcore.contrib.arguments import over_time
-from optimcore.contrib.scalars import (
-    difference,
-    ratio,
-    scaled,
-    snapshot,
-)
 from optimcore.schedules.polynomial import linear_schedule
 from optimcore.transforms.base import (
     GradientTransformation,
@@ -24,11 +17,15 @@ from optimcore.transforms.base import (
     require_params,
 )
 from optimcore.transforms.combining import chain, wrapped
-from optimcore.transforms.moments import (
+from optimcore.transforms.momentum import sgd
+from optimcore.transforms.numerics import (
+    copied,
+    difference,
     init_moment,
     moving_average,
+    ratio,
+    scaled,
 )
-from optimcore.transforms.momentum import sgd
 from optimcore.transforms.rmsprop import scale_by_rms
 from optimcore.transforms.scaling import scale_by_learning_rate
 from optimcore.transforms.weight_decay import add_decayed_weights
@@ -74,12 +71,12 @@ def schedule_free(
         state_dtype: The dtype of `z`.
     """
     base = wrapped("base_optimizer", base_optimizer)
-    rate_at = over_time("learning_rate", learning_rate)
+    rate_at = validation.over_time("learning_rate", learning_rate)
     b1 = validation.real("b1", b1, "a number in (0, 1]", lambda x: 0 < x <= 1)
     weight_lr_power = validation.non_negative("weight_lr_power", weight_lr_power)
 
     def init(params: Tree) -> ScheduleFreeState:
-        z = snapshot(params)
+        z = copied(params)
         if state_dtype is not None:
             z = tree.cast_like(z, init_moment(params, state_dtype))
         return ScheduleFreeState(b1, 0.0, 1, 0.0, base.init(params), z)

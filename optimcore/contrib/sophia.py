@@ -24,12 +24,7 @@ from optimcore.transforms.clipping import clip
 from optimcore.transforms.combining import chain, wrapped
 from optimcore.transforms.complex import require_real
 from optimcore.transforms.masking import MaskOrFn
-from optimcore.transforms.moments import (
-    bias_correction,
-    init_moment,
-    moving_average,
-    times,
-)
+from optimcore.transforms.numerics import bias_correction, init_moment, moving_average, times
 from optimcore.transforms.scaling import scale_by_learning_rate
 from optimcore.transforms.weight_decay import add_decayed_weights
 from optimcore.tree import Tree

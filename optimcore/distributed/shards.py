@@ -22,7 +22,7 @@ def first_state(
 ) -> FlatState:
     """Return it. `kept` are the cuts of the first parameters, which an earlier state has fixed."""
     # At the true shapes, since a mask or a first value may depend on them.
-    with memory.outlining():
+    with memory.broadcasting_zeros():
         state = update.lay_out(update.init(arrays), arrays, find_owners(update.init, arrays))
     leaves, rank = state.leaves(), messages.ranks.rank
     state.are_parts = [

@@ -19,7 +19,7 @@ from optimcore.arrays.namespace import (
 )
 from optimcore.projections.leaves import beside, floating, restored
 from optimcore.transforms.complex import require_real
-from optimcore.transforms.slots import shape_of
+from optimcore.transforms.numerics import shape_of
 from optimcore.tree import Tree
 
 

@@ -7,7 +7,7 @@ from typing import Any
 from optimcore import tree as trees
 from optimcore.arrays import validation
 from optimcore.arrays.namespace import Array, Scalar, Symbolic, is_number
-from optimcore.transforms.slots import shape_of
+from optimcore.transforms.numerics import shape_of
 from optimcore.tree import Tree
 
 

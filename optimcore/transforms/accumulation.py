@@ -21,7 +21,7 @@ from optimcore.arrays.namespace import (
 )
 from optimcore.transforms.base import GradientTransformation, GradientTransformationExtraArgs
 from optimcore.transforms.combining import wrapped
-from optimcore.transforms.moments import init_moment
+from optimcore.transforms.numerics import init_moment
 from optimcore.tree import Tree
 from optimcore.tree.norms import global_norm
 

@@ -25,15 +25,16 @@ from optimcore.transforms.base import (
 from optimcore.transforms.clipping import clip_by_block_rms
 from optimcore.transforms.combining import chain
 from optimcore.transforms.masking import MaskOrFn
-from optimcore.transforms.moments import (
-    abs_square,
-    init_magnitude,
-    moving_average,
-)
 from optimcore.transforms.momentum import ema
 from optimcore.transforms.normalizing import scale_by_param_block_rms
+from optimcore.transforms.numerics import (
+    abs_square,
+    init_magnitude,
+    init_statistic,
+    moving_average,
+    shape_of,
+)
 from optimcore.transforms.scaling import scale, scale_by_learning_rate
-from optimcore.transforms.slots import init_statistic, shape_of
 from optimcore.transforms.weight_decay import add_decayed_weights
 from optimcore.tree import Tree
 

@@ -11,7 +11,7 @@ from optimcore.transforms.base import (
     ScalarOrSchedule,
 )
 from optimcore.transforms.combining import chain
-from optimcore.transforms.moments import abs_square, init_magnitude
+from optimcore.transforms.numerics import abs_square, init_magnitude
 from optimcore.transforms.scaling import scale_by_learning_rate
 from optimcore.tree import Tree
 

@@ -12,7 +12,7 @@ from optimcore.transforms.base import (
 )
 from optimcore.transforms.combining import chain
 from optimcore.transforms.masking import MaskOrFn
-from optimcore.transforms.moments import (
+from optimcore.transforms.numerics import (
     bias_correction,
     divide_by_root,
     init_magnitude,

@@ -11,7 +11,7 @@ from optimcore.transforms.base import (
 )
 from optimcore.transforms.combining import chain
 from optimcore.transforms.masking import MaskOrFn
-from optimcore.transforms.moments import (
+from optimcore.transforms.numerics import (
     bias_correction,
     init_magnitude,
     init_moment,

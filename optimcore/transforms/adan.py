@@ -15,8 +15,9 @@ from optimcore.transforms.base import (
 )
 from optimcore.transforms.combining import chain
 from optimcore.transforms.masking import MaskOrFn
-from optimcore.transforms.moments import (
+from optimcore.transforms.numerics import (
     bias_correction,
+    copied,
     divide_by_root,
     init_magnitude,
     init_moment,
@@ -25,7 +26,6 @@ from optimcore.transforms.moments import (
     times,
 )
 from optimcore.transforms.scaling import scale_by_learning_rate
-from optimcore.transforms.slots import kept
 from optimcore.transforms.weight_decay import add_decayed_weights
 from optimcore.tree import Tree
 
@@ -95,7 +95,7 @@ def scale_by_adan(
         numerator = extrapolated(bias_correction(m, b1, t), bias_correction(v, b2, t))
         step = divide_by_root(numerator, bias_correction(n, b3, t), eps, eps_root)
         m, v, n = tree.cast_like((m, v, n), (state.m, state.v, state.n))
-        return step, ScaleByAdanState(m, v, n, kept(updates, state.g), t)
+        return step, ScaleByAdanState(m, v, n, tree.cast_like(copied(updates), state.g), t)
 
     return GradientTransformation(init, update)
 

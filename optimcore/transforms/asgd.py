@@ -13,10 +13,7 @@ from optimcore.transforms.base import (
     GradientTransformation,
     require_params,
 )
-from optimcore.transforms.moments import (
-    init_moment,
-    times,
-)
+from optimcore.transforms.numerics import init_moment, times
 from optimcore.tree import Tree
 
 

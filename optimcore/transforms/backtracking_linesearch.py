@@ -7,7 +7,12 @@ from typing import Any, NamedTuple
 from optimcore import tree
 from optimcore.arrays import validation
 from optimcore.arrays.namespace import Scalar
-from optimcore.transforms.base import GradientTransformationExtraArgs, apply_updates, require_params
+from optimcore.transforms.base import (
+    GradientTransformationExtraArgs,
+    apply_updates,
+    marked,
+    require_params,
+)
 from optimcore.transforms.line import (
     Trial,
     ValueAndGradFn,
@@ -17,8 +22,7 @@ from optimcore.transforms.line import (
     violation,
     with_keywords,
 )
-from optimcore.transforms.moments import init_moment
-from optimcore.transforms.vectors import scaled
+from optimcore.transforms.numerics import init_moment, scaled
 from optimcore.tree import Tree
 
 _NAME = "scale_by_backtracking_linesearch"
@@ -31,6 +35,7 @@ class BacktrackingLinesearchInfo(NamedTuple):
     decrease_error: float
 
 
+@marked(evaluates_loss=True)
 class ScaleByBacktrackingLinesearchState(NamedTuple):
     """The last step, the loss after it, and the gradient there if it is stored."""
 
@@ -38,9 +43,6 @@ class ScaleByBacktrackingLinesearchState(NamedTuple):
     value: float
     grad: Tree
     info: BacktrackingLinesearchInfo
-
-
-ScaleByBacktrackingLinesearchState.evaluates_loss = True  # type: ignore[attr-defined]
 
 
 def scale_by_backtracking_linesearch(
@@ -116,7 +118,7 @@ def scale_by_backtracking_linesearch(
             return Trial(step, float(loss), math.nan, None)
 
         start = trial_of(0.0, value, grad, updates)
-        # No factor would lengthen the 0 that a failed search leaves.
+        # A failed search leaves a step size of 0, which no factor can grow, so start afresh.
         step = min(increase_factor * (state.learning_rate or 1.0), max_learning_rate)
         count = 0
         while True:

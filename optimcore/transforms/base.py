@@ -1,7 +1,7 @@
 """What a transformation is, and how its updates reach the parameters."""
 
 from collections.abc import Callable
-from typing import Any, NamedTuple, Protocol, TypeAlias
+from typing import Any, NamedTuple, Protocol, TypeAlias, TypeVar
 
 from optimcore import tree
 from optimcore.arrays.namespace import Array, Scalar, astype, is_number
@@ -14,6 +14,8 @@ ArrayTree: TypeAlias = Tree
 OptState: TypeAlias = Tree
 Params: TypeAlias = Tree
 Updates: TypeAlias = Tree
+
+_Marked = TypeVar("_Marked")
 
 
 class TransformInitFn(Protocol):
@@ -63,7 +65,7 @@ class EmptyState(NamedTuple):
     """The state of a rule that remembers nothing."""
 
 
-# optax's older names for it.
+# optax's older names for `EmptyState`.
 AdaptiveGradClipState = AddDecayedWeightsState = ClipByGlobalNormState = EmptyState
 ClipState = ScaleByTrustRatioState = ScaleState = EmptyState
 
@@ -82,6 +84,25 @@ def with_extra_args_support(tx: GradientTransformation) -> GradientTransformatio
         return tx.update(updates, state, params)
 
     return GradientTransformationExtraArgs(tx.init, update)
+
+
+def marked(**marks: bool | str) -> Callable[[_Marked], _Marked]:
+    """Return a decorator that sets attributes for `Optimizer` to read.
+
+    In the body of a named tuple, a type checker would take them for fields.
+
+    Args:
+        **marks: On a state's class, `evaluates_loss=True` if the rule needs the closure, or
+            `functional_only="why"` if `Optimizer` must refuse it. On a factory,
+            `keeps_hyperparameters=True` if only the values in its rule's state count.
+    """
+
+    def mark(target: _Marked) -> _Marked:
+        for name, value in marks.items():
+            setattr(target, name, value)
+        return target
+
+    return mark
 
 
 def require_params(params: Tree, rule: str) -> None:

@@ -10,7 +10,7 @@ from optimcore.arrays.control import call, cond
 from optimcore.arrays.namespace import Scalar, array_namespace, is_number
 from optimcore.transforms.base import GradientTransformation, GradientTransformationExtraArgs
 from optimcore.transforms.combining import wrapped
-from optimcore.transforms.moments import init_moment
+from optimcore.transforms.numerics import init_moment
 from optimcore.tree import Tree
 
 

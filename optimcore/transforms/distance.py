@@ -17,12 +17,7 @@ from optimcore.transforms.base import (
     require_params,
 )
 from optimcore.transforms.complex import require_real
-from optimcore.transforms.moments import (
-    abs_square,
-    init_moment,
-    times,
-)
-from optimcore.transforms.slots import init_statistic, kept
+from optimcore.transforms.numerics import abs_square, copied, init_moment, init_statistic, times
 from optimcore.tree import Tree
 from optimcore.tree.norms import wide_norm
 
@@ -66,7 +61,7 @@ def scale_by_distance_over_gradients(
         require_real(params, "scale_by_distance_over_gradients")
         zeros = tree.map(init_statistic, params)
         radii = tree.cast_like(tree.map(lambda p: reps_rel * (1 + wide_norm(p)), params), zeros)
-        start = kept(params, init_moment(params, param_dtype))
+        start = tree.cast_like(copied(params), init_moment(params, param_dtype))
         return ScaleByDistanceOverGradientsState(radii, zeros, start)
 
     def update(

@@ -60,7 +60,7 @@ def cut_like(vector: Array, like: Tree) -> Tree:
     for leaf in leaves:
         shape = () if is_number(leaf) else tuple(leaf.shape)
         size = math.prod(shape)
-        # The standard leaves a slice that starts at the end undefined.
+        # The array API standard leaves a slice that starts at the end undefined.
         piece = xp.reshape(vector[start : start + size] if size else vector[:0], shape)
         if not is_complex(leaf) and is_complex(piece):
             piece = xp.real(piece)

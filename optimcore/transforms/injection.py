@@ -12,12 +12,12 @@ from optimcore.arrays import validation
 from optimcore.arrays.control import call
 from optimcore.arrays.memory import numpy_dtype
 from optimcore.arrays.namespace import Scalar, astype, dtype_beside, dtype_name, is_array, is_number
-from optimcore.transforms.base import GradientTransformationExtraArgs, Schedule
+from optimcore.transforms.base import GradientTransformationExtraArgs, Schedule, marked
 from optimcore.transforms.combining import wrapped
 from optimcore.transforms.masking import MaskOrFn
 from optimcore.tree import Tree
 
-# Counts, keys and masks give a rule its form, so they cannot be traced as part of a state.
+# Counts, keys and masks are static arguments: they fix a rule's structure and cannot be traced.
 _STATIC_ANNOTATIONS = (int, int | None, MaskOrFn, MaskOrFn | None)
 
 
@@ -118,6 +118,7 @@ def inject_hyperparams(
         raise ValueError(f"static_args must be among {list(declared)}, not {sorted(unknown)}")
     static |= {name for name in declared if declared[name] in _STATIC_ANNOTATIONS}
 
+    @marked(keeps_hyperparameters=True)
     @functools.wraps(inner_factory)
     def factory(*args: Any, **kwargs: Any) -> GradientTransformationExtraArgs:
         bound = signature.bind(*args, **kwargs)
@@ -146,7 +147,6 @@ def inject_hyperparams(
 
         return _injected(build, constants, schedules, hyperparam_dtype)
 
-    factory.keeps_hyperparameters = True  # type: ignore[attr-defined]
     return factory
 
 

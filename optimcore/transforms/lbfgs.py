@@ -14,16 +14,16 @@ from optimcore.transforms.base import (
     require_params,
 )
 from optimcore.transforms.combining import chain
-from optimcore.transforms.moments import init_moment
-from optimcore.transforms.scaling import identity, scale, scale_by_learning_rate
-from optimcore.transforms.vectors import (
+from optimcore.transforms.numerics import (
     add_scaled,
     coordinate_zeros,
     copied,
     dot,
+    init_moment,
     scaled,
     stacked_zeros,
 )
+from optimcore.transforms.scaling import identity, scale, scale_by_learning_rate
 from optimcore.transforms.zoom_linesearch import scale_by_zoom_linesearch
 from optimcore.tree import Tree
 
@@ -105,7 +105,7 @@ def scale_by_lbfgs(
             gamma = xp.where(has_moved, _ratio(curvature, dot(y, y), 1.0), first)
         memory = Secant(state.diff_params_memory, state.diff_updates_memory, state.weights_memory)
         latest = Secant(s, y, _ratio(1.0, curvature, 0.0))
-        # The rows that it reads and writes depend on the count, so a fused step cannot fix them.
+        # The ring buffer's indices depend on the count, so the recursion is a call, not traced.
         updates, memory = call(_remember_and_apply, state.count, memory, latest, grads, gamma)
         return updates, ScaleByLBFGSState(state.count + 1, point, grads, *memory)
 

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple, TypeAlias
 from optimcore import tree
 from optimcore.arrays.namespace import Scalar
 from optimcore.transforms.base import apply_updates
-from optimcore.transforms.vectors import copied, dot, scaled
+from optimcore.transforms.numerics import copied, dot, scaled
 from optimcore.tree import Tree
 
 ValueAndGradFn: TypeAlias = Callable[..., tuple[Scalar, Tree]]

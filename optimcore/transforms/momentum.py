@@ -11,7 +11,7 @@ from optimcore.transforms.base import (
     ScalarOrSchedule,
 )
 from optimcore.transforms.combining import chain
-from optimcore.transforms.moments import bias_correction, init_moment, moving_average, times
+from optimcore.transforms.numerics import bias_correction, init_moment, moving_average, times
 from optimcore.transforms.scaling import identity, scale_by_learning_rate
 from optimcore.tree import Tree
 

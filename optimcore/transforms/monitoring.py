@@ -75,7 +75,7 @@ def monitor(
 
     def init(params: Tree) -> MonitorState:
         states = tuple(rule.init(params) for rule in rules.values())
-        # A trial run gives the measurements' form, so that the state keeps one structure.
+        # Measure once here, so that the first state has the structure of all later ones.
         blanks = {}
         for (name, rule), state in zip(rules.items(), states, strict=True):
             with contextlib.suppress(TypeError, KeyError), np.errstate(all="ignore"):

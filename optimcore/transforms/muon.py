@@ -20,7 +20,6 @@ from optimcore.transforms.base import (
 from optimcore.transforms.combining import chain
 from optimcore.transforms.masking import MaskOrFn
 from optimcore.transforms.matrices import map_with_axes, matrix_view
-from optimcore.transforms.moments import bias_correction, init_moment, moving_average, times
 from optimcore.transforms.newton_schulz import (
     PRECONDITIONINGS,
     STANDARD_COEFFICIENTS,
@@ -28,9 +27,15 @@ from optimcore.transforms.newton_schulz import (
     is_table,
     orthogonalize,
 )
+from optimcore.transforms.numerics import (
+    bias_correction,
+    coordinate_zeros,
+    init_moment,
+    moving_average,
+    times,
+)
 from optimcore.transforms.partitioning import partition
 from optimcore.transforms.scaling import scale_by_learning_rate
-from optimcore.transforms.vectors import coordinate_zeros
 from optimcore.transforms.weight_decay import add_decayed_weights
 from optimcore.tree import Tree
 

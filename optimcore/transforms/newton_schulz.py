@@ -6,7 +6,7 @@ from optimcore.arrays import validation
 from optimcore.arrays.control import call
 from optimcore.arrays.namespace import Array, Scalar, array_namespace, at_least_float32
 from optimcore.transforms.matrices import MatrixView, adjoint, finite_part
-from optimcore.transforms.moments import times
+from optimcore.transforms.numerics import times
 
 Polynomials: TypeAlias = tuple[tuple[Scalar, ...], ...]
 """The coefficients `(a, b, c)` of each iteration."""
@@ -52,7 +52,7 @@ def orthogonalize(
     x = at_least_float32(x)
     if 0 in view.shape:
         return x
-    # Its time goes to the products, so a fused step gains nothing by tracing into it.
+    # Matrix products dominate the iteration, so a fused step gains nothing by tracing into it.
     return call(_orthogonalize, x, view, polynomials, eps, preconditioning, eps_is_floor)
 
 

@@ -12,7 +12,7 @@ from optimcore.transforms.base import (
     ScalarOrSchedule,
 )
 from optimcore.transforms.combining import chain
-from optimcore.transforms.moments import times
+from optimcore.transforms.numerics import times
 from optimcore.transforms.scaling import scale_by_learning_rate
 from optimcore.tree import Tree
 

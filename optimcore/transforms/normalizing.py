@@ -17,10 +17,7 @@ from optimcore.transforms.base import (
     init_empty_state,
     require_params,
 )
-from optimcore.transforms.moments import (
-    times,
-)
-from optimcore.transforms.slots import shape_of
+from optimcore.transforms.numerics import shape_of, times
 from optimcore.tree import Tree
 from optimcore.tree.norms import wide_norm
 

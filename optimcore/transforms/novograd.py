@@ -16,14 +16,14 @@ from optimcore.transforms.base import (
     require_params,
 )
 from optimcore.transforms.combining import chain
-from optimcore.transforms.moments import (
+from optimcore.transforms.numerics import (
     divide_by_root,
     init_moment,
+    init_statistic,
     moving_mean_square,
     times,
 )
 from optimcore.transforms.scaling import scale_by_learning_rate
-from optimcore.transforms.slots import init_statistic
 from optimcore.transforms.weight_decay import add_share_of_weights
 from optimcore.tree import Tree
 from optimcore.tree.norms import wide_norm

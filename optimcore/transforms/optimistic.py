@@ -15,12 +15,8 @@ from optimcore.transforms.base import (
     ScalarOrSchedule,
 )
 from optimcore.transforms.combining import chain
-from optimcore.transforms.moments import (
-    init_moment,
-    times,
-)
+from optimcore.transforms.numerics import copied, init_moment, times
 from optimcore.transforms.scaling import scale_by_learning_rate
-from optimcore.transforms.slots import kept
 from optimcore.tree import Tree
 
 
@@ -57,7 +53,8 @@ def scale_by_optimistic_gradient(alpha: float = 1.0, beta: float = 1.0) -> Gradi
         step = tree.map(
             lambda g, last: times(alpha, g) + times(optimism, g - last), updates, previous
         )
-        return step, ScaleByOptimisticGradientState(False, kept(updates, previous))
+        latest = tree.cast_like(copied(updates), previous)
+        return step, ScaleByOptimisticGradientState(False, latest)
 
     return GradientTransformation(init, update)
 

@@ -7,7 +7,7 @@ import optree
 from optimcore import tree
 from optimcore.arrays import validation
 from optimcore.arrays.namespace import Array, Scalar, array_namespace, astype, widest_float
-from optimcore.transforms.moments import abs_square, times
+from optimcore.transforms.numerics import abs_square, times
 from optimcore.tree import Tree
 
 

@@ -14,7 +14,7 @@ from optimcore.transforms.base import (
 from optimcore.transforms.combining import chain
 from optimcore.transforms.line import require_keywords
 from optimcore.transforms.momentum import sgd
-from optimcore.transforms.vectors import dot, scaled
+from optimcore.transforms.numerics import dot, scaled
 from optimcore.tree import Tree
 
 

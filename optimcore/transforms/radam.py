@@ -13,7 +13,7 @@ from optimcore.transforms.base import (
     ScalarOrSchedule,
 )
 from optimcore.transforms.combining import chain
-from optimcore.transforms.moments import (
+from optimcore.transforms.numerics import (
     bias_correction,
     divide_by_root,
     init_magnitude,

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 from optimcore import tree
 from optimcore.arrays import validation
 from optimcore.arrays.namespace import Scalar, array_namespace
-from optimcore.transforms import moments
+from optimcore.transforms import numerics
 from optimcore.transforms.base import (
     GradientTransformation,
     GradientTransformationExtraArgs,
@@ -73,16 +73,16 @@ def scale_by_rms(
     )
 
     def init(params: Tree) -> ScaleByRmsState | ScaleByRmsWithCountState:
-        nu = moments.init_magnitude(params, initial_scale)
+        nu = numerics.init_magnitude(params, initial_scale)
         return ScaleByRmsWithCountState(0, nu) if bias_correction else ScaleByRmsState(nu)
 
     def update(updates: Tree, state: Any, params: Tree = None) -> tuple[Tree, Any]:
-        nu = moments.moving_mean_square(state.nu, updates, decay)
+        nu = numerics.moving_mean_square(state.nu, updates, decay)
         state = state._replace(nu=tree.cast_like(nu, state.nu))
         if bias_correction:
             state = state._replace(count=state.count + 1)
-            nu = moments.bias_correction(nu, decay, state.count)
-        return moments.divide_by_root(updates, nu, *epsilons), state
+            nu = numerics.bias_correction(nu, decay, state.count)
+        return numerics.divide_by_root(updates, nu, *epsilons), state
 
     return GradientTransformation(init, update)
 
@@ -116,22 +116,22 @@ def scale_by_stddev(
     )
 
     def init(params: Tree) -> ScaleByRStdDevState | ScaleByRStdDevWithCountState:
-        mu, nu = moments.init_moment(params), moments.init_magnitude(params, initial_scale)
+        mu, nu = numerics.init_moment(params), numerics.init_magnitude(params, initial_scale)
         if bias_correction:
             return ScaleByRStdDevWithCountState(0, mu, nu)
         return ScaleByRStdDevState(mu, nu)
 
     def update(updates: Tree, state: Any, params: Tree = None) -> tuple[Tree, Any]:
         xp = array_namespace(updates)
-        mu = moments.moving_average(state.mu, updates, decay)
-        nu = moments.moving_mean_square(state.nu, updates, decay)
+        mu = numerics.moving_average(state.mu, updates, decay)
+        nu = numerics.moving_mean_square(state.nu, updates, decay)
         state = state._replace(mu=tree.cast_like(mu, state.mu), nu=tree.cast_like(nu, state.nu))
         if bias_correction:
             state = state._replace(count=state.count + 1)
-            mu, nu = moments.bias_correction((mu, nu), decay, state.count)
+            mu, nu = numerics.bias_correction((mu, nu), decay, state.count)
         # A steady gradient has no variance, and rounding can take the difference below zero.
-        variance = tree.map(lambda m, v: xp.maximum(v - moments.abs_square(m), 0.0), mu, nu)
-        return moments.divide_by_root(updates, variance, *epsilons), state
+        variance = tree.map(lambda m, v: xp.maximum(v - numerics.abs_square(m), 0.0), mu, nu)
+        return numerics.divide_by_root(updates, variance, *epsilons), state
 
     return GradientTransformation(init, update)
 

@@ -19,11 +19,7 @@ from optimcore.transforms.base import (
 from optimcore.transforms.combining import chain
 from optimcore.transforms.complex import require_real
 from optimcore.transforms.lion import sign
-from optimcore.transforms.moments import (
-    init_magnitude,
-    init_moment,
-    times,
-)
+from optimcore.transforms.numerics import init_magnitude, init_moment, times
 from optimcore.transforms.scaling import scale
 from optimcore.tree import Tree
 
@@ -96,7 +92,7 @@ def scale_by_rprop(
         ("min_step_size", "max_step_size"), min_step_size, max_step_size
     )
     if callable(learning_rate):
-        # A warm-up starts at 0, from which no factor would raise a size.
+        # A warm-up starts at a rate of 0, and no factor can grow a step size of 0.
         first = validation.scheduled_rate(learning_rate, 0)
         start = array_namespace(first, smallest).maximum(first, smallest)
     else:

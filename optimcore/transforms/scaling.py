@@ -15,7 +15,7 @@ from optimcore.transforms.base import (
     Schedule,
     init_empty_state,
 )
-from optimcore.transforms.moments import times
+from optimcore.transforms.numerics import times
 from optimcore.tree import Tree
 
 

@@ -6,21 +6,22 @@ from optimcore import tree
 from optimcore.arrays import validation
 from optimcore.arrays.control import cond
 from optimcore.arrays.namespace import Scalar, at_least_float32
-from optimcore.transforms.base import GradientTransformation, GradientTransformationExtraArgs
+from optimcore.transforms.base import (
+    GradientTransformation,
+    GradientTransformationExtraArgs,
+    marked,
+)
 from optimcore.transforms.combining import wrapped
-from optimcore.transforms.moments import init_moment, times
+from optimcore.transforms.numerics import init_moment, times
 from optimcore.tree import Tree
 
 
+@marked(functional_only="lookahead keeps two sets of weights, in LookaheadParams")
 class LookaheadState(NamedTuple):
     """The fast rule's state, and the number of steps since the two sets of weights last met."""
 
     fast_state: Any
     steps_since_sync: Scalar
-
-
-# Set out here because a type checker would take it for a field.
-LookaheadState.functional_only = "lookahead keeps two sets of weights, in LookaheadParams"  # type: ignore[attr-defined]
 
 
 class LookaheadParams(NamedTuple):

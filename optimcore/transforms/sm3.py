@@ -15,14 +15,15 @@ from optimcore.transforms.base import (
 )
 from optimcore.transforms.combining import chain
 from optimcore.transforms.complex import require_real
-from optimcore.transforms.moments import (
+from optimcore.transforms.numerics import (
     abs_square,
     init_moment,
+    init_statistic,
     moving_average,
+    shape_of,
     times,
 )
 from optimcore.transforms.scaling import scale_by_learning_rate
-from optimcore.transforms.slots import init_statistic, shape_of
 from optimcore.tree import Tree
 
 

@@ -17,8 +17,8 @@ from optimcore.transforms.base import (
 )
 from optimcore.transforms.combining import chain
 from optimcore.transforms.masking import MaskOrFn, masked
-from optimcore.transforms.moments import times
 from optimcore.transforms.momentum import trace
+from optimcore.transforms.numerics import times
 from optimcore.transforms.scaling import scale, scale_by_count, scale_by_learning_rate
 from optimcore.transforms.weight_decay import add_decayed_weights, add_share_of_weights
 from optimcore.tree import Tree

@@ -18,13 +18,13 @@ from optimcore.transforms.base import (
     init_empty_state,
     require_params,
 )
-from optimcore.transforms.moments import abs_square, times
+from optimcore.transforms.numerics import abs_square, times
 from optimcore.tree import Tree
 from optimcore.tree.norms import wide_norm
 
 Axes: TypeAlias = int | tuple[int, ...] | None
 
-# By the number of dimensions, for weights that have their output units last.
+# The axes to reduce over, by the number of dimensions, for weights with their output units last.
 _INPUT_AXES = {2: (0,), 3: (0,), 4: (0, 1, 2), 5: (0, 1, 2, 3)}
 
 

@@ -14,7 +14,7 @@ from optimcore.transforms.base import (
     require_params,
 )
 from optimcore.transforms.masking import MaskOrFn, masked
-from optimcore.transforms.moments import times
+from optimcore.transforms.numerics import times
 from optimcore.tree import Tree
 
 

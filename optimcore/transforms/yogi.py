@@ -13,7 +13,7 @@ from optimcore.transforms.base import (
 )
 from optimcore.transforms.combining import chain
 from optimcore.transforms.lion import sign
-from optimcore.transforms.moments import (
+from optimcore.transforms.numerics import (
     abs_square,
     bias_correction,
     divide_by_root,

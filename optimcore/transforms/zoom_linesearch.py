@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from optimcore import tree
 from optimcore.arrays import validation
 from optimcore.arrays.namespace import Scalar
-from optimcore.transforms.base import GradientTransformationExtraArgs, require_params
+from optimcore.transforms.base import GradientTransformationExtraArgs, marked, require_params
 from optimcore.transforms.line import (
     Trial,
     require_keywords,
@@ -18,8 +18,7 @@ from optimcore.transforms.line import (
     violation,
     with_keywords,
 )
-from optimcore.transforms.moments import init_moment
-from optimcore.transforms.vectors import scaled
+from optimcore.transforms.numerics import init_moment, scaled
 from optimcore.tree import Tree
 
 _NAME = "scale_by_zoom_linesearch"
@@ -33,6 +32,7 @@ class ZoomLinesearchInfo(NamedTuple):
     curvature_error: float
 
 
+@marked(evaluates_loss=True)
 class ScaleByZoomLinesearchState(NamedTuple):
     """The last step, and the loss and the gradient after it."""
 
@@ -40,9 +40,6 @@ class ScaleByZoomLinesearchState(NamedTuple):
     value: float
     grad: Tree
     info: ZoomLinesearchInfo
-
-
-ScaleByZoomLinesearchState.evaluates_loss = True  # type: ignore[attr-defined]
 
 
 def scale_by_zoom_linesearch(
@@ -117,7 +114,7 @@ def scale_by_zoom_linesearch(
         require_keywords(_NAME, value=value, grad=grad, value_and_grad_fn=value_and_grad_fn)
         evaluate = partial(try_step, with_keywords(value_and_grad_fn, extra_args), params, updates)
         start = trial_of(0.0, value, grad, updates)
-        # No factor would lengthen the 0 that a failed search leaves.
+        # A failed search leaves a step size of 0, which no factor can grow, so start afresh.
         guess = (state.learning_rate or 1.0) if initial_guess_strategy == "keep" else 1.0
         found, info = zoom.search(evaluate, start, guess)
         if verbose and max(info.decrease_error, info.curvature_error) > zoom.tol:

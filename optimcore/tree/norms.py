@@ -19,8 +19,8 @@ from optimcore.arrays.namespace import (
 )
 from optimcore.tree.core import Tree, leaves
 
-# Powers of two, so that they round nothing. Each brings the square of its dtype's largest number
-# well into range, and loses only terms that are negligible in a sum that overflowed.
+# These factors are powers of two, so they round nothing. Each brings the square of its dtype's
+# largest number into range, and loses only terms that are negligible in a sum that overflowed.
 _SHRINK = {"float32": 2.0**-90, "float64": 2.0**-600}
 
 
@@ -52,7 +52,7 @@ def wide_norm(tree: Tree) -> Scalar:
         for part in ((xp.real(leaf), xp.imag(leaf)) if is_complex(leaf) else (leaf,))
     ]
 
-    # The scalars of different libraries meet as Python's. A fused step moves them by itself.
+    # Sums from different libraries are added as Python floats. A fused step converts them itself.
     is_mixed = len({library_of(x) for x in parts if not isinstance(x, Symbolic)} - {None}) > 1
 
     def sum_of_squares(x: Array) -> Scalar:
@@ -75,7 +75,7 @@ def wide_norm(tree: Tree) -> Scalar:
         overflowed = xp.isinf(total)
         if safe_sums:
             total, shrunk = total + safe_total, shrunk + safe_total * shrink * shrink
-        # One root, since that of an unused 0 would make the derivative NaN.
+        # Select before taking the root: the root of an unselected 0 has a NaN derivative.
         root = xp.sqrt(xp.where(overflowed, shrunk, total))
         return xp.where(overflowed, root * (1 / shrink), root)
 

@@ -64,7 +64,7 @@ def map_params(
         transform_non_params: A function for the other leaves, such as counts.
         is_leaf: As for `map`. To pair `rest` with a masked state, let it accept a `MaskedNode`.
     """
-    outline = getattr(initable, "init", initable)(AnyTree())
+    markers = getattr(initable, "init", initable)(AnyTree())
 
     def mapped(marker: Any, part: Any) -> Any:
         if type(marker) is AnyTree:
@@ -72,7 +72,7 @@ def map_params(
         return part if transform_non_params is None else map(transform_non_params, part)
 
     # State that is made from all the parameters together, as under `flatten`, is `None` here.
-    return map(mapped, outline, state, is_leaf=lambda node: node is None or type(node) is AnyTree)
+    return map(mapped, markers, state, is_leaf=lambda node: node is None or type(node) is AnyTree)
 
 
 def get_all_with_path(

@@ -21,7 +21,7 @@ from optimcore.arrays.namespace import (
     device_of,
 )
 from optimcore.arrays.randomness import draw_like
-from optimcore.transforms.vectors import add_scaled, dot, scaled
+from optimcore.transforms.numerics import add_scaled, dot, scaled
 from optimcore.tree import Tree
 
 

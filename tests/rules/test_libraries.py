@@ -1,5 +1,7 @@
 """Every rule gives NumPy's numbers on the arrays of other libraries, and under `jax.jit`."""
 
+import sys
+
 import array_api_strict
 import jax
 import jax.numpy as jnp
@@ -8,6 +10,7 @@ import pytest
 import torch
 
 import optimcore as oc
+from tests.processes import CHECKOUT, output_of
 from tests.rules import problem
 from tests.rules.cases import CLASSES, FUNCTIONS, SCHEDULES, one_of_each
 
@@ -102,18 +105,40 @@ def test_float32_stays_float32_under_jit_with_64_bit_scalars():
     assert problem.layout(updates) == problem.layout(params)
 
 
-@pytest.mark.parametrize("name", ["float16", np.float16, jnp.float16, torch.float16], ids=str)
-def test_dtype_argument_in_any_spelling(name, convert):
+@pytest.mark.parametrize("name", ["float16", "bfloat16", "float32"])
+@pytest.mark.parametrize(
+    "spell",
+    [str, np.dtype, lambda n: np.dtype(n).type, lambda n: getattr(jnp, n), vars(torch).get],
+    ids=["name", "dtype", "scalar type", "jax", "torch"],
+)
+def test_dtype_argument_in_any_spelling(name, spell, convert):
+    tx = oc.scale_by_adam(mu_dtype=spell(name))
     params = oc.tree.map(convert, problem.parameters("float32"))
     # array-api-strict has nothing narrower than float32.
-    if type(params["gain"]).__module__.startswith("array_api_strict"):
-        with pytest.raises(TypeError, match="has no dtype float16"):
-            oc.scale_by_adam(mu_dtype=name).init(params)
+    if type(params["gain"]).__module__.startswith("array_api_strict") and name != "float32":
+        with pytest.raises(TypeError, match=f"has no dtype {name}"):
+            tx.init(params)
         return
-    tx = oc.scale_by_adam(mu_dtype=name)
     updates, state = tx.update(params, tx.init(params))
-    assert to_numpy(state.mu)["weight"].dtype == np.float16
+    assert str(state.mu["weight"].dtype).rpartition(".")[2] == name
     assert problem.layout(updates) == problem.layout(state.nu) == problem.layout(params)
+
+
+@pytest.mark.parametrize(
+    ("library", "spelling"),
+    [("numpy", "'{}'"), ("torch", "torch.{}")],  # Other spellings of bfloat16 import ml_dtypes.
+)
+def test_dtype_argument_in_a_process_that_has_not_imported_ml_dtypes(library, spelling):
+    names = ["bfloat16", "float16", "float32", "float64"]
+    script = f"""
+import sys, numpy, {library}, optimcore as oc
+assert "ml_dtypes" not in sys.modules
+x = numpy.ones(3, "float32")
+for dtype in [{", ".join(map(spelling.format, names))}]:
+    tx = oc.adam(1e-3, mu_dtype=dtype)
+    print(tx.update(x, tx.init(x))[1][0].mu.dtype)
+"""
+    assert output_of(sys.executable, "-c", script, cwd=CHECKOUT).split() == names
 
 
 @pytest.mark.parametrize("max_norm", [1.0, 1e-12])

@@ -11,8 +11,8 @@ from optimcore.transforms.base import GradientTransformation
 from optimcore.transforms.class_rules.shared import orient, pair
 from optimcore.transforms.clipping import clip_by_block_rms
 from optimcore.transforms.combining import chain
-from optimcore.transforms.moments import times
 from optimcore.transforms.normalizing import scale_by_param_block_rms
+from optimcore.transforms.numerics import times
 from optimcore.transforms.scaling import scale
 from optimcore.transforms.weight_decay import add_share_of_weights
 from optimcore.tree import Tree

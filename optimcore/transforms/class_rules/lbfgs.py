@@ -20,9 +20,8 @@ from optimcore.arrays.namespace import (
 from optimcore.transforms.base import GradientTransformationExtraArgs, apply_updates
 from optimcore.transforms.lbfgs import Secant, two_loop_recursion
 from optimcore.transforms.line import require_keywords, trial_of, try_step
-from optimcore.transforms.moments import init_moment
+from optimcore.transforms.numerics import coordinate_zeros, dot, init_moment, stacked_zeros
 from optimcore.transforms.strong_wolfe import strong_wolfe
-from optimcore.transforms.vectors import coordinate_zeros, dot, stacked_zeros
 from optimcore.tree import Tree
 
 # A secant with less would make the estimate of the Hessian indefinite, or nearly singular.

@@ -14,10 +14,10 @@ from optimcore.transforms.combining import per_leaf
 from optimcore.transforms.complex import on_real_pairs
 from optimcore.transforms.masking import MaskOrFn
 from optimcore.transforms.matrices import matrix_view
-from optimcore.transforms.moments import init_moment, moving_average
 from optimcore.transforms.momentum import TraceState
 from optimcore.transforms.muon import MuonDimensionNumbers, scale_by_shape
 from optimcore.transforms.newton_schulz import checked_polynomials, is_table, orthogonalize
+from optimcore.transforms.numerics import init_moment, moving_average
 from optimcore.transforms.partitioning import partition
 from optimcore.tree import Tree
 
