@@ -23,7 +23,6 @@ CASES = {
     "new-rate": "steps:new_rate",
     "16-bit": "steps:sixteen_bits",
     "ranks": "ranks:on_two_ranks",
-    "assignment": "assignment:assignment",
     "training": "training:whole_steps",
 }
 """Each is a function that takes an `Effort` and yields `Measurement`s."""

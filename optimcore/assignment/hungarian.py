@@ -1,20 +1,21 @@
-"""The assignment problem for a matrix of any library. It is solved on the host."""
+"""The assignment problem for a matrix of any library. SciPy solves it, on the host."""
 
 import functools
 import importlib
 import math
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeAlias
 
 import array_api_compat
 import numpy as np
 
 from optimcore.arrays.memory import place_of, to_numpy
 from optimcore.arrays.namespace import Array, dtype_name, holds_reals, is_array
-from optimcore.assignment.prices import Matrix
-from optimcore.assignment.shortest_paths import Indices, cheapest_columns
 
-# The search adds up a few differences of costs, and float64 holds integers up to 2**53.
+Matrix: TypeAlias = np.ndarray[Any, Any]
+Indices: TypeAlias = np.ndarray[Any, Any]
+
+# The solver adds up a few differences of costs, and float64 holds integers up to 2**53.
 _EXACT_RANGE = 2**50
 # With forbidden pairs, it may add up one difference for each row.
 _HEADROOM = 2.0**32
@@ -33,7 +34,8 @@ def base_hungarian_algorithm(cost_matrix: Array) -> tuple[Array, Array]:
         The rows and the columns, as integers in the library and on the device of `cost_matrix`.
 
     Raises:
-        ValueError: A cost is NaN or `-inf`, or every assignment has a forbidden pair.
+        ValueError: A cost is NaN or `-inf`, every assignment has a forbidden pair, or integer
+            costs span `2**50` or more.
     """
     return _assign(cost_matrix, lambda rows, columns, shape: np.argsort(rows))
 
@@ -88,24 +90,31 @@ def _assign_when_known(
 
 
 def _pairs(costs: Matrix, order: Callable[..., Indices], dtype: Any) -> tuple[Indices, Indices]:
-    costs = np.asarray(costs)
-    rows = columns = np.arange(min(costs.shape))
-    if costs.size and costs.shape[0] <= costs.shape[1]:
-        columns = cheapest_columns(_computable(costs))
-    elif costs.size:
-        rows = cheapest_columns(_computable(costs).T)
+    from scipy.optimize import linear_sum_assignment  # Importing it takes longer than all of ours.
+
+    costs = _as_float64(np.asarray(costs))
+    try:
+        rows, columns = linear_sum_assignment(costs)
+    except ValueError as error:
+        raise ValueError(
+            "cost_matrix has no assignment of finite cost: too many pairs are forbidden by inf; "
+            "give some of them a large finite cost"
+        ) from error
     positions = order(rows, columns, costs.shape)
     return rows[positions].astype(dtype), columns[positions].astype(dtype)
 
 
-def _computable(costs: Matrix) -> Matrix:
+def _as_float64(costs: Matrix) -> Matrix:
     """Return costs with the same best pairs, whose sums neither overflow nor round integers."""
-    if costs.dtype.kind in "iub":
+    if costs.size and costs.dtype.kind in "iu":
         lowest, highest = int(costs.min()), int(costs.max())
-        if max(-lowest, highest) < _EXACT_RANGE // 2:
-            return costs.astype(np.float64)
-        exact: Matrix = costs.astype(object) - lowest
-        return exact.astype(np.float64) if highest - lowest < _EXACT_RANGE else exact
+        if highest - lowest >= _EXACT_RANGE:
+            raise ValueError(
+                f"cost_matrix has integers from {lowest} to {highest}, and float64 adds them "
+                "exactly only within a span below 2**50; scale them down, or convert them to "
+                "floats to accept rounding"
+            )
+        costs = costs.astype(f"{costs.dtype.kind}8") - lowest
     costs = costs.astype(np.float64)
     if not (is_valid := costs > -math.inf).all():
         row, column = np.argwhere(~is_valid)[0]
