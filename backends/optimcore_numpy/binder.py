@@ -7,11 +7,10 @@ from typing import Any
 
 import numpy as np
 
-from optimcore.arrays import extent, is_broadcast
-from optimcore.fusion import Buffer, Program
+from optimcore.fusion import Program
 from optimcore_numpy import tables
 from optimcore_numpy.ir import Function, Module, Value
-from optimcore_numpy.jit import Compiler, Recipe, Target
+from optimcore_numpy.jit import Compiler, Target
 from optimcore_numpy.strides import write_mover
 from optimcore_numpy.tables import ABSENT, CONTIGUOUS, EXCLUSIVE, OTHER_DEVICE, SHARED, STRIDED
 
@@ -28,7 +27,6 @@ _NEVER_MOVED = -1
 """Complex arrays are checked here, but only the library computes with them."""
 
 
-@functools.cache
 def can_read_objects() -> bool:
     """Whether lists and arrays are laid out in memory as the generated binder assumes."""
     array = np.empty((2, 3), np.dtype(np.float32).newbyteorder()).T
@@ -108,7 +106,7 @@ def _write_inspect(module: Module) -> Function:
 
 def write_bind(module: Module, target: Target) -> Function:
     """`bind(binding, first, list)`: return the number refused, or `_STALE`."""
-    inspect, check_overlaps = _write_inspect(module), write_check_overlaps(module, target)
+    inspect, check_overlaps = _write_inspect(module), _write_check_overlaps(module)
     f = module.function("bind", 3)
     binding, first, items = tables.Binding(f.args[0]), f.args[1], f.args[2]
     count = f.load(items + _LENGTH)
@@ -123,9 +121,9 @@ def write_bind(module: Module, target: Target) -> Function:
     return f
 
 
-def write_check_overlaps(module: Module, target: Target) -> Function:
+def _write_check_overlaps(module: Module) -> Function:
     """`check(binding, first, count)`: refuse what overlaps an exclusive array; count refusals."""
-    f = module.function(f"check_overlaps{len(module.functions)}", 3)
+    f = module.function("check_overlaps", 3)
     binding, first, count = tables.Binding(f.args[0]), f.args[1], f.args[2]
     refused = f.variable(0)
     for index in f.range(first, first + count):
@@ -145,18 +143,12 @@ def write_check_overlaps(module: Module, target: Target) -> Function:
     return f
 
 
-def recipe() -> Recipe:
-    """Return the function that binding needs."""
-    return (write_bind,) if can_read_objects() else (write_check_overlaps,)
-
-
 class Binder:
     """The views of a program's buffers."""
 
     def __init__(self, program: Program, compiler: Compiler) -> None:
-        self._buffers, self._registers = program.buffers, program.registers
-        self._compiler = compiler
-        code = compiler.addresses([recipe()])
+        self._buffers, self._compiler = program.buffers, compiler
+        code = compiler.addresses([(write_bind,)])
         self._shapes = np.array([n for b in program.buffers if b for n in b.shape], np.int64)
         self._strides = np.zeros_like(self._shapes)
         shapes, strides = tables.address(self._shapes), tables.address(self._strides)
@@ -180,20 +172,13 @@ class Binder:
         self._binding = np.array(record, tables.Binding.dtype)
         self._address = tables.address(self._binding)
         word = ctypes.c_int64
-        self._bind: Any = None
-        if can_read_objects():
-            self._bind = ctypes.PYFUNCTYPE(word, word, word, ctypes.py_object)(code[write_bind,])
-        else:
-            self._check = ctypes.PYFUNCTYPE(word, word, word, word)(code[write_check_overlaps,])
+        self._bind = ctypes.PYFUNCTYPE(word, word, word, ctypes.py_object)(code[write_bind,])
 
     def bind(self, first: int, arrays: list[Any]) -> Sequence[int]:
         """As `Executable.bind`."""
         if type(arrays) is not list or not 0 <= first <= len(self._buffers) - len(arrays):
             raise ValueError("bind takes a list of arrays, and no more than there are buffers")
-        if self._bind is None:
-            outcome = self._bind_in_python(first, arrays)
-        else:
-            outcome = self._bind(self._address, first, arrays)
+        outcome = self._bind(self._address, first, arrays)
         if not outcome:
             return ()
         refused = self.views["refused"][first : first + len(arrays)]
@@ -227,38 +212,3 @@ class Binder:
             return
         self._extents[:, 1 : len(order) + 1] = low, high
         self._binding["extent_count"], self._binding["stale"] = len(order) + 1, 0
-
-    def _bind_in_python(self, first: int, arrays: list[Any]) -> int:
-        """What the generated `bind` does, through NumPy's public attributes."""
-        for index, array in enumerate(arrays, first):
-            buffer, view = self._buffers[index], self.views[index]
-            if buffer is None:
-                continue
-            if buffer.presence is not None:
-                self._registers[buffer.presence] = array is not None
-                if array is None:
-                    view["refused"], view["layout"], view["low"], view["high"] = 0, ABSENT, 0, 0
-                    continue
-            view["refused"] = refused = not _suits(array, buffer)
-            if not refused:
-                low, high = extent(array) or (0, 0)
-                if buffer.exclusive and (low, high) != (view["low"], view["high"]):
-                    self._binding["stale"] = 1
-                if not array.flags.c_contiguous and not view["mover"]:
-                    self._binding["stale"] = 1
-                view["layout"] = CONTIGUOUS if array.flags.c_contiguous else STRIDED
-                view["address"], view["low"], view["high"] = tables.address(array), low, high
-                start = (view["strides"] - tables.address(self._strides)) // 8
-                self._strides[start : start + array.ndim] = array.strides
-        return (
-            _STALE
-            if self._binding["stale"]
-            else int(self._check(self._address, first, len(arrays)))
-        )
-
-
-def _suits(array: Any, buffer: Buffer) -> bool:
-    if type(array) is not np.ndarray or array.shape != buffer.shape or array.dtype != buffer.dtype:
-        return False
-    can_be_written = array.flags.writeable and not is_broadcast(array)
-    return bool(array.flags.aligned and (can_be_written or not buffer.exclusive))

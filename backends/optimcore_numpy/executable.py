@@ -17,7 +17,7 @@ from optimcore_numpy.sweeps import Sweep
 
 def recipes(program: Program) -> Iterator[Recipe]:
     """Yield every function that `program` needs."""
-    yield binder.recipe()
+    yield (binder.write_bind,)
     yield (driver.write_segment,)
     for segment in program.segments:
         for work in segment.passes:

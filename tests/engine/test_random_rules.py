@@ -6,7 +6,6 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import optimcore as oc
-from optimcore_numpy import binder
 from tests.engine import strategies
 from tests.engine.helpers import TOLERANCES, assert_trees_close
 from tests.engine.strategies import laid_out
@@ -43,18 +42,6 @@ def compare(rule, tensors, clip_norm, data, xp=np):
 @given(strategies.rules, tensors, st.sampled_from([None, 1.0]), st.data())
 def test_random_rules(rule, tensors, clip_norm, data):
     compare(rule, tensors, clip_norm, data)
-
-
-@settings(max_examples=25, deadline=None, derandomize=True)
-@given(strategies.rules, tensors, st.data())
-def test_random_rules_where_arrays_cannot_be_read_natively(rule, tensors, data):
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(binder, "can_read_objects", lambda: False)
-        compare(rule, tensors, 1.0, data)
-
-
-def test_arrays_are_read_natively_here():
-    assert binder.can_read_objects()
 
 
 @pytest.mark.parametrize("layout", strategies.LAYOUTS)
