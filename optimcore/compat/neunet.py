@@ -5,14 +5,23 @@ Every class also takes the options of `optimcore.Optimizer`.
 
 from typing import Any
 
-from optimcore.compat import neunet_rules as rules
+from optimcore import tree
+from optimcore.arrays import validation
+from optimcore.optimizers.classes import sgd
+from optimcore.optimizers.classes.base import FixedRuleOptimizer
 from optimcore.optimizers.optimizer import Optimizer
-from optimcore.optimizers.rule import Rule
-from optimcore.transforms.class_rules.sgd import momentum_rule
+from optimcore.transforms import numerics
+from optimcore.transforms.adadelta import scale_by_adadelta
+from optimcore.transforms.adagrad import scale_by_rss
+from optimcore.transforms.adam import ScaleByAdamState, scale_by_adam
+from optimcore.transforms.adamax import scale_by_adamax
+from optimcore.transforms.base import GradientTransformation
+from optimcore.transforms.combining import chain
+from optimcore.transforms.rmsprop import scale_by_rms
+from optimcore.transforms.scaling import scale, scale_by_learning_rate
+from optimcore.tree import Tree
 
 __all__ = ["SGD", "Adadelta", "Adagrad", "Adam", "Adamax", "Momentum", "NAdam", "RMSprop"]
-
-_STATE_KEYS = {"mu": "m", "ema": "m", "nu": "v", "count": "t"}
 
 
 def _hyperparameter(name: str) -> Any:
@@ -27,11 +36,12 @@ def _hyperparameter(name: str) -> Any:
     )
 
 
-class _NeunetOptimizer(Optimizer):
-    def _describe(self, rule: Any) -> Rule:
-        # Checkpoints go by this name, and must not pass for those of PyTorch's namesakes.
-        ours = next(cls for cls in type(self).__mro__ if cls.__module__ == __name__)
-        return Rule(rule, f"neunet.{ours.__name__}", state_keys=_STATE_KEYS)
+class _NeunetOptimizer(FixedRuleOptimizer):
+    """The rule gets the whole tree, so that all parameters share one count."""
+
+    state_keys = {"mu": "m", "ema": "m", "nu": "v", "count": "t"}
+    # Checkpoints go by the name, and must not pass for those of PyTorch's namesakes.
+    _name_prefix = "neunet."
 
     @property
     def params(self) -> list[Any]:
@@ -49,7 +59,11 @@ class SGD(_NeunetOptimizer):
     """`p -= lr * g`."""
 
     def __init__(self, params: Any, lr: float = 0.01, **options: Any) -> None:
-        super().__init__(params, rules.sgd_rule, {"lr": lr}, **options)
+        super().__init__(locals())
+
+    @staticmethod
+    def rule(lr: float) -> GradientTransformation:
+        return scale_by_learning_rate(validation.non_negative("lr", lr))
 
 
 class Momentum(_NeunetOptimizer):
@@ -60,7 +74,9 @@ class Momentum(_NeunetOptimizer):
     def __init__(
         self, params: Any, lr: float = 0.01, momentum: float = 0.9, **options: Any
     ) -> None:
-        super().__init__(params, momentum_rule, {"lr": lr, "momentum": momentum}, **options)
+        super().__init__(locals())
+
+    rule = staticmethod(sgd.Momentum.rule)
 
     def zero_grad(self, set_to_none: bool = False) -> None:
         """Leave zeros, so that a parameter that gets no new gradient coasts on its momentum."""
@@ -81,7 +97,12 @@ class Adam(_NeunetOptimizer):
         eps: float = 1e-8,
         **options: Any,
     ) -> None:
-        super().__init__(params, rules.adam_rule, {"lr": lr, "betas": betas, "eps": eps}, **options)
+        super().__init__(locals())
+
+    @staticmethod
+    def rule(lr: float, betas: tuple[float, float], eps: float) -> GradientTransformation:
+        b1, b2 = validation.decay_rates("betas", betas)
+        return chain(scale_by_adam(b1, b2, eps), SGD.rule(lr))
 
 
 class RMSprop(_NeunetOptimizer):
@@ -93,9 +114,12 @@ class RMSprop(_NeunetOptimizer):
     def __init__(
         self, params: Any, lr: float = 0.01, alpha: float = 0.99, eps: float = 1e-8, **options: Any
     ) -> None:
-        super().__init__(
-            params, rules.rmsprop_rule, {"lr": lr, "alpha": alpha, "eps": eps}, **options
-        )
+        super().__init__(locals())
+
+    @staticmethod
+    def rule(lr: float, alpha: float, eps: float) -> GradientTransformation:
+        alpha = validation.fraction("alpha", alpha)
+        return chain(scale_by_rms(alpha, eps, eps_in_sqrt=False), SGD.rule(lr))
 
 
 class Adagrad(_NeunetOptimizer):
@@ -104,7 +128,11 @@ class Adagrad(_NeunetOptimizer):
     eps = _hyperparameter("eps")
 
     def __init__(self, params: Any, lr: float = 0.01, eps: float = 1e-8, **options: Any) -> None:
-        super().__init__(params, rules.adagrad_rule, {"lr": lr, "eps": eps}, **options)
+        super().__init__(locals())
+
+    @staticmethod
+    def rule(lr: float, eps: float) -> GradientTransformation:
+        return chain(scale_by_rss(0.0, eps, eps_in_sqrt=False), SGD.rule(lr))
 
 
 class Adadelta(_NeunetOptimizer):
@@ -116,7 +144,11 @@ class Adadelta(_NeunetOptimizer):
     def __init__(
         self, params: Any, lr: float = 1.0, rho: float = 0.9, eps: float = 1e-6, **options: Any
     ) -> None:
-        super().__init__(params, rules.adadelta_rule, {"lr": lr, "rho": rho, "eps": eps}, **options)
+        super().__init__(locals())
+
+    @staticmethod
+    def rule(lr: float, rho: float, eps: float) -> GradientTransformation:
+        return chain(scale_by_adadelta(rho, eps), scale(-1.0))
 
 
 class Adamax(_NeunetOptimizer):
@@ -133,9 +165,24 @@ class Adamax(_NeunetOptimizer):
         eps: float = 1e-8,
         **options: Any,
     ) -> None:
-        super().__init__(
-            params, rules.adamax_rule, {"lr": lr, "betas": betas, "eps": eps}, **options
-        )
+        super().__init__(locals())
+
+    @staticmethod
+    def rule(lr: float, betas: tuple[float, float], eps: float) -> GradientTransformation:
+        # Unlike PyTorch's, this `eps` is outside the maximum, and so stays out of the state.
+        b1, b2 = validation.decay_rates("betas", betas)
+        init = scale_by_adamax(b1, b2, eps).init
+
+        def update(grads: Tree, state: ScaleByAdamState, params: Tree = None) -> tuple[Tree, Tree]:
+            count = state.count + 1
+            mu = numerics.moving_average(state.mu, grads, b1)
+            nu = tree.update_infinity_moment(grads, state.nu, b2, 0.0)
+            updates = tree.map(
+                lambda m, u: m / (u + eps), numerics.bias_correction(mu, b1, count), nu
+            )
+            return updates, ScaleByAdamState(count, mu, nu)
+
+        return chain(GradientTransformation(init, update), SGD.rule(lr))
 
 
 class NAdam(_NeunetOptimizer):
@@ -152,6 +199,18 @@ class NAdam(_NeunetOptimizer):
         eps: float = 1e-8,
         **options: Any,
     ) -> None:
-        super().__init__(
-            params, rules.nadam_rule, {"lr": lr, "betas": betas, "eps": eps}, **options
-        )
+        super().__init__(locals())
+
+    @staticmethod
+    def rule(lr: float, betas: tuple[float, float], eps: float) -> GradientTransformation:
+        b1, b2 = validation.decay_rates("betas", betas)
+        adam = scale_by_adam(b1, b2, eps)
+
+        def update(grads: Tree, state: ScaleByAdamState, params: Tree = None) -> tuple[Tree, Tree]:
+            _, state = adam.update(grads, state)
+            ahead = tree.map(lambda m, g: m + numerics.times(1 - b1, g), state.mu, grads)
+            numerator = numerics.bias_correction(ahead, b1, state.count)
+            square = numerics.bias_correction(state.nu, b2, state.count)
+            return numerics.divide_by_root(numerator, square, eps, 0.0), state
+
+        return chain(GradientTransformation(adam.init, update), SGD.rule(lr))

@@ -1,13 +1,23 @@
 """The class for Adafactor."""
 
-from typing import Any, ClassVar
+import math
+from typing import Any
 
+from optimcore import tree
+from optimcore.arrays import validation
+from optimcore.arrays.namespace import array_namespace
 from optimcore.optimizers.classes.base import PerParameterOptimizer
-from optimcore.optimizers.rule import Rule
+from optimcore.optimizers.classes.links import orient, pair
+from optimcore.transforms.adafactor import scale_by_factored_rms
 from optimcore.transforms.base import GradientTransformation, ScalarOrSchedule
-from optimcore.transforms.class_rules.adafactor import adafactor_rule
-from optimcore.transforms.combining import per_leaf
+from optimcore.transforms.clipping import clip_by_block_rms
+from optimcore.transforms.combining import chain, per_leaf
 from optimcore.transforms.complex import require_real
+from optimcore.transforms.normalizing import scale_by_param_block_rms
+from optimcore.transforms.numerics import times
+from optimcore.transforms.scaling import scale
+from optimcore.transforms.weight_decay import add_share_of_weights
+from optimcore.tree import Tree
 
 
 class Adafactor(PerParameterOptimizer):
@@ -34,12 +44,7 @@ class Adafactor(PerParameterOptimizer):
         **options: Those of `Optimizer`, such as `clip_norm`.
     """
 
-    _state_keys: ClassVar[dict[str, str]] = {
-        "count": "step",
-        "v_row": "row_var",
-        "v_col": "col_var",
-        "v": "variance",
-    }
+    state_keys = {"count": "step", "v_row": "row_var", "v_col": "col_var", "v": "variance"}
 
     def __init__(
         self,
@@ -53,23 +58,48 @@ class Adafactor(PerParameterOptimizer):
         maximize: bool = False,
         **options: Any,
     ) -> None:
-        hyperparams = {
-            "lr": lr,
-            "beta2_decay": beta2_decay,
-            "eps": eps,
-            "d": d,
-            "weight_decay": weight_decay,
-            "maximize": maximize,
-        }
-        super().__init__(params, adafactor_rule, hyperparams, **options)
+        super().__init__(locals())
 
-    def _describe(self, rule: Any) -> Rule:
-        return Rule(rule, "Adafactor", _for_each_real_parameter, self._state_keys)
+    @staticmethod
+    def rule(
+        lr: float,
+        beta2_decay: float,
+        eps: tuple[float | None, float],
+        d: float,
+        weight_decay: float,
+        maximize: bool,
+    ) -> GradientTransformation:
+        lr = validation.non_negative("lr", lr)
+        beta2_decay = validation.real(
+            "beta2_decay", beta2_decay, "a finite number, 0 or less", lambda x: -math.inf < x <= 0
+        )
+        floor, min_scale = pair("eps", eps)
+        if floor is not None:
+            floor = validation.non_negative("eps[0]", floor)
+        direction = chain(
+            scale_by_factored_rms(True, -beta2_decay, 0, 0, 0.0, last_axes=True, floor=floor),
+            clip_by_block_rms(validation.real("d", d, "a number, 1 or more", lambda x: x >= 1)),
+            scale_by_param_block_rms(validation.non_negative("eps[1]", min_scale)),
+        )
 
+        # The rate reads the moments' count, since the state has room for only one `step`.
+        def update(updates: Tree, state: Any, params: Tree = None) -> tuple[Tree, Any]:
+            updates, state = direction.update(updates, state, params)
+            xp = array_namespace(updates)
+            rate = xp.minimum(lr, 1 / xp.sqrt(state[0].count))
+            return tree.map(lambda u: times(rate, u), updates), state
 
-def _for_each_real_parameter(inner: GradientTransformation) -> GradientTransformation:
-    def init(param: Any) -> Any:
-        require_real(param, "Adafactor")
-        return inner.init(param)
+        return chain(
+            orient(maximize),
+            GradientTransformation(direction.init, update),
+            add_share_of_weights(lr * validation.non_negative("weight_decay", weight_decay)),
+            scale(-1.0),
+        )
 
-    return per_leaf(GradientTransformation(init, inner.update))
+    @staticmethod
+    def wrap(tx: GradientTransformation) -> GradientTransformation:
+        def init(param: Any) -> Any:
+            require_real(param, "Adafactor")
+            return tx.init(param)
+
+        return per_leaf(GradientTransformation(init, tx.update))

@@ -1,10 +1,16 @@
 """The classes for Adagrad, and its descendants that forget old gradients."""
 
-from typing import Any, ClassVar
+from typing import Any
 
+from optimcore.arrays import validation
 from optimcore.optimizers.classes.base import PerParameterOptimizer
-from optimcore.transforms.base import ScalarOrSchedule
-from optimcore.transforms.class_rules.adagrad import adadelta_rule, adagrad_rule, rmsprop_rule
+from optimcore.optimizers.classes.links import descend
+from optimcore.transforms.adadelta import scale_by_adadelta
+from optimcore.transforms.adagrad import scale_by_rss
+from optimcore.transforms.base import GradientTransformation, ScalarOrSchedule
+from optimcore.transforms.momentum import trace
+from optimcore.transforms.rmsprop import scale_by_rms, scale_by_stddev
+from optimcore.transforms.scaling import count_steps, identity, scale_by_count
 
 
 class Adagrad(PerParameterOptimizer):
@@ -25,7 +31,7 @@ class Adagrad(PerParameterOptimizer):
         **options: Those of `Optimizer`, such as `clip_norm`.
     """
 
-    _state_keys: ClassVar[dict[str, str]] = {"count": "step", "sum_of_squares": "sum"}
+    state_keys = {"count": "step", "sum_of_squares": "sum"}
 
     def __init__(
         self,
@@ -40,15 +46,25 @@ class Adagrad(PerParameterOptimizer):
         maximize: bool = False,
         **options: Any,
     ) -> None:
-        hyperparams = {
-            "lr": lr,
-            "lr_decay": lr_decay,
-            "weight_decay": weight_decay,
-            "initial_accumulator_value": initial_accumulator_value,
-            "eps": eps,
-            "maximize": maximize,
-        }
-        super().__init__(params, adagrad_rule, hyperparams, foreach=foreach, **options)
+        super().__init__(locals())
+
+    @staticmethod
+    def rule(
+        lr: float,
+        lr_decay: float,
+        weight_decay: float,
+        initial_accumulator_value: float,
+        eps: float,
+        maximize: bool,
+    ) -> GradientTransformation:
+        lr_decay = validation.non_negative("lr_decay", lr_decay)
+        return descend(
+            scale_by_rss(initial_accumulator_value, eps, eps_in_sqrt=False),
+            scale_by_count(lambda count: 1 / (1 + count * lr_decay)),
+            lr=lr,
+            weight_decay=weight_decay,
+            maximize=maximize,
+        )
 
 
 class RMSprop(PerParameterOptimizer):
@@ -71,12 +87,7 @@ class RMSprop(PerParameterOptimizer):
         **options: Those of `Optimizer`, such as `clip_norm`.
     """
 
-    _state_keys: ClassVar[dict[str, str]] = {
-        "count": "step",
-        "nu": "square_avg",
-        "mu": "grad_avg",
-        "trace": "momentum_buffer",
-    }
+    state_keys = {"count": "step", "nu": "square_avg", "mu": "grad_avg", "trace": "momentum_buffer"}
 
     def __init__(
         self,
@@ -93,17 +104,28 @@ class RMSprop(PerParameterOptimizer):
         differentiable: bool = False,
         **options: Any,
     ) -> None:
-        hyperparams = {
-            "lr": lr,
-            "alpha": alpha,
-            "eps": eps,
-            "weight_decay": weight_decay,
-            "momentum": momentum,
-            "centered": centered,
-            "maximize": maximize,
-        }
-        options.update(capturable=capturable, foreach=foreach, differentiable=differentiable)
-        super().__init__(params, rmsprop_rule, hyperparams, **options)
+        super().__init__(locals())
+
+    @staticmethod
+    def rule(
+        lr: float,
+        alpha: float,
+        eps: float,
+        weight_decay: float,
+        momentum: float,
+        centered: bool,
+        maximize: bool,
+    ) -> GradientTransformation:
+        momentum = validation.non_negative("momentum", momentum)
+        normalize = scale_by_stddev if centered else scale_by_rms
+        return descend(
+            count_steps(),
+            normalize(validation.fraction("alpha", alpha), eps, eps_in_sqrt=False),
+            trace(momentum) if momentum != 0 else identity(),
+            lr=lr,
+            weight_decay=weight_decay,
+            maximize=maximize,
+        )
 
 
 class Adadelta(PerParameterOptimizer):
@@ -123,11 +145,7 @@ class Adadelta(PerParameterOptimizer):
         **options: Those of `Optimizer`, such as `clip_norm`.
     """
 
-    _state_keys: ClassVar[dict[str, str]] = {
-        "count": "step",
-        "e_g": "square_avg",
-        "e_x": "acc_delta",
-    }
+    state_keys = {"count": "step", "e_g": "square_avg", "e_x": "acc_delta"}
 
     def __init__(
         self,
@@ -141,11 +159,13 @@ class Adadelta(PerParameterOptimizer):
         maximize: bool = False,
         **options: Any,
     ) -> None:
-        hyperparams = {
-            "lr": lr,
-            "rho": rho,
-            "eps": eps,
-            "weight_decay": weight_decay,
-            "maximize": maximize,
-        }
-        super().__init__(params, adadelta_rule, hyperparams, foreach=foreach, **options)
+        super().__init__(locals())
+
+    @staticmethod
+    def rule(
+        lr: float, rho: float, eps: float, weight_decay: float, maximize: bool
+    ) -> GradientTransformation:
+        direction = scale_by_adadelta(rho, eps)
+        return descend(
+            count_steps(), direction, lr=lr, weight_decay=weight_decay, maximize=maximize
+        )

@@ -1,10 +1,13 @@
 """The classes for Adam, with coupled and with decoupled weight decay."""
 
-from typing import Any, ClassVar
+from typing import Any
 
+from optimcore.arrays import validation
 from optimcore.optimizers.classes.base import PerParameterOptimizer
-from optimcore.transforms.base import ScalarOrSchedule
-from optimcore.transforms.class_rules.adam import adam_rule
+from optimcore.optimizers.classes.links import descend
+from optimcore.transforms.adam import scale_by_adam
+from optimcore.transforms.amsgrad import scale_by_amsgrad
+from optimcore.transforms.base import GradientTransformation, ScalarOrSchedule
 
 
 class Adam(PerParameterOptimizer):
@@ -27,12 +30,7 @@ class Adam(PerParameterOptimizer):
         **options: Those of `Optimizer`, such as `clip_norm`.
     """
 
-    _state_keys: ClassVar[dict[str, str]] = {
-        "count": "step",
-        "mu": "exp_avg",
-        "nu": "exp_avg_sq",
-        "nu_max": "max_exp_avg_sq",
-    }
+    state_keys = {"count": "step", "mu": "exp_avg", "nu": "exp_avg_sq", "nu_max": "max_exp_avg_sq"}
 
     def __init__(
         self,
@@ -48,17 +46,34 @@ class Adam(PerParameterOptimizer):
         cautious_weight_decay: bool = False,
         **options: Any,
     ) -> None:
-        hyperparams = {
-            "lr": lr,
-            "betas": betas,
-            "eps": eps,
-            "weight_decay": weight_decay,
-            "amsgrad": amsgrad,
-            "maximize": maximize,
-            "decoupled_weight_decay": decoupled_weight_decay,
-            "cautious_weight_decay": cautious_weight_decay,
-        }
-        super().__init__(params, adam_rule, hyperparams, **options)
+        super().__init__(locals())
+
+    @staticmethod
+    def rule(
+        lr: float,
+        betas: tuple[float, float],
+        eps: float,
+        weight_decay: float,
+        amsgrad: bool,
+        maximize: bool,
+        decoupled_weight_decay: bool,
+        cautious_weight_decay: bool,
+    ) -> GradientTransformation:
+        b1, b2 = validation.decay_rates("betas", betas)
+        if cautious_weight_decay and not decoupled_weight_decay:
+            raise ValueError(
+                "cautious_weight_decay=True needs decoupled_weight_decay=True, or the class AdamW"
+            )
+        return descend(
+            scale_by_amsgrad(b1, b2, eps, correct_after_max=True)
+            if amsgrad
+            else scale_by_adam(b1, b2, eps),
+            lr=lr,
+            weight_decay=weight_decay,
+            maximize=maximize,
+            decoupled=decoupled_weight_decay,
+            cautious=cautious_weight_decay,
+        )
 
 
 class AdamW(Adam):

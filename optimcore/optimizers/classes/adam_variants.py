@@ -1,10 +1,15 @@
 """The classes for Adam's close relatives."""
 
-from typing import Any, ClassVar
+import math
+from typing import Any
 
+from optimcore.arrays import validation
 from optimcore.optimizers.classes.base import PerParameterOptimizer
-from optimcore.transforms.base import ScalarOrSchedule
-from optimcore.transforms.class_rules.adam_variants import adamax_rule, nadam_rule, radam_rule
+from optimcore.optimizers.classes.links import descend
+from optimcore.transforms.adam import scale_by_adam
+from optimcore.transforms.adamax import scale_by_adamax
+from optimcore.transforms.base import GradientTransformation, ScalarOrSchedule
+from optimcore.transforms.radam import scale_by_radam
 
 
 class NAdam(PerParameterOptimizer):
@@ -31,12 +36,7 @@ class NAdam(PerParameterOptimizer):
         **options: Those of `Optimizer`, such as `clip_norm`.
     """
 
-    _state_keys: ClassVar[dict[str, str]] = {
-        "count": "step",
-        "mu": "exp_avg",
-        "nu": "exp_avg_sq",
-        "mu_product": "mu_product",
-    }
+    state_keys = {"count": "step", "mu": "exp_avg", "nu": "exp_avg_sq", "mu_product": "mu_product"}
 
     def __init__(
         self,
@@ -51,16 +51,27 @@ class NAdam(PerParameterOptimizer):
         maximize: bool = False,
         **options: Any,
     ) -> None:
-        hyperparams = {
-            "lr": lr,
-            "betas": betas,
-            "eps": eps,
-            "weight_decay": weight_decay,
-            "momentum_decay": momentum_decay,
-            "decoupled_weight_decay": decoupled_weight_decay,
-            "maximize": maximize,
-        }
-        super().__init__(params, nadam_rule, hyperparams, **options)
+        super().__init__(locals())
+
+    @staticmethod
+    def rule(
+        lr: float,
+        betas: tuple[float, float],
+        eps: float,
+        weight_decay: float,
+        momentum_decay: float,
+        decoupled_weight_decay: bool,
+        maximize: bool,
+    ) -> GradientTransformation:
+        b1, b2 = validation.decay_rates("betas", betas)
+        momentum_decay = validation.non_negative("momentum_decay", momentum_decay)
+        return descend(
+            scale_by_adam(b1, b2, eps, nesterov=True, momentum_decay=momentum_decay),
+            lr=lr,
+            weight_decay=weight_decay,
+            maximize=maximize,
+            decoupled=decoupled_weight_decay,
+        )
 
 
 class Adamax(PerParameterOptimizer):
@@ -79,7 +90,7 @@ class Adamax(PerParameterOptimizer):
         **options: Those of `Optimizer`, such as `clip_norm`.
     """
 
-    _state_keys: ClassVar[dict[str, str]] = {"count": "step", "mu": "exp_avg", "nu": "exp_inf"}
+    state_keys = {"count": "step", "mu": "exp_avg", "nu": "exp_inf"}
 
     def __init__(
         self,
@@ -93,14 +104,15 @@ class Adamax(PerParameterOptimizer):
         maximize: bool = False,
         **options: Any,
     ) -> None:
-        hyperparams = {
-            "lr": lr,
-            "betas": betas,
-            "eps": eps,
-            "weight_decay": weight_decay,
-            "maximize": maximize,
-        }
-        super().__init__(params, adamax_rule, hyperparams, foreach=foreach, **options)
+        super().__init__(locals())
+
+    @staticmethod
+    def rule(
+        lr: float, betas: tuple[float, float], eps: float, weight_decay: float, maximize: bool
+    ) -> GradientTransformation:
+        b1, b2 = validation.decay_rates("betas", betas)
+        direction = scale_by_adamax(b1, b2, eps)
+        return descend(direction, lr=lr, weight_decay=weight_decay, maximize=maximize)
 
 
 class RAdam(PerParameterOptimizer):
@@ -125,7 +137,7 @@ class RAdam(PerParameterOptimizer):
         **options: Those of `Optimizer`, such as `clip_norm`.
     """
 
-    _state_keys: ClassVar[dict[str, str]] = {"count": "step", "mu": "exp_avg", "nu": "exp_avg_sq"}
+    state_keys = {"count": "step", "mu": "exp_avg", "nu": "exp_avg_sq"}
 
     def __init__(
         self,
@@ -139,12 +151,23 @@ class RAdam(PerParameterOptimizer):
         maximize: bool = False,
         **options: Any,
     ) -> None:
-        hyperparams = {
-            "lr": lr,
-            "betas": betas,
-            "eps": eps,
-            "weight_decay": weight_decay,
-            "decoupled_weight_decay": decoupled_weight_decay,
-            "maximize": maximize,
-        }
-        super().__init__(params, radam_rule, hyperparams, **options)
+        super().__init__(locals())
+
+    @staticmethod
+    def rule(
+        lr: float,
+        betas: tuple[float, float],
+        eps: float,
+        weight_decay: float,
+        decoupled_weight_decay: bool,
+        maximize: bool,
+    ) -> GradientTransformation:
+        b1, b2 = validation.decay_rates("betas", betas)
+        above_five = math.nextafter(5.0, math.inf)
+        return descend(
+            scale_by_radam(b1, b2, eps, threshold=above_five, eps_before_correction=True),
+            lr=lr,
+            weight_decay=weight_decay,
+            maximize=maximize,
+            decoupled=decoupled_weight_decay,
+        )

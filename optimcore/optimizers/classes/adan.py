@@ -1,10 +1,12 @@
 """The class for Adan."""
 
-from typing import Any, ClassVar
+from typing import Any
 
+from optimcore.arrays import validation
 from optimcore.optimizers.classes.base import PerParameterOptimizer
-from optimcore.transforms.base import ScalarOrSchedule
-from optimcore.transforms.class_rules.adan import adan_rule
+from optimcore.optimizers.classes.links import descend
+from optimcore.transforms.adan import scale_by_adan
+from optimcore.transforms.base import GradientTransformation, ScalarOrSchedule
 
 
 class Adan(PerParameterOptimizer):
@@ -30,7 +32,7 @@ class Adan(PerParameterOptimizer):
         **options: Those of `Optimizer`, such as `clip_norm`.
     """
 
-    _state_keys: ClassVar[dict[str, str]] = {
+    state_keys = {
         "t": "step",
         "m": "exp_avg",
         "v": "exp_avg_diff",
@@ -48,11 +50,18 @@ class Adan(PerParameterOptimizer):
         no_prox: bool = False,
         **options: Any,
     ) -> None:
-        hyperparams = {
-            "lr": lr,
-            "betas": betas,
-            "eps": eps,
-            "weight_decay": weight_decay,
-            "no_prox": no_prox,
-        }
-        super().__init__(params, adan_rule, hyperparams, **options)
+        super().__init__(locals())
+
+    @staticmethod
+    def rule(
+        lr: float, betas: tuple[float, float, float], eps: float, weight_decay: float, no_prox: bool
+    ) -> GradientTransformation:
+        b1, b2, b3 = validation.decay_rates("betas", betas, 3)
+        lr = validation.non_negative("lr", lr)
+        weight_decay = validation.non_negative("weight_decay", weight_decay)
+        # (p - lr * u) / (1 + lr * weight_decay) is a step with decoupled decay, at a lower rate.
+        rate = lr if no_prox else lr / (1 + lr * weight_decay)
+        direction = scale_by_adan(b1, b2, b3, eps, change_weight=b2)
+        return descend(
+            direction, lr=rate, weight_decay=weight_decay, maximize=False, decoupled=True
+        )

@@ -1,10 +1,11 @@
 """The class for LAMB."""
 
-from typing import Any, ClassVar
+from typing import Any
 
+from optimcore.arrays import validation
 from optimcore.optimizers.classes.base import PerParameterOptimizer
-from optimcore.transforms.base import ScalarOrSchedule
-from optimcore.transforms.class_rules.lamb import lamb_rule
+from optimcore.transforms.base import GradientTransformation, ScalarOrSchedule
+from optimcore.transforms.trust_ratio import lamb
 
 
 class LAMB(PerParameterOptimizer):
@@ -23,7 +24,7 @@ class LAMB(PerParameterOptimizer):
         **options: Those of `Optimizer`, such as `clip_norm`.
     """
 
-    _state_keys: ClassVar[dict[str, str]] = {"count": "step", "mu": "exp_avg", "nu": "exp_avg_sq"}
+    state_keys = {"count": "step", "mu": "exp_avg", "nu": "exp_avg_sq"}
 
     def __init__(
         self,
@@ -34,5 +35,11 @@ class LAMB(PerParameterOptimizer):
         weight_decay: float = 0,
         **options: Any,
     ) -> None:
-        hyperparams = {"lr": lr, "betas": betas, "eps": eps, "weight_decay": weight_decay}
-        super().__init__(params, lamb_rule, hyperparams, **options)
+        super().__init__(locals())
+
+    @staticmethod
+    def rule(
+        lr: float, betas: tuple[float, float], eps: float, weight_decay: float
+    ) -> GradientTransformation:
+        b1, b2 = validation.decay_rates("betas", betas)
+        return lamb(validation.non_negative("lr", lr), b1, b2, eps, weight_decay=weight_decay)

@@ -3,13 +3,12 @@
 from typing import Any
 
 from optimcore.arrays import validation
-from optimcore.optimizers.optimizer import Optimizer
-from optimcore.optimizers.rule import Rule
+from optimcore.optimizers.classes.base import FixedRuleOptimizer
 from optimcore.transforms.base import ScalarOrSchedule
-from optimcore.transforms.class_rules.lbfgs import lbfgs_rule
+from optimcore.transforms.lbfgs_iterations import lbfgs_rule
 
 
-class LBFGS(Optimizer):
+class LBFGS(FixedRuleOptimizer):
     """Limited-memory BFGS: `p -= t * H g`, up to `max_iter` times in one `step(closure)`.
 
     `H` is the estimate of the inverse Hessian that `scale_by_lbfgs` describes. It is for losses
@@ -30,6 +29,8 @@ class LBFGS(Optimizer):
         **options: Those of `Optimizer` that suit a rule that evaluates the loss.
     """
 
+    rule = staticmethod(lbfgs_rule)
+
     def __init__(
         self,
         params: Any,
@@ -44,16 +45,4 @@ class LBFGS(Optimizer):
     ) -> None:
         if max_eval is None:
             max_eval = validation.whole("max_iter", max_iter) * 5 // 4
-        hyperparams = {
-            "lr": lr,
-            "max_iter": max_iter,
-            "max_eval": max_eval,
-            "tolerance_grad": tolerance_grad,
-            "tolerance_change": tolerance_change,
-            "history_size": history_size,
-            "line_search_fn": line_search_fn,
-        }
-        super().__init__(params, lbfgs_rule, hyperparams, **options)
-
-    def _describe(self, rule: Any) -> Rule:
-        return Rule(rule, "LBFGS", state_keys={})
+        super().__init__(locals())

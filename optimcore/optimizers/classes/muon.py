@@ -1,29 +1,48 @@
 """The classes `Muon` and `MuonAdamW`."""
 
-from typing import Any, ClassVar
+from typing import Any
 
+import optree
+
+from optimcore import tree
+from optimcore.arrays import validation
+from optimcore.arrays.namespace import Array
 from optimcore.optimizers.classes.base import PerParameterOptimizer
-from optimcore.optimizers.rule import Rule, is_real
-from optimcore.transforms.base import ScalarOrSchedule
-from optimcore.transforms.class_rules.muon import muon_adamw_rule, muon_rule
+from optimcore.optimizers.classes.links import descend
+from optimcore.optimizers.rule import is_real
+from optimcore.transforms.adam import scale_by_adam
+from optimcore.transforms.base import (
+    GradientTransformation,
+    ScalarOrSchedule,
+    with_extra_args_support,
+)
+from optimcore.transforms.combining import per_leaf
+from optimcore.transforms.complex import on_real_pairs
 from optimcore.transforms.masking import MaskOrFn
-from optimcore.transforms.newton_schulz import STANDARD_COEFFICIENTS
+from optimcore.transforms.matrices import matrix_view
+from optimcore.transforms.momentum import TraceState
+from optimcore.transforms.muon import MuonDimensionNumbers, scale_by_shape
+from optimcore.transforms.newton_schulz import (
+    STANDARD_COEFFICIENTS,
+    checked_polynomials,
+    is_table,
+    orthogonalize,
+)
+from optimcore.transforms.numerics import init_moment, moving_average
+from optimcore.transforms.partitioning import partition
+from optimcore.tree import Tree
 
 _USUAL_RATE = 0.02
+_ROW_PER_OUTPUT = MuonDimensionNumbers(reduction_axis=1, output_axis=0)
+_CONSISTENT_RMS = {None: None, "original": None, "match_rms_adamw": 0.2}
 
 
 class _MatrixOptimizer(PerParameterOptimizer):
-    """Its rule takes the whole tree, to choose among the parameters and to name a misfit."""
+    """The rule gets the whole tree, to apply a mask and to name a parameter in an error."""
 
-    _state_keys: ClassVar[dict[str, str]] = {
-        "trace": "momentum_buffer",
-        "count": "step",
-        "mu": "exp_avg",
-        "nu": "exp_avg_sq",
-    }
+    state_keys = {"trace": "momentum_buffer", "count": "step", "mu": "exp_avg", "nu": "exp_avg_sq"}
 
-    def _describe(self, rule: Any) -> Rule:
-        return Rule(rule, super()._describe(rule).name, state_keys=self._state_keys)
+    wrap = staticmethod(with_extra_args_support)
 
 
 class Muon(_MatrixOptimizer):
@@ -60,17 +79,57 @@ class Muon(_MatrixOptimizer):
         adjust_lr_fn: str | None = None,
         **options: Any,
     ) -> None:
-        hyperparams = {
-            "lr": lr,
-            "weight_decay": weight_decay,
-            "momentum": momentum,
-            "nesterov": nesterov,
-            "ns_coefficients": ns_coefficients,
-            "eps": eps,
-            "ns_steps": ns_steps,
-            "adjust_lr_fn": adjust_lr_fn,
-        }
-        super().__init__(params, muon_rule, hyperparams, **options)
+        super().__init__(locals())
+
+    @staticmethod
+    def rule(
+        lr: float,
+        weight_decay: float,
+        momentum: float,
+        nesterov: bool,
+        ns_coefficients: tuple[float, float, float],
+        eps: float,
+        ns_steps: int,
+        adjust_lr_fn: str | None,
+    ) -> GradientTransformation:
+        momentum = validation.non_negative("momentum", momentum)
+        eps = validation.non_negative("eps", eps)
+        rows = checked_polynomials("ns_coefficients", ns_coefficients, ns_steps)
+        polynomials = rows if is_table(ns_coefficients) else rows * int(ns_steps)
+        if adjust_lr_fn not in _CONSISTENT_RMS:
+            raise ValueError(
+                f"adjust_lr_fn must be one of {list(_CONSISTENT_RMS)}, not {adjust_lr_fn!r}"
+            )
+
+        def init(params: Tree) -> TraceState:
+            for path, param in zip(optree.tree_paths(params), tree.leaves(params), strict=True):
+                if len(shape := tuple(param.shape)) != 2:
+                    name = ".".join(map(str, path))
+                    raise ValueError(
+                        f"Muon takes only matrices, and parameter {name!r} has shape {shape}; "
+                        "MuonAdamW gives to AdamW whatever its muon_mask leaves out"
+                    )
+            return TraceState(init_moment(params))
+
+        def direction(x: Array) -> Array:
+            view = matrix_view(x.shape, MuonDimensionNumbers())
+            return orthogonalize(x, view, polynomials, eps, eps_is_floor=True)
+
+        def update(
+            updates: Tree, state: TraceState, params: Tree = None
+        ) -> tuple[Tree, TraceState]:
+            average = moving_average(state.trace, updates, momentum)
+            ahead = moving_average(average, updates, momentum) if nesterov else average
+            return tree.map(direction, ahead), TraceState(tree.cast_like(average, state.trace))
+
+        return descend(
+            GradientTransformation(init, update),
+            scale_by_shape(_ROW_PER_OUTPUT, _CONSISTENT_RMS[adjust_lr_fn]),
+            lr=lr,
+            weight_decay=weight_decay,
+            maximize=False,
+            decoupled=True,
+        )
 
 
 class MuonAdamW(_MatrixOptimizer):
@@ -122,20 +181,42 @@ class MuonAdamW(_MatrixOptimizer):
     ) -> None:
         if base_lr is None:
             base_lr = lr if not callable(lr) and is_real(lr) and lr > 0 else _USUAL_RATE
-        hyperparams = {
-            "lr": lr,
-            "adamw_lr": adamw_lr,
-            "muon_mask": muon_mask,
-            "base_lr": base_lr,
-            "weight_decay": weight_decay,
-            "momentum": momentum,
-            "nesterov": nesterov,
-            "ns_coefficients": ns_coefficients,
-            "eps": eps,
-            "ns_steps": ns_steps,
-            "adjust_lr_fn": adjust_lr_fn,
-            "adamw_betas": adamw_betas,
-            "adamw_eps": adamw_eps,
-            "adamw_weight_decay": adamw_weight_decay,
-        }
-        super().__init__(params, muon_adamw_rule, hyperparams, **options)
+        super().__init__(locals())
+
+    @staticmethod
+    def rule(
+        lr: float,
+        adamw_lr: float,
+        muon_mask: MaskOrFn,
+        base_lr: float,
+        weight_decay: float,
+        momentum: float,
+        nesterov: bool,
+        ns_coefficients: tuple[float, float, float],
+        eps: float,
+        ns_steps: int,
+        adjust_lr_fn: str | None,
+        adamw_betas: tuple[float, float],
+        adamw_eps: float,
+        adamw_weight_decay: float,
+    ) -> GradientTransformation:
+        for_matrices = Muon.rule(
+            lr, weight_decay, momentum, nesterov, ns_coefficients, eps, ns_steps, adjust_lr_fn
+        )
+        b1, b2 = validation.decay_rates("adamw_betas", adamw_betas)
+        share = validation.non_negative("lr", lr) / validation.positive("base_lr", base_lr)
+        adamw = descend(
+            scale_by_adam(b1, b2, validation.non_negative("adamw_eps", adamw_eps)),
+            lr=share * validation.non_negative("adamw_lr", adamw_lr),
+            weight_decay=validation.non_negative("adamw_weight_decay", adamw_weight_decay),
+            maximize=False,
+            decoupled=True,
+        )
+
+        def labels(params: Tree) -> Any:
+            flags = muon_mask(params) if callable(muon_mask) else muon_mask
+            if flags is None:
+                flags = tree.map(lambda param: param.ndim == 2, params)
+            return tree.map(lambda flag: "muon" if flag else "adamw", flags)
+
+        return partition({"muon": for_matrices, "adamw": per_leaf(on_real_pairs(adamw))}, labels)

@@ -1,10 +1,16 @@
 """The classes for stochastic gradient descent, with momentum and with averaging."""
 
-from typing import Any, ClassVar
+from typing import Any
 
+from optimcore.arrays import validation
 from optimcore.optimizers.classes.base import PerParameterOptimizer
-from optimcore.transforms.base import ScalarOrSchedule
-from optimcore.transforms.class_rules.sgd import asgd_rule, momentum_rule, sgd_rule
+from optimcore.optimizers.classes.links import descend, orient
+from optimcore.transforms.asgd import averaged_sgd
+from optimcore.transforms.base import GradientTransformation, ScalarOrSchedule
+from optimcore.transforms.combining import chain
+from optimcore.transforms.momentum import ema, trace
+from optimcore.transforms.scaling import identity, scale
+from optimcore.transforms.weight_decay import add_decayed_weights
 
 
 class SGD(PerParameterOptimizer):
@@ -24,7 +30,7 @@ class SGD(PerParameterOptimizer):
         **options: Those of `Optimizer`, such as `clip_norm`.
     """
 
-    _state_keys: ClassVar[dict[str, str]] = {"trace": "momentum_buffer", "count": "step"}
+    state_keys = {"trace": "momentum_buffer", "count": "step"}
 
     def __init__(
         self,
@@ -38,15 +44,28 @@ class SGD(PerParameterOptimizer):
         maximize: bool = False,
         **options: Any,
     ) -> None:
-        hyperparams = {
-            "lr": lr,
-            "momentum": momentum,
-            "dampening": dampening,
-            "weight_decay": weight_decay,
-            "nesterov": nesterov,
-            "maximize": maximize,
-        }
-        super().__init__(params, sgd_rule, hyperparams, **options)
+        super().__init__(locals())
+
+    @staticmethod
+    def rule(
+        lr: float,
+        momentum: float,
+        dampening: float,
+        weight_decay: float,
+        nesterov: bool,
+        maximize: bool,
+    ) -> GradientTransformation:
+        momentum = validation.non_negative("momentum", momentum)
+        dampening = validation.fraction("dampening", dampening)
+        if nesterov and (momentum == 0 or dampening != 0):
+            raise ValueError(
+                "nesterov=True needs a momentum above 0 and a dampening of 0, "
+                f"not momentum={momentum} and dampening={dampening}"
+            )
+        direction = identity()
+        if momentum != 0:
+            direction = trace(momentum, nesterov, dampening=dampening if dampening != 0 else None)
+        return descend(direction, lr=lr, weight_decay=weight_decay, maximize=maximize)
 
 
 class Momentum(PerParameterOptimizer):
@@ -62,13 +81,17 @@ class Momentum(PerParameterOptimizer):
         **options: Those of `Optimizer`, such as `clip_norm`.
     """
 
-    _state_keys: ClassVar[dict[str, str]] = {"count": "step", "ema": "momentum_buffer"}
+    state_keys = {"count": "step", "ema": "momentum_buffer"}
 
     def __init__(
         self, params: Any, lr: ScalarOrSchedule = 0.01, momentum: float = 0.9, **options: Any
     ) -> None:
-        hyperparams = {"lr": lr, "momentum": momentum}
-        super().__init__(params, momentum_rule, hyperparams, **options)
+        super().__init__(locals())
+
+    @staticmethod
+    def rule(lr: float, momentum: float) -> GradientTransformation:
+        average = ema(validation.decay_rate("momentum", momentum), debias=False)
+        return chain(average, scale(-validation.non_negative("lr", lr)))
 
 
 class ASGD(PerParameterOptimizer):
@@ -97,7 +120,7 @@ class ASGD(PerParameterOptimizer):
         **options: Those of `Optimizer`, such as `clip_norm`.
     """
 
-    _state_keys: ClassVar[dict[str, str]] = {"count": "step"}
+    state_keys = {"count": "step"}
 
     def __init__(
         self,
@@ -113,13 +136,11 @@ class ASGD(PerParameterOptimizer):
         capturable: bool = False,
         **options: Any,
     ) -> None:
-        hyperparams = {
-            "lr": lr,
-            "lambd": lambd,
-            "alpha": alpha,
-            "t0": t0,
-            "weight_decay": weight_decay,
-            "maximize": maximize,
-        }
-        options.update(foreach=foreach, differentiable=differentiable, capturable=capturable)
-        super().__init__(params, asgd_rule, hyperparams, **options)
+        super().__init__(locals())
+
+    @staticmethod
+    def rule(
+        lr: float, lambd: float, alpha: float, t0: float, weight_decay: float, maximize: bool
+    ) -> GradientTransformation:
+        decay = add_decayed_weights(validation.non_negative("weight_decay", weight_decay))
+        return chain(orient(maximize), decay, averaged_sgd(lr, lambd, alpha, t0))

@@ -1,10 +1,20 @@
 """The classes for steps along signs."""
 
-from typing import Any, ClassVar
+from typing import Any
 
+from optimcore.arrays import validation
 from optimcore.optimizers.classes.base import PerParameterOptimizer
-from optimcore.transforms.base import ScalarOrSchedule
-from optimcore.transforms.class_rules.signs import lion_rule, rprop_rule
+from optimcore.optimizers.classes.links import orient, pair
+from optimcore.transforms.base import GradientTransformation, ScalarOrSchedule
+from optimcore.transforms.combining import chain
+from optimcore.transforms.lion import lion
+from optimcore.transforms.rprop import (
+    growing_factor,
+    scale_by_rprop,
+    shrinking_factor,
+    step_size_limits,
+)
+from optimcore.transforms.scaling import scale
 
 
 class Rprop(PerParameterOptimizer):
@@ -23,11 +33,7 @@ class Rprop(PerParameterOptimizer):
         **options: Those of `Optimizer`, such as `clip_norm`.
     """
 
-    _state_keys: ClassVar[dict[str, str]] = {
-        "count": "step",
-        "step_sizes": "step_size",
-        "prev_updates": "prev",
-    }
+    state_keys = {"count": "step", "step_sizes": "step_size", "prev_updates": "prev"}
 
     def __init__(
         self,
@@ -39,8 +45,21 @@ class Rprop(PerParameterOptimizer):
         maximize: bool = False,
         **options: Any,
     ) -> None:
-        hyperparams = {"lr": lr, "etas": etas, "step_sizes": step_sizes, "maximize": maximize}
-        super().__init__(params, rprop_rule, hyperparams, **options)
+        super().__init__(locals())
+
+    @staticmethod
+    def rule(
+        lr: float, etas: tuple[float, float], step_sizes: tuple[float, float], maximize: bool
+    ) -> GradientTransformation:
+        eta_minus, eta_plus = pair("etas", etas)
+        steps = scale_by_rprop(
+            validation.non_negative("lr", lr),
+            shrinking_factor("etas[0]", eta_minus),
+            growing_factor("etas[1]", eta_plus),
+            *step_size_limits(("step_sizes[0]", "step_sizes[1]"), *pair("step_sizes", step_sizes)),
+            variant="pytorch",
+        )
+        return chain(orient(maximize), steps, scale(-1.0))
 
 
 class Lion(PerParameterOptimizer):
@@ -57,7 +76,7 @@ class Lion(PerParameterOptimizer):
         **options: Those of `Optimizer`, such as `clip_norm`.
     """
 
-    _state_keys: ClassVar[dict[str, str]] = {"count": "step", "mu": "exp_avg"}
+    state_keys = {"count": "step", "mu": "exp_avg"}
 
     def __init__(
         self,
@@ -67,5 +86,9 @@ class Lion(PerParameterOptimizer):
         weight_decay: float = 0,
         **options: Any,
     ) -> None:
-        hyperparams = {"lr": lr, "betas": betas, "weight_decay": weight_decay}
-        super().__init__(params, lion_rule, hyperparams, **options)
+        super().__init__(locals())
+
+    @staticmethod
+    def rule(lr: float, betas: tuple[float, float], weight_decay: float) -> GradientTransformation:
+        b1, b2 = validation.decay_rates("betas", betas)
+        return lion(validation.non_negative("lr", lr), b1, b2, weight_decay=weight_decay)

@@ -1,4 +1,8 @@
-"""The links and checks that the rules of several classes have in common."""
+"""The links and checks that the rules of several classes have in common.
+
+An option without state keeps its place in the chain when it is off, so that switching it during a
+run leaves the structure of the state as it is.
+"""
 
 from typing import Any
 
@@ -17,7 +21,7 @@ def descend(
     decoupled: bool = False,
     cautious: bool = False,
 ) -> GradientTransformation:
-    """Put what all of PyTorch's optimizers share around the links that make one's direction."""
+    """Chain `direction` with PyTorch's `maximize`, weight decay and learning rate."""
     weight_decay = validation.non_negative("weight_decay", weight_decay)
     decay = add_decayed_weights(weight_decay, cautious=cautious)
     return chain(
@@ -30,7 +34,7 @@ def descend(
 
 
 def orient(maximize: bool) -> GradientTransformation:
-    """Return the first link of a chain, which turns the gradient round in order to go uphill."""
+    """Return the link that negates the gradient if `maximize` is set."""
     return scale(-1.0) if maximize else identity()
 
 
