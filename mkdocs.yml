@@ -25,6 +25,7 @@ nav:
       - performance.md
   - Extending:
       - writing-rules.md
+      - writing-classes.md
       - backends.md
       - checkpoint-format.md
       - architecture.md
@@ -59,4 +60,5 @@ plugins:
             show_root_full_path: false
             show_source: false
             separate_signature: true
-            filters: ["!^_"]
+            # PerParameterOptimizer's docstring describes its hooks once for all classes.
+            filters: ["!^_", "!^(rule|state_keys|takes_keywords|wrap)$"]

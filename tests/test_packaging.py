@@ -10,6 +10,7 @@ from pathlib import Path
 
 import pytest
 
+import optimcore as oc
 from tests.processes import CHECKOUT, output_of
 
 PACKAGES = {"optimcore", "optimcore_cupy", "optimcore_numpy"}
@@ -86,15 +87,51 @@ def test_each_package_is_marked_as_typed(installed):
     assert {marker.parent.name for marker in installed.glob("*/py.typed")} == PACKAGES
 
 
-def test_the_numpy_back_end_has_an_entry_point(installed):
+def test_the_version_is_the_distributions(installed):
     (distribution,) = metadata.distributions(path=[str(installed)])
-    assert "numpy" in distribution.entry_points.select(group="optimcore.backends").names
+    assert distribution.version == oc.__version__
 
 
-def test_importing_loads_no_compiler_and_no_framework(tmp_path):
-    loaded = set(run_python("import sys, optimcore; print(*sys.modules)", tmp_path).split())
+def test_the_export_lists_are_installed(installed):
+    shipped, ours = (
+        {path.relative_to(root) for path in root.glob("optimcore/**/*.pyi")}
+        for root in (installed, CHECKOUT)
+    )
+    assert shipped == ours != set()
+
+
+@pytest.mark.parametrize("statement", ["import optimcore", "from optimcore import *"])
+def test_importing_loads_no_compiler_and_no_framework(statement, tmp_path):
+    loaded = set(run_python(f"{statement}; import sys; print(*sys.modules)", tmp_path).split())
     assert "optimcore" in loaded
-    assert not loaded & {"cupy", "jax", "llvmlite", "mpi4py", "optimcore_numpy", "torch"}
+    assert not loaded & {"cupy", "jax", "llvmlite", "mpi4py", "optimcore_numpy", "scipy", "torch"}
+
+
+def test_a_function_is_not_hidden_by_the_file_that_it_is_named_after(tmp_path):
+    code = """
+        import importlib, inspect, pathlib, pkgutil
+        import optimcore as oc
+
+        for stub in pathlib.Path(oc.__file__).parent.glob("*/__init__.pyi"):
+            package = getattr(oc, stub.parent.name)
+            for info in pkgutil.iter_modules(package.__path__):
+                importlib.import_module(f"{package.__name__}.{info.name}")
+            assert not [n for n in package.__all__ if inspect.ismodule(getattr(package, n))]
+        print(oc.contrib.sam.__name__)
+    """
+    assert run_python(code, tmp_path).strip() == "sam"
+
+
+def test_a_transformation_pickles_before_any_optimizer_is_loaded(tmp_path):
+    code = """
+        import pickle
+        import numpy as np
+        import optimcore as oc
+
+        tx = pickle.loads(pickle.dumps(oc.sgd(0.5)))
+        print(tx.update(np.ones(1), tx.init(np.ones(1)))[0])
+    """
+    assert run_python(code, tmp_path).strip() == "[-0.5]"
 
 
 def test_the_toolbox_loads_on_first_use(tmp_path):

@@ -37,6 +37,14 @@ def test_public_functions_and_classes_are_documented(name):
     assert [value.__name__ for value in defined if not value.__doc__] == []
 
 
+@pytest.mark.parametrize("name", PINNED)
+def test_dir_lists_the_names_and_no_other_is_made_up(name):
+    module = importlib.import_module(name)
+    assert set(PINNED[name]) <= set(dir(module))
+    with pytest.raises(AttributeError, match="no_such_name"):
+        _ = module.no_such_name
+
+
 MODULES_OF_OPTAX = """assignment contrib losses perturbations projections schedules second_order
 transforms tree tree_utils""".split()  # noqa: SIM905
 

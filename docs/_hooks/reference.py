@@ -11,6 +11,9 @@ from mkdocs.structure.files import File
 import optimcore
 import optimcore.compat
 
+# The top level repeats a few of these packages' names.
+_OWN_PAGE_ONLY = ("contrib.", "losses.", "projections.")
+
 
 def public_modules():
     """Return the package, and each module directly under it or `compat` that has an `__all__`."""
@@ -25,9 +28,9 @@ def page(module):
     """Return the Markdown for a module, with a section for each file that its names come from."""
     sections = {}
     for name in module.__all__:
-        # A name that is loaded on first use is described on the page of the module that has it.
-        value = vars(module).get(name, module)
-        if not inspect.ismodule(value):
+        value = getattr(module, name)
+        is_described_elsewhere = module is optimcore and _family(value).startswith(_OWN_PAGE_ONLY)
+        if not inspect.ismodule(value) and not is_described_elsewhere:
             sections.setdefault(_family(value), []).append(name)
     lines = [f"# `{module.__name__}`", inspect.getdoc(module)]
     for family, names in sorted(sections.items()):

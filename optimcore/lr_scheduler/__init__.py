@@ -5,36 +5,7 @@ optimizer's rate must be a number. Where the rate depends only on the number of 
 simpler to pass one of `optimcore.schedules` as `lr`.
 """
 
-from optimcore.lr_scheduler.base import LRScheduler
-from optimcore.lr_scheduler.combining import ChainedScheduler, SequentialLR
-from optimcore.lr_scheduler.cosine import CosineAnnealingLR, CosineAnnealingWarmRestarts
-from optimcore.lr_scheduler.cycles import CyclicLR, OneCycleLR
-from optimcore.lr_scheduler.factors import (
-    ConstantLR,
-    ExponentialLR,
-    LinearLR,
-    MultiStepLR,
-    PolynomialLR,
-    StepLR,
-)
-from optimcore.lr_scheduler.functions import LambdaLR, MultiplicativeLR
-from optimcore.lr_scheduler.plateau import ReduceLROnPlateau
+import lazy_loader
 
-__all__ = [
-    "ChainedScheduler",
-    "ConstantLR",
-    "CosineAnnealingLR",
-    "CosineAnnealingWarmRestarts",
-    "CyclicLR",
-    "ExponentialLR",
-    "LRScheduler",
-    "LambdaLR",
-    "LinearLR",
-    "MultiStepLR",
-    "MultiplicativeLR",
-    "OneCycleLR",
-    "PolynomialLR",
-    "ReduceLROnPlateau",
-    "SequentialLR",
-    "StepLR",
-]
+# __init__.pyi lists the public names. Each is imported on first use.
+__getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)

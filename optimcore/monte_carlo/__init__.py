@@ -6,16 +6,7 @@ the first axis is the gradient, and its spread tells the error. A distribution o
 `pathwise_jacobians` name.
 """
 
-from optimcore.monte_carlo.control_variates import control_delta_method, moving_avg_baseline
-from optimcore.monte_carlo.controlled import control_variates_jacobians
-from optimcore.monte_carlo.estimators import pathwise_jacobians, score_function_jacobians
-from optimcore.monte_carlo.measure_valued import measure_valued_jacobians
+import lazy_loader
 
-__all__ = [
-    "control_delta_method",
-    "control_variates_jacobians",
-    "measure_valued_jacobians",
-    "moving_avg_baseline",
-    "pathwise_jacobians",
-    "score_function_jacobians",
-]
+# __init__.pyi lists the public names. Each is imported on first use.
+__getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)

@@ -3,33 +3,7 @@
 Each leaf keeps its shape, its library and its floating dtype.
 """
 
-from optimcore.projections.boxes import (
-    projection_box,
-    projection_hypercube,
-    projection_linf_ball,
-    projection_non_negative,
-)
-from optimcore.projections.l1 import projection_l1_ball, projection_l1_sphere, projection_simplex
-from optimcore.projections.l2 import projection_l2_ball, projection_l2_sphere
-from optimcore.projections.planes import (
-    projection_halfspace,
-    projection_hyperplane,
-    projection_vector,
-)
-from optimcore.projections.transformation import projected
+import lazy_loader
 
-__all__ = [
-    "projected",
-    "projection_box",
-    "projection_halfspace",
-    "projection_hypercube",
-    "projection_hyperplane",
-    "projection_l1_ball",
-    "projection_l1_sphere",
-    "projection_l2_ball",
-    "projection_l2_sphere",
-    "projection_linf_ball",
-    "projection_non_negative",
-    "projection_simplex",
-    "projection_vector",
-]
+# __init__.pyi lists the public names. Each is imported on first use.
+__getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)

@@ -1,5 +1,6 @@
 """The table of cases is complete, and needs no peer to be read."""
 
+import ast
 import inspect
 import operator
 import subprocess
@@ -10,7 +11,7 @@ import optimcore as oc
 from tests.rules.cases import CLASSES, FUNCTIONS, SCHEDULES, TESTED_ELSEWHERE
 
 RULE_TYPES = (oc.GradientTransformation, oc.GradientTransformationExtraArgs, oc.Schedule)
-NOT_RULES = {"Optimizer", "with_extra_args_support"}
+NOT_RULES = {"Optimizer", "PerParameterOptimizer", "with_extra_args_support"}
 
 
 def is_rule(value):

@@ -1,0 +1,16 @@
+from .base import LRScheduler as LRScheduler
+from .combining import ChainedScheduler as ChainedScheduler
+from .combining import SequentialLR as SequentialLR
+from .cosine import CosineAnnealingLR as CosineAnnealingLR
+from .cosine import CosineAnnealingWarmRestarts as CosineAnnealingWarmRestarts
+from .cycles import CyclicLR as CyclicLR
+from .cycles import OneCycleLR as OneCycleLR
+from .factors import ConstantLR as ConstantLR
+from .factors import ExponentialLR as ExponentialLR
+from .factors import LinearLR as LinearLR
+from .factors import MultiStepLR as MultiStepLR
+from .factors import PolynomialLR as PolynomialLR
+from .factors import StepLR as StepLR
+from .functions import LambdaLR as LambdaLR
+from .functions import MultiplicativeLR as MultiplicativeLR
+from .plateau import ReduceLROnPlateau as ReduceLROnPlateau

@@ -1,0 +1,6 @@
+from .control_variates import control_delta_method as control_delta_method
+from .control_variates import moving_avg_baseline as moving_avg_baseline
+from .controlled import control_variates_jacobians as control_variates_jacobians
+from .estimators import pathwise_jacobians as pathwise_jacobians
+from .estimators import score_function_jacobians as score_function_jacobians
+from .measure_valued import measure_valued_jacobians as measure_valued_jacobians

@@ -1,0 +1,13 @@
+from .boxes import projection_box as projection_box
+from .boxes import projection_hypercube as projection_hypercube
+from .boxes import projection_linf_ball as projection_linf_ball
+from .boxes import projection_non_negative as projection_non_negative
+from .l1 import projection_l1_ball as projection_l1_ball
+from .l1 import projection_l1_sphere as projection_l1_sphere
+from .l1 import projection_simplex as projection_simplex
+from .l2 import projection_l2_ball as projection_l2_ball
+from .l2 import projection_l2_sphere as projection_l2_sphere
+from .planes import projection_halfspace as projection_halfspace
+from .planes import projection_hyperplane as projection_hyperplane
+from .planes import projection_vector as projection_vector
+from .transformation import projected as projected
