@@ -46,4 +46,7 @@ def test_row(spelling, state, passes):
 def test_every_class_has_a_row():
     public = [getattr(oc, name) for name in oc.__all__]
     classes = {c.__name__ for c in public if isinstance(c, type) and issubclass(c, oc.Optimizer)}
-    assert classes - {row[0].partition("(")[0] for row in ROWS} == {"Optimizer"}
+    assert classes - {row[0].partition("(")[0] for row in ROWS} == {
+        "Optimizer",
+        "PerParameterOptimizer",
+    }

@@ -29,9 +29,27 @@ def test_every_public_rule_has_an_entry():
     assert [name for name, value in public.items() if is_rule(value) and value not in covered] == []
 
 
-def test_rules_outside_the_table_are_named_in_their_test_files():
+def names_used(source):
+    """The attributes that the code reads, and its whole strings, by which `Call` names a rule."""
+    nodes = list(ast.walk(ast.parse(source)))
+    strings = {node.value for node in nodes if isinstance(node, ast.Constant)}
+    attributes = {node.attr for node in nodes if isinstance(node, ast.Attribute)}
+    return attributes | {str(string).removeprefix("contrib.") for string in strings}
+
+
+def test_a_mention_is_not_a_use():
+    source = 'def test_nnls():\n    "As nnls does."\n    oc.scale_by_lbfgs(Call("sgd"))  # oc.nnls'
+    assert names_used(source) & {"nnls", "lbfgs", "scale_by_lbfgs", "sgd"} == {
+        "scale_by_lbfgs",
+        "sgd",
+    }
+
+
+def test_rules_outside_the_table_are_used_in_their_test_files():
+    files = set(TESTED_ELSEWHERE.values())
+    used = {file: names_used(Path(__file__).with_name(file).read_text()) for file in files}
     for name, file in TESTED_ELSEWHERE.items():
-        assert name.rpartition(".")[2] in Path(__file__).with_name(file).read_text(), name
+        assert name.removeprefix("contrib.") in used[file], name
 
 
 def test_table_imports_no_peer():
