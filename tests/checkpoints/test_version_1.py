@@ -1,13 +1,44 @@
-"""Files of format version 1 go on loading, and go on to the same results."""
+"""What release 0.1.0 stored goes on loading, and goes on to the same results."""
 
 import json
+import pickle
 
 import numpy as np
 import pytest
 
 import optimcore as oc
-from tests.checkpoints.version_1 import record
+from tests.checkpoints.version_1 import record, resume, runs
+from tests.checkpoints.version_1.resume import ARCHIVE, assert_holds
 from tests.rules import problem
+
+# Starting MPI is for a process of its own.
+STORED = [
+    (name, form)
+    for name, stored in ARCHIVE["runs"].items()
+    for form in resume.READERS
+    if form in stored and not name.startswith("mpi/") and form != "pickle"
+]
+
+
+@pytest.mark.parametrize(("name", "form"), STORED)
+def test_an_optimizer_resumes(name, form):
+    resume.READERS[form](name, ARCHIVE["runs"][name])
+
+
+@pytest.mark.parametrize("name", ARCHIVE["states"])
+def test_a_functional_state_resumes(name):
+    stored = ARCHIVE["states"][name]
+    held = pickle.loads(stored["pickle"])
+    assert_holds(runs.plain(held), stored["before"])
+    params, _ = runs.advance_state(runs.RULES[name], *held, runs.AFTER)
+    assert_holds(runs.plain(params), stored["after"], rounding=1e-10)
+
+
+@pytest.mark.parametrize("name", ARCHIVE["schedules"])
+def test_a_schedule_gives_its_values(name):
+    stored = ARCHIVE["schedules"][name]
+    values = list(map(pickle.loads(stored["pickle"]), range(len(stored["values"]))))
+    assert_holds(values, stored["values"], rounding=1e-14)
 
 
 @pytest.mark.parametrize("fused", [True, False])

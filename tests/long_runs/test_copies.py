@@ -93,17 +93,3 @@ def test_a_users_local_function_is_copied_and_is_named_when_it_cannot_be_pickled
     assert (w[0], twin_w[0]) == (0, -0.5)
     with pytest.raises((AttributeError, pickle.PicklingError), match="halve"):
         pickle.dumps(opt)
-
-
-def test_optimizers_that_an_earlier_release_pickled_go_on_as_they_did_there():
-    runs = pickle.loads(CHECKOUT.joinpath("tests/long_runs/earlier_release.pickle").read_bytes())
-    next_weights = {
-        "AdamW": [0.998001, 0.7981010044673071, 0.798101002235599],
-        "lion": [0.9996000599960001, 0.5996600559961002, 0.5996600559961002],
-        "keras": [1.0, 0.6039399728313919, 0.6039395156489794],
-    }
-    for name, expected in next_weights.items():
-        weight, optimizer = runs[name]
-        optimizer.load_state_dict(optimizer.state_dict())
-        optimizer.step([weight * np.arange(3)])
-        np.testing.assert_allclose(weight, expected, rtol=1e-12)

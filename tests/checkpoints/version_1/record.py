@@ -1,17 +1,24 @@
-"""The runs that made the files here, by `python -m tests.checkpoints.version_1.record`.
+"""Make the files here, by `python -m tests.checkpoints.version_1.record`, with release 0.1.0.
 
 They stand for users' files: if one no longer loads, mend the reader rather than record it again.
 """
 
+import functools
+import inspect
+import io
 import json
+import lzma
+import pickle
+import tempfile
 from pathlib import Path
 
 import numpy as np
 
 import optimcore as oc
 from optimcore import lr_scheduler
+from tests.checkpoints.version_1 import runs, user_code
 from tests.rules import problem
-from tests.rules.cases import CLASSES, FUNCTIONS
+from tests.rules.cases import CLASSES, FUNCTIONS, SCHEDULES, one_of_each
 
 FOLDER = Path(__file__).parent
 PAUSE, END = 7, 14
@@ -70,6 +77,69 @@ def stored_names():
     return lines
 
 
+def stored_run(spec):
+    run = spec.make()
+    spec.advance(run, spec.before)
+    if spec.change:
+        spec.change(run)
+    try:
+        stored = {"pickle": pickle.dumps(run)}
+    except (AttributeError, pickle.PicklingError):  # An argument is a lambda.
+        stored = {}
+    if b"tests.rules" in stored.get("pickle", b""):  # The table's functions are free to move.
+        stored = {}
+    stored["before"] = runs.observe(run)
+    if "state_dict" in stored["before"]:
+        stored["state_dict"] = run["optimizer"].state_dict()
+        with tempfile.TemporaryDirectory() as folder:
+            oc.save(Path(folder, "run"), run["optimizer"])
+            stored["checkpoint"] = Path(folder, "run").read_bytes()
+    spec.advance(run, runs.AFTER)
+    return stored | {"after": runs.observe(run)}
+
+
+def stored_state(case):
+    held = runs.advance_state(case, *runs.first_state(case), runs.BEFORE)
+    stored = {"pickle": pickle.dumps(held), "before": runs.plain(held)}
+    return stored | {"after": runs.plain(runs.advance_state(case, *held, runs.AFTER)[0])}
+
+
+class WithoutTheTable(pickle.Pickler):
+    """The table's own functions are free to move, so a user's function takes their place."""
+
+    def reducer_override(self, value):
+        if inspect.isfunction(value) and value.__module__.startswith("tests.rules"):
+            return functools.partial, (user_code.fading,)
+        return NotImplemented
+
+
+def stored_rule(case):
+    """The ready transformation, and the defaults that an `Optimizer` of its function holds."""
+    file, signature = io.BytesIO(), inspect.signature(case.call.function(oc))
+    try:
+        WithoutTheTable(file).dump((runs.transformation(case), signature))
+    except AttributeError:  # That release could not pickle every transformation.
+        return pickle.dumps((None, signature))
+    return file.getvalue()
+
+
+def stored_schedule(schedule):
+    return {"pickle": pickle.dumps(schedule), "values": list(map(schedule, range(25)))}
+
+
+def archive():
+    """Return all that is stored. But for the bytes under "pickle", it names nothing of ours."""
+    table = {f"table/{case}" for case in one_of_each(CLASSES + FUNCTIONS)}
+    names = [name for name in runs.RUNS if name in table or not name.startswith("table/")]
+    return {
+        "runs": {name: stored_run(runs.RUNS[name]) for name in names},
+        "states": {name: stored_state(case) for name, case in runs.RULES.items()},
+        "transformations": {name: stored_rule(case) for name, case in runs.RULES.items()},
+        "Param": pickle.dumps(oc.Param([1.0, 2.0], np.ones(2), "w"), protocol=2),
+        "schedules": {str(case): stored_schedule(case.call.make(oc)) for case in SCHEDULES},
+    }
+
+
 if __name__ == "__main__":
     outcomes = {}
     for name, make in RUNS.items():
@@ -79,4 +149,5 @@ if __name__ == "__main__":
         train(params, optimizer, scheduler, range(PAUSE, END))
         outcomes[name] = outcome(params, optimizer)
     (FOLDER / "outcomes.json").write_text(json.dumps(outcomes) + "\n")
+    (FOLDER / "archive.xz").write_bytes(lzma.compress(pickle.dumps(archive())))
     (FOLDER / "names.txt").write_text("\n".join(sorted(stored_names())) + "\n")
