@@ -49,6 +49,8 @@ def _is_real(array: Any) -> bool:
 
 def non_negative(name: str, value: Any) -> Scalar:
     """Check a rate, an epsilon or a decay of weights."""
+    if type(value) is float and 0 <= value < math.inf:  # Rules are rebuilt at each assignment.
+        return value
     return real(name, value, "a finite number, 0 or more", lambda x: 0 <= x < math.inf)
 
 
@@ -59,6 +61,8 @@ def positive(name: str, value: Any) -> Scalar:
 
 def decay_rate(name: str, value: Any) -> Scalar:
     """Check the decay of a moving average whose bias is corrected."""
+    if type(value) is float and 0 <= value < 1:
+        return value
     return real(name, value, "a number in [0, 1)", lambda x: 0 <= x < 1)
 
 
@@ -68,6 +72,8 @@ def decay_rates(name: str, value: Any, length: int = 2) -> tuple[Scalar, ...]:
         raise TypeError(f"{name} must be a tuple of {length} numbers, not {value!r}")
     if len(value) != length:
         raise ValueError(f"{name} must be a tuple of {length} numbers, not {value!r}")
+    if all(type(rate) is float and 0 <= rate < 1 for rate in value):
+        return tuple(value)
     return tuple(decay_rate(f"{name}[{index}]", rate) for index, rate in enumerate(value))
 
 

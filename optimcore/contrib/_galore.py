@@ -23,6 +23,7 @@ from optimcore.transforms.matrices import (
     matrix_view,
 )
 from optimcore.transforms.numerics import init_moment, times
+from optimcore.transforms.recipes import recorded
 from optimcore.transforms.scaling import scale_by_learning_rate
 from optimcore.transforms.weight_decay import add_decayed_weights
 from optimcore.tree import Tree
@@ -43,6 +44,7 @@ class GaLoreState(NamedTuple):
     projector: Tree
 
 
+@recorded
 def scale_by_galore(
     rank: int = 128,
     update_proj_gap: int = 200,
@@ -152,6 +154,7 @@ def _expand(u: Array, basis: Array, view: MatrixView) -> Array:
     return view.unfold(basis @ u if _is_tall(view) else u @ adjoint(basis))
 
 
+@recorded
 def galore(
     learning_rate: ScalarOrSchedule,
     rank: int = 128,

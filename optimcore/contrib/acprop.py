@@ -23,11 +23,13 @@ from optimcore.transforms.numerics import (
     moving_mean_square,
     scaled,
 )
+from optimcore.transforms.recipes import recorded
 from optimcore.transforms.scaling import scale_by_learning_rate
 from optimcore.transforms.weight_decay import add_decayed_weights
 from optimcore.tree import Tree
 
 
+@recorded
 def scale_by_acprop(
     b1: float = 0.9, b2: float = 0.999, eps: float = 1e-16, eps_root: float = 1e-16
 ) -> GradientTransformation:
@@ -70,6 +72,7 @@ def scale_by_acprop(
     return GradientTransformation(init, update)
 
 
+@recorded
 def acprop(
     learning_rate: ScalarOrSchedule,
     b1: float = 0.9,

@@ -24,6 +24,7 @@ from optimcore.transforms.numerics import (
     moving_mean_square,
     times,
 )
+from optimcore.transforms.recipes import recorded
 from optimcore.transforms.scaling import scale_by_learning_rate
 from optimcore.transforms.weight_decay import add_decayed_weights
 from optimcore.tree import Tree
@@ -47,6 +48,7 @@ class ScaleBySimplifiedAdEMAMixState(NamedTuple):
     n: Tree
 
 
+@recorded
 def scale_by_ademamix(
     b1: float = 0.9,
     b2: float = 0.999,
@@ -104,6 +106,7 @@ def _mixed(first: Tree, weight: Scalar, second: Tree) -> Tree:
     return tree.map(lambda x, y: at_least_float32(x) + times(weight, y), first, second)
 
 
+@recorded
 def ademamix(
     learning_rate: ScalarOrSchedule,
     b1: float = 0.9,
@@ -139,6 +142,7 @@ def ademamix(
     )
 
 
+@recorded
 def scale_by_simplified_ademamix(
     b1: float = 0.99,
     b2: float = 0.95,
@@ -186,6 +190,7 @@ def scale_by_simplified_ademamix(
     return GradientTransformation(init, update)
 
 
+@recorded
 def simplified_ademamix(
     learning_rate: ScalarOrSchedule,
     b1: float = 0.99,

@@ -26,6 +26,7 @@ from optimcore.transforms.numerics import (
     moving_average,
     moving_mean_square,
 )
+from optimcore.transforms.recipes import recorded
 from optimcore.transforms.scaling import scale_by_learning_rate
 from optimcore.tree import Tree
 
@@ -34,6 +35,7 @@ def _fourth_root(count: Scalar) -> Scalar:
     return count**0.25
 
 
+@recorded
 def scale_by_adopt(
     b1: float = 0.9,
     b2: float = 0.9999,
@@ -96,6 +98,7 @@ def scale_by_adopt(
     return GradientTransformation(init, update)
 
 
+@recorded
 def adopt(
     learning_rate: ScalarOrSchedule,
     b1: float = 0.9,

@@ -19,6 +19,7 @@ from optimcore.transforms.combining import chain
 from optimcore.transforms.complex import require_real
 from optimcore.transforms.masking import MaskOrFn
 from optimcore.transforms.numerics import copied, difference, init_magnitude, init_moment, times
+from optimcore.transforms.recipes import recorded
 from optimcore.transforms.scaling import scale_by_learning_rate
 from optimcore.transforms.weight_decay import add_decayed_weights
 from optimcore.tree import Tree
@@ -34,6 +35,7 @@ class COCOBState(NamedTuple):
     reward: Tree
 
 
+@recorded
 def scale_by_cocob(alpha: float = 100.0, eps: float = 1e-8) -> GradientTransformation:
     """Step to where a coin-betting strategy puts each coordinate. The result is a step of descent.
 
@@ -81,6 +83,7 @@ def scale_by_cocob(alpha: float = 100.0, eps: float = 1e-8) -> GradientTransform
     return GradientTransformation(init, update)
 
 
+@recorded
 def cocob(
     learning_rate: ScalarOrSchedule = 1.0,
     alpha: float = 100.0,

@@ -14,6 +14,7 @@ from optimcore.transforms.base import (
     GradientTransformationExtraArgs,
 )
 from optimcore.transforms.combining import wrapped
+from optimcore.transforms.recipes import recorded
 from optimcore.tree import Tree
 
 
@@ -30,6 +31,7 @@ class SplitRealAndImaginaryState(NamedTuple):
     inner_state: Any
 
 
+@recorded
 def split_real_and_imaginary(inner: GradientTransformation) -> GradientTransformationExtraArgs:
     """Treat each complex array as two real ones: `u = inner(real(g)) + 1j * inner(imag(g))`.
 

@@ -30,6 +30,7 @@ from optimcore.transforms.numerics import (
     scaled,
     times,
 )
+from optimcore.transforms.recipes import recorded
 from optimcore.transforms.weight_decay import add_decayed_weights
 from optimcore.tree import Tree
 
@@ -57,6 +58,7 @@ class ProdigyState(NamedTuple):
     count: Scalar
 
 
+@recorded
 def dadapt_adamw(
     learning_rate: ScalarOrSchedule = 1.0,
     betas: tuple[float, float] = (0.9, 0.999),
@@ -121,6 +123,7 @@ def dadapt_adamw(
     return GradientTransformationExtraArgs(init, update)
 
 
+@recorded
 def prodigy(
     learning_rate: ScalarOrSchedule = 1.0,
     betas: tuple[float, float] = (0.9, 0.999),

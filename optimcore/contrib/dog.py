@@ -18,6 +18,7 @@ from optimcore.transforms.base import (
 from optimcore.transforms.combining import chain
 from optimcore.transforms.masking import MaskOrFn
 from optimcore.transforms.numerics import copied, difference, init_scalar, ratio, scaled
+from optimcore.transforms.recipes import recorded
 from optimcore.transforms.scaling import identity, scale_by_learning_rate
 from optimcore.transforms.weight_decay import add_decayed_weights
 from optimcore.tree import Tree
@@ -43,6 +44,7 @@ class DoWGState(NamedTuple):
     estim_sq_dist: Array
 
 
+@recorded
 def dog(
     learning_rate: ScalarOrSchedule = 1.0,
     init_step: InitStep = ("heuristic", 1e-6),
@@ -108,6 +110,7 @@ def _scale_by_dog(init_step: InitStep, eps: float) -> GradientTransformation:
     return GradientTransformation(init, update)
 
 
+@recorded
 def dowg(
     learning_rate: ScalarOrSchedule = 1.0,
     init_estim_sq_dist: float | None = None,

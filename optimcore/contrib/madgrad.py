@@ -17,6 +17,7 @@ from optimcore.transforms.base import (
 from optimcore.transforms.combining import chain
 from optimcore.transforms.complex import require_real
 from optimcore.transforms.numerics import abs_square, copied, difference, init_moment, scaled, times
+from optimcore.transforms.recipes import recorded
 from optimcore.transforms.weight_decay import add_decayed_weights
 from optimcore.tree import Tree
 
@@ -30,6 +31,7 @@ class MadgradState(NamedTuple):
     x0: Tree
 
 
+@recorded
 def scale_by_madgrad(
     learning_rate: ScalarOrSchedule, momentum: float = 0.9, eps: float = 1e-6
 ) -> GradientTransformation:
@@ -73,6 +75,7 @@ def scale_by_madgrad(
     return GradientTransformation(init, update)
 
 
+@recorded
 def madgrad(
     learning_rate: ScalarOrSchedule,
     momentum: float = 0.9,

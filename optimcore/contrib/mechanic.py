@@ -26,6 +26,7 @@ from optimcore.transforms.numerics import (
     ratio,
     scaled,
 )
+from optimcore.transforms.recipes import recorded
 from optimcore.tree import Tree
 
 
@@ -41,6 +42,7 @@ class MechanicState(NamedTuple):
     x0: Tree
 
 
+@recorded
 def mechanize(
     base_optimizer: GradientTransformation,
     weight_decay: float = 1e-2,

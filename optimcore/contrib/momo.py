@@ -26,6 +26,7 @@ from optimcore.transforms.numerics import (
     ratio,
     times,
 )
+from optimcore.transforms.recipes import recorded
 from optimcore.tree import Tree
 
 # Below this squared norm of the averaged gradient, the model is flat and gives no step.
@@ -53,6 +54,7 @@ class MomoAdamState(NamedTuple):
     count: Scalar
 
 
+@recorded
 def momo(
     learning_rate: ScalarOrSchedule = 1.0,
     beta: float = 0.9,
@@ -104,6 +106,7 @@ def momo(
     return GradientTransformationExtraArgs(init, update)
 
 
+@recorded
 def momo_adam(
     learning_rate: ScalarOrSchedule = 1e-2,
     b1: float = 0.9,

@@ -16,6 +16,7 @@ from optimcore.transforms.base import (
     GradientTransformationExtraArgs,
 )
 from optimcore.transforms.numerics import init_scalar, scaled
+from optimcore.transforms.recipes import recorded
 from optimcore.tree import Tree
 
 
@@ -30,6 +31,7 @@ class ReduceLROnPlateauState(NamedTuple):
     avg_value: Array
 
 
+@recorded
 def reduce_on_plateau(
     factor: float = 0.1,
     patience: int = 10,

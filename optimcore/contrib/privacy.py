@@ -20,6 +20,7 @@ from optimcore.transforms.combining import chain
 from optimcore.transforms.momentum import trace
 from optimcore.transforms.numerics import times
 from optimcore.transforms.per_example import per_example_global_norm_clip
+from optimcore.transforms.recipes import recorded
 from optimcore.transforms.scaling import identity, scale_by_learning_rate
 from optimcore.tree import Tree
 
@@ -32,6 +33,7 @@ class DifferentiallyPrivateAggregateState(NamedTuple):
     count: Scalar
 
 
+@recorded
 def differentially_private_aggregate(
     l2_norm_clip: float, noise_multiplier: float, key: int | None = None, *, seed: int | None = None
 ) -> GradientTransformation:
@@ -59,7 +61,7 @@ def differentially_private_aggregate(
         raise ValueError(f"give either key or seed, not both: key={key!r}, seed={seed!r}")
     if key is None and seed is None:
         warnings.warn(
-            "without a key, anyone can predict the noise; pass a secret one", stacklevel=2
+            "without a key, anyone can predict the noise; pass a secret one", stacklevel=3
         )
         key = 0
     key = check_key("key", key) if seed is None else check_key("seed", seed)
@@ -84,6 +86,7 @@ def differentially_private_aggregate(
     return GradientTransformation(init, update)
 
 
+@recorded
 def dpsgd(
     learning_rate: ScalarOrSchedule,
     l2_norm_clip: float,

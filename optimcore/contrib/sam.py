@@ -23,6 +23,7 @@ from optimcore.transforms.base import (
 )
 from optimcore.transforms.combining import wrapped
 from optimcore.transforms.numerics import copied, difference, scaled
+from optimcore.transforms.recipes import recorded
 from optimcore.tree import Tree
 from optimcore.tree.norms import wide_norm
 
@@ -38,6 +39,7 @@ class SAMState(NamedTuple):
     cache: Tree
 
 
+@recorded
 def normalize() -> GradientTransformation:
     """Scale all updates together to length 1: `u = g / global_norm(g)`. Zeros stay zeros."""
 
@@ -53,6 +55,7 @@ def normalize() -> GradientTransformation:
     return GradientTransformation(init_empty_state, update)
 
 
+@recorded
 def sam(
     optimizer: GradientTransformation,
     adv_optimizer: GradientTransformation,

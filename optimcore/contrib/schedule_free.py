@@ -26,6 +26,7 @@ from optimcore.transforms.numerics import (
     ratio,
     scaled,
 )
+from optimcore.transforms.recipes import recorded
 from optimcore.transforms.rmsprop import scale_by_rms
 from optimcore.transforms.scaling import scale_by_learning_rate
 from optimcore.transforms.weight_decay import add_decayed_weights
@@ -43,6 +44,7 @@ class ScheduleFreeState(NamedTuple):
     z: Tree
 
 
+@recorded
 def schedule_free(
     base_optimizer: GradientTransformation,
     learning_rate: ScalarOrSchedule,
@@ -118,6 +120,7 @@ def schedule_free_eval_params(state: ScheduleFreeState, params: Tree) -> Tree:
     return tree.cast_like(_average(state, params), params)
 
 
+@recorded
 def schedule_free_sgd(
     learning_rate: float = 1.0,
     warmup_steps: int | None = None,
@@ -145,6 +148,7 @@ def schedule_free_sgd(
     return schedule_free(base, rate, b1, weight_lr_power, state_dtype)
 
 
+@recorded
 def schedule_free_adamw(
     learning_rate: float = 0.0025,
     warmup_steps: int | None = None,

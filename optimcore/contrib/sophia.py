@@ -25,6 +25,7 @@ from optimcore.transforms.combining import chain, wrapped
 from optimcore.transforms.complex import require_real
 from optimcore.transforms.masking import MaskOrFn
 from optimcore.transforms.numerics import bias_correction, init_moment, moving_average, times
+from optimcore.transforms.recipes import recorded
 from optimcore.transforms.scaling import scale_by_learning_rate
 from optimcore.transforms.weight_decay import add_decayed_weights
 from optimcore.tree import Tree
@@ -46,6 +47,7 @@ class SophiaState(NamedTuple):
     hessian_fn_state: Any
 
 
+@recorded
 def hutchinson_estimator_diag_hessian(
     random_seed: int | None = None,
 ) -> GradientTransformationExtraArgs:
@@ -86,6 +88,7 @@ def hutchinson_estimator_diag_hessian(
 _HUTCHINSON = hutchinson_estimator_diag_hessian()
 
 
+@recorded
 def sophia(
     learning_rate: ScalarOrSchedule,
     b1: float = 0.965,

@@ -11,9 +11,9 @@ from optimcore.arrays.memory import to_numpy
 from optimcore.arrays.namespace import dtype_name, is_array
 from optimcore.optimizers.hyperparameters import Hyperparameters
 from optimcore.optimizers.options import Options
-from optimcore.optimizers.pickling import is_our_function
 from optimcore.optimizers.rule import is_real
 from optimcore.params.checks import Spec
+from optimcore.transforms.recipes import Recipe, owner_of, recipe_of
 
 
 def of_parameters(names: list[str], specs: list[Any]) -> dict[str, Any]:
@@ -68,19 +68,18 @@ def _form(spec: Spec) -> str:
     return f"{spec.place.library} {dtype_name(spec.dtype)} of shape {spec.shape}"
 
 
-def _plain(value: Any, within: tuple[Any, ...] = ()) -> Any:
-    """Describe a value. Of our own functions that includes what they have captured."""
+def _plain(value: Any) -> Any:
+    """Describe a value. Of our transformations and schedules that includes their arguments."""
     if value is None or isinstance(value, bool | int | float | str):
         return value.item() if isinstance(value, np.generic) else value
     if is_array(value):
         array = np.ascontiguousarray(to_numpy(value))
         return array.item() if array.size == 1 else f"an array (crc {zlib.crc32(array.tobytes())})"
+    if recipe := value if type(value) is Recipe else recipe_of(value) or owner_of(value):
+        return _plain([recipe.factory, recipe.args, recipe.kwargs])
     if isinstance(value, list | tuple):
-        return [_plain(item, within) for item in value]
+        return [_plain(item) for item in value]
     if isinstance(value, Mapping):
-        return [(repr(key), _plain(value[key], within)) for key in sorted(value, key=repr)]
-    name = getattr(value, "__qualname__", type(value).__name__)
-    # A user's function may well have captured its rank.
-    if not is_our_function(value) or value in within:
-        return name
-    return name, _plain([cell.cell_contents for cell in value.__closure__ or ()], (*within, value))
+        return [(repr(key), _plain(value[key])) for key in sorted(value, key=repr)]
+    # Only the name, since a user's function may well have captured its rank.
+    return getattr(value, "__qualname__", type(value).__name__)

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from optimcore.arrays import validation
 from optimcore.arrays.interrupts import uninterrupted
-from optimcore.optimizers import averaging, closures, pickling
+from optimcore.optimizers import averaging, closures
 from optimcore.optimizers.attached import Attached
 from optimcore.optimizers.hyperparameters import Hyperparameters, ParamGroup
 from optimcore.optimizers.options import Options
@@ -31,9 +31,6 @@ _SKIPS_TO_WARN = 20
 """More than a dynamic loss scale needs to fall from its first value to 1."""
 
 _OPTIONS = [field.name for field in dataclasses.fields(Options)]
-
-
-pickling.register()
 
 
 def _option(name: str, description: str) -> Any:

@@ -8,6 +8,7 @@ from typing import Any
 
 from optimcore.arrays.namespace import is_array
 from optimcore.transforms.base import GradientTransformation, with_extra_args_support
+from optimcore.transforms.recipes import unrecorded
 
 _SAME_MEANING = [
     {"lr", "learning_rate", "step_size", "stepsize", "eta", "rate"},
@@ -84,6 +85,7 @@ class Rule:
         self.name: str = name or getattr(function, "__name__", "transformation")
         self.rate = next((key for key in ("lr", "learning_rate") if key in self.arguments), None)
 
+    @unrecorded
     def build(self, arguments: Mapping[str, Any]) -> GradientTransformation:
         """Return the transformation for these values, which the function may refuse."""
         built = self.source if self.is_ready else self.source(**arguments)

@@ -22,9 +22,11 @@ from optimcore.transforms.base import (
     require_params,
 )
 from optimcore.transforms.combining import wrapped
+from optimcore.transforms.recipes import recorded
 from optimcore.tree import Tree
 
 
+@recorded
 def projected(
     tx: GradientTransformation, projection: Callable[[Tree], Tree]
 ) -> GradientTransformationExtraArgs:

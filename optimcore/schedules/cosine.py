@@ -9,10 +9,11 @@ from optimcore.schedules.joining import join_schedules
 from optimcore.schedules.phase import progress
 from optimcore.schedules.polynomial import linear_schedule
 from optimcore.transforms.base import Schedule
+from optimcore.transforms.recipes import Recorded, recorded
 
 
-@dataclass(frozen=True)
-class CosineDecay:
+@dataclass(frozen=True, repr=False)
+class CosineDecay(Recorded):
     """What `cosine_decay_schedule` returns."""
 
     init_value: float
@@ -27,6 +28,7 @@ class CosineDecay:
         return (self.init_value - self.end_value) * left + self.end_value
 
 
+@recorded
 def cosine_decay_schedule(
     init_value: float, decay_steps: int, alpha: float = 0.0, exponent: float = 1.0
 ) -> Schedule:
@@ -50,6 +52,7 @@ def cosine_decay_schedule(
     )
 
 
+@recorded
 def warmup_cosine_decay_schedule(
     init_value: float,
     peak_value: float,

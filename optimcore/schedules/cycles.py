@@ -9,6 +9,7 @@ from optimcore.schedules.cosine import warmup_cosine_decay_schedule
 from optimcore.schedules.joining import join_schedules
 from optimcore.schedules.piecewise import CURVES, through
 from optimcore.transforms.base import Schedule
+from optimcore.transforms.recipes import recorded
 
 
 def _levels(peak_value: float, div_factor: float, final_div_factor: float) -> tuple[float, ...]:
@@ -18,6 +19,7 @@ def _levels(peak_value: float, div_factor: float, final_div_factor: float) -> tu
     return first, peak, first / validation.positive("final_div_factor", final_div_factor)
 
 
+@recorded
 def linear_onecycle_schedule(
     transition_steps: int,
     peak_value: float,
@@ -49,6 +51,7 @@ def linear_onecycle_schedule(
     return through(knots, CURVES["linear"])
 
 
+@recorded
 def cosine_onecycle_schedule(
     transition_steps: int,
     peak_value: float,
@@ -74,6 +77,7 @@ def cosine_onecycle_schedule(
     return through([(0, first), (int(rise * steps), peak), (int(steps), last)], CURVES["cosine"])
 
 
+@recorded
 def sgdr_schedule(cosine_kwargs: Iterable[Mapping[str, Any]]) -> Schedule:
     """Follow several `warmup_cosine_decay_schedule`s, each beginning where the last one ends.
 

@@ -7,10 +7,11 @@ from optimcore.arrays.namespace import Scalar, array_namespace, is_known_zero
 from optimcore.schedules.joining import join_schedules
 from optimcore.schedules.polynomial import Constant, linear_schedule
 from optimcore.transforms.base import Schedule
+from optimcore.transforms.recipes import Recorded, recorded
 
 
-@dataclass(frozen=True)
-class Exponential:
+@dataclass(frozen=True, repr=False)
+class Exponential(Recorded):
     """What `exponential_decay` returns."""
 
     init_value: float
@@ -32,6 +33,7 @@ class Exponential:
         return xp.where(self.decay_rate < 1, floored, capped)
 
 
+@recorded
 def exponential_decay(
     init_value: float,
     transition_steps: int,
@@ -65,6 +67,7 @@ def exponential_decay(
     return Constant(decay.init_value) if is_off else decay
 
 
+@recorded
 def warmup_exponential_decay_schedule(
     init_value: float,
     peak_value: float,

@@ -1,16 +1,17 @@
 """Schedules made of other schedules."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 from optimcore.arrays import validation
 from optimcore.arrays.namespace import Scalar, array_namespace
 from optimcore.transforms.base import Schedule
+from optimcore.transforms.recipes import Recorded, recorded
 
 
-@dataclass(frozen=True)
-class Joined:
+@dataclass(frozen=True, repr=False)
+class Joined(Recorded):
     """What `join_schedules` returns."""
 
     first: Schedule
@@ -29,6 +30,7 @@ class Joined:
         return value
 
 
+@recorded
 def join_schedules(schedules: Sequence[Schedule], boundaries: Sequence[int]) -> Schedule:
     """Follow several schedules in turn. Each counts from 0 at the step where it takes over.
 
@@ -48,8 +50,8 @@ def join_schedules(schedules: Sequence[Schedule], boundaries: Sequence[int]) -> 
     return Joined(schedules[0], tuple(zip(starts, schedules[1:], strict=True)))
 
 
-@dataclass(frozen=True)
-class Composed:
+@dataclass(frozen=True, repr=False)
+class Composed(Recorded):
     """What `compose_schedules` returns."""
 
     schedules: tuple[Schedule, ...]
@@ -62,7 +64,8 @@ class Composed:
         return sum(values) / (len(values) if self.reduction == "mean" else 1)
 
 
-def compose_schedules(schedules: Sequence[Schedule], reduction: str = "product") -> Schedule:
+@recorded
+def compose_schedules(schedules: Iterable[Schedule], reduction: str = "product") -> Schedule:
     """Follow several schedules at once, such as a warm-up factor and a decay.
 
     Args:

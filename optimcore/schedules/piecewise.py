@@ -8,6 +8,7 @@ from optimcore.schedules.cosine import CosineDecay
 from optimcore.schedules.joining import join_schedules
 from optimcore.schedules.polynomial import Constant, Polynomial
 from optimcore.transforms.base import Schedule
+from optimcore.transforms.recipes import recorded
 
 Curve = Callable[[float, float, float], Schedule]
 """Makes the schedule that goes from one value to another in some number of steps."""
@@ -43,6 +44,7 @@ def _knots(init_value: float, scales: Mapping[int, float] | None) -> list[tuple[
     return knots
 
 
+@recorded
 def piecewise_constant_schedule(
     init_value: float, boundaries_and_scales: dict[int, float] | None = None
 ) -> Schedule:
@@ -55,6 +57,7 @@ def piecewise_constant_schedule(
     return through(_knots(init_value, boundaries_and_scales), lambda start, *_: Constant(start))
 
 
+@recorded
 def piecewise_interpolate_schedule(
     interpolate_type: str, init_value: float, boundaries_and_scales: dict[int, float] | None = None
 ) -> Schedule:

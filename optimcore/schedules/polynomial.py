@@ -6,10 +6,11 @@ from optimcore.arrays import validation
 from optimcore.arrays.namespace import Scalar
 from optimcore.schedules.phase import progress
 from optimcore.transforms.base import Schedule
+from optimcore.transforms.recipes import Recorded, recorded
 
 
-@dataclass(frozen=True)
-class Constant:
+@dataclass(frozen=True, repr=False)
+class Constant(Recorded):
     """What `constant_schedule` returns."""
 
     value: float
@@ -18,8 +19,8 @@ class Constant:
         return self.value
 
 
-@dataclass(frozen=True)
-class Polynomial:
+@dataclass(frozen=True, repr=False)
+class Polynomial(Recorded):
     """What `polynomial_schedule` and `linear_schedule` return."""
 
     init_value: float
@@ -33,6 +34,7 @@ class Polynomial:
         return (self.init_value - self.end_value) * left**self.power + self.end_value
 
 
+@recorded
 def constant_schedule(value: float) -> Schedule:
     """Give the same value at every step.
 
@@ -42,6 +44,7 @@ def constant_schedule(value: float) -> Schedule:
     return Constant(validation.real("value", value))
 
 
+@recorded
 def polynomial_schedule(
     init_value: float,
     end_value: float,
@@ -70,6 +73,7 @@ def polynomial_schedule(
     )
 
 
+@recorded
 def linear_schedule(
     init_value: float, end_value: float, transition_steps: int, transition_begin: int = 0
 ) -> Schedule:

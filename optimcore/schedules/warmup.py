@@ -7,8 +7,10 @@ from optimcore.arrays.namespace import Scalar
 from optimcore.schedules.phase import progress
 from optimcore.schedules.polynomial import linear_schedule
 from optimcore.transforms.base import Schedule
+from optimcore.transforms.recipes import Recorded, recorded
 
 
+@recorded
 def warmup_constant_schedule(init_value: float, peak_value: float, warmup_steps: int) -> Schedule:
     """Rise in a straight line to a peak, and stay there.
 
@@ -24,8 +26,8 @@ def warmup_constant_schedule(init_value: float, peak_value: float, warmup_steps:
     )
 
 
-@dataclass(frozen=True)
-class Noam:
+@dataclass(frozen=True, repr=False)
+class Noam(Recorded):
     """What `noam_schedule` returns."""
 
     scale: float
@@ -36,6 +38,7 @@ class Noam:
         return self.scale * t**-0.5 * progress(t, self.warmup_steps) ** 1.5
 
 
+@recorded
 def noam_schedule(model_size: int, warmup_steps: int = 4000, factor: float = 1.0) -> Schedule:
     """Warm up, then decay: `factor * model_size**-0.5 * min(t**-0.5, t * warmup_steps**-1.5)`.
 

@@ -22,6 +22,7 @@ from optimcore.arrays.namespace import (
 from optimcore.transforms.base import GradientTransformation, GradientTransformationExtraArgs
 from optimcore.transforms.combining import wrapped
 from optimcore.transforms.numerics import init_moment
+from optimcore.transforms.recipes import Recorded, recorded
 from optimcore.tree import Tree
 from optimcore.tree.norms import global_norm
 
@@ -33,6 +34,7 @@ class ApplyEvery(NamedTuple):
     grad_acc: Tree
 
 
+@recorded
 def apply_every(k: int = 1) -> GradientTransformation:
     """Hold updates back: `u` is the sum of the last `k` at every `k`-th step, and 0 in between.
 
@@ -118,7 +120,8 @@ class MultiStepsState(NamedTuple):
     skip_state: Tree = ()
 
 
-class MultiSteps:
+@recorded
+class MultiSteps(Recorded):
     """Make one large batch of several: `u = opt(mean(g))` at the end of a window, and 0 before.
 
     It has `init` and `update`, so it serves wherever a transformation does.

@@ -24,6 +24,7 @@ from optimcore.transforms.numerics import (
     moving_average,
     moving_mean_square,
 )
+from optimcore.transforms.recipes import recorded
 from optimcore.transforms.scaling import scale_by_learning_rate
 from optimcore.transforms.weight_decay import add_decayed_weights
 from optimcore.tree import Tree
@@ -37,6 +38,7 @@ class ScaleByBeliefState(NamedTuple):
     nu: Tree
 
 
+@recorded
 def scale_by_belief(
     b1: float = 0.9,
     b2: float = 0.999,
@@ -85,6 +87,7 @@ def scale_by_belief(
     return GradientTransformation(init, update)
 
 
+@recorded
 def adabelief(
     learning_rate: ScalarOrSchedule,
     b1: float = 0.9,

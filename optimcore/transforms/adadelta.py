@@ -13,6 +13,7 @@ from optimcore.transforms.base import (
 from optimcore.transforms.combining import chain
 from optimcore.transforms.masking import MaskOrFn
 from optimcore.transforms.numerics import init_moment, moving_average
+from optimcore.transforms.recipes import recorded
 from optimcore.transforms.scaling import scale_by_learning_rate
 from optimcore.transforms.weight_decay import add_decayed_weights
 from optimcore.tree import Tree
@@ -25,6 +26,7 @@ class ScaleByAdaDeltaState(NamedTuple):
     e_x: Tree
 
 
+@recorded
 def scale_by_adadelta(rho: float = 0.9, eps: float = 1e-6) -> GradientTransformation:
     """Scale by the ratio of the size of recent steps to that of recent gradients.
 
@@ -62,6 +64,7 @@ def scale_by_adadelta(rho: float = 0.9, eps: float = 1e-6) -> GradientTransforma
     return GradientTransformation(init, update)
 
 
+@recorded
 def adadelta(
     learning_rate: ScalarOrSchedule | None = None,
     rho: float = 0.9,

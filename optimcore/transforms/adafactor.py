@@ -34,6 +34,7 @@ from optimcore.transforms.numerics import (
     moving_average,
     shape_of,
 )
+from optimcore.transforms.recipes import recorded
 from optimcore.transforms.scaling import scale, scale_by_learning_rate
 from optimcore.transforms.weight_decay import add_decayed_weights
 from optimcore.tree import Tree
@@ -59,6 +60,7 @@ def _offset(name: str, value: Any) -> int:
     return int(validation.real(name, value, "a whole number", float.is_integer))
 
 
+@recorded
 def scale_by_factored_rms(
     factored: bool = True,
     decay_rate: float = 0.8,
@@ -177,6 +179,7 @@ def scale_by_factored_rms(
     return GradientTransformation(init, update)
 
 
+@recorded
 def adafactor(
     learning_rate: ScalarOrSchedule | None = None,
     min_dim_size_to_factor: int = 128,

@@ -12,6 +12,7 @@ from optimcore.transforms.base import (
 )
 from optimcore.transforms.combining import chain
 from optimcore.transforms.numerics import abs_square, init_magnitude
+from optimcore.transforms.recipes import recorded
 from optimcore.transforms.scaling import scale_by_learning_rate
 from optimcore.tree import Tree
 
@@ -22,6 +23,7 @@ class ScaleByRssState(NamedTuple):
     sum_of_squares: Tree
 
 
+@recorded
 def scale_by_rss(
     initial_accumulator_value: float = 0.1, eps: float = 1e-7, *, eps_in_sqrt: bool = True
 ) -> GradientTransformation:
@@ -57,6 +59,7 @@ def scale_by_rss(
     return GradientTransformation(init, update)
 
 
+@recorded
 def adagrad(
     learning_rate: ScalarOrSchedule, initial_accumulator_value: float = 0.1, eps: float = 1e-7
 ) -> GradientTransformationExtraArgs:

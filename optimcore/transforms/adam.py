@@ -21,6 +21,7 @@ from optimcore.transforms.numerics import (
     moving_mean_square,
     times,
 )
+from optimcore.transforms.recipes import recorded
 from optimcore.transforms.scaling import scale_by_learning_rate
 from optimcore.transforms.weight_decay import add_decayed_weights
 from optimcore.tree import Tree
@@ -43,6 +44,7 @@ class ScaleByNAdamState(NamedTuple):
     mu_product: Scalar
 
 
+@recorded
 def scale_by_adam(
     b1: float = 0.9,
     b2: float = 0.999,
@@ -121,6 +123,7 @@ def _look_ahead(
     return tree.map(lambda m, g: times(mu_weight, m) + times(grad_weight, g), mu, grads)
 
 
+@recorded
 def adam(
     learning_rate: ScalarOrSchedule,
     b1: float = 0.9,
@@ -150,6 +153,7 @@ def adam(
     )
 
 
+@recorded
 def adamw(
     learning_rate: ScalarOrSchedule,
     b1: float = 0.9,

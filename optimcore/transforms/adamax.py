@@ -17,11 +17,13 @@ from optimcore.transforms.numerics import (
     init_moment,
     moving_average,
 )
+from optimcore.transforms.recipes import recorded
 from optimcore.transforms.scaling import scale_by_learning_rate
 from optimcore.transforms.weight_decay import add_decayed_weights
 from optimcore.tree import Tree
 
 
+@recorded
 def scale_by_adamax(
     b1: float = 0.9, b2: float = 0.999, eps: float = 1e-8
 ) -> GradientTransformation:
@@ -64,6 +66,7 @@ def scale_by_adamax(
     return GradientTransformation(init, update)
 
 
+@recorded
 def adamax(
     learning_rate: ScalarOrSchedule, b1: float = 0.9, b2: float = 0.999, eps: float = 1e-8
 ) -> GradientTransformationExtraArgs:
@@ -80,6 +83,7 @@ def adamax(
     return chain(scale_by_adamax(b1, b2, eps), scale_by_learning_rate(learning_rate))
 
 
+@recorded
 def adamaxw(
     learning_rate: ScalarOrSchedule,
     b1: float = 0.9,

@@ -25,6 +25,7 @@ from optimcore.transforms.numerics import (
     moving_mean_square,
     times,
 )
+from optimcore.transforms.recipes import recorded
 from optimcore.transforms.scaling import scale_by_learning_rate
 from optimcore.transforms.weight_decay import add_decayed_weights
 from optimcore.tree import Tree
@@ -40,6 +41,7 @@ class ScaleByAdanState(NamedTuple):
     t: Scalar
 
 
+@recorded
 def scale_by_adan(
     b1: float = 0.98,
     b2: float = 0.92,
@@ -100,6 +102,7 @@ def scale_by_adan(
     return GradientTransformation(init, update)
 
 
+@recorded
 def adan(
     learning_rate: ScalarOrSchedule,
     b1: float = 0.98,

@@ -19,6 +19,7 @@ from optimcore.transforms.numerics import (
     moving_average,
     moving_mean_square,
 )
+from optimcore.transforms.recipes import recorded
 from optimcore.transforms.scaling import scale_by_learning_rate
 from optimcore.tree import Tree
 
@@ -32,6 +33,7 @@ class ScaleByAmsgradState(NamedTuple):
     nu_max: Tree
 
 
+@recorded
 def scale_by_amsgrad(
     b1: float = 0.9,
     b2: float = 0.999,
@@ -94,6 +96,7 @@ def scale_by_amsgrad(
     return GradientTransformation(init, update)
 
 
+@recorded
 def amsgrad(
     learning_rate: ScalarOrSchedule,
     b1: float = 0.9,

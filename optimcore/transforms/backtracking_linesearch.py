@@ -23,6 +23,7 @@ from optimcore.transforms.line import (
     with_keywords,
 )
 from optimcore.transforms.numerics import init_moment, scaled
+from optimcore.transforms.recipes import recorded
 from optimcore.tree import Tree
 
 _NAME = "scale_by_backtracking_linesearch"
@@ -45,6 +46,7 @@ class ScaleByBacktrackingLinesearchState(NamedTuple):
     info: BacktrackingLinesearchInfo
 
 
+@recorded
 def scale_by_backtracking_linesearch(
     max_backtracking_steps: int,
     slope_rtol: float = 1e-4,

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple, Protocol, TypeAlias, TypeVar
 
 from optimcore import tree
 from optimcore.arrays.namespace import Array, Scalar, astype, is_number
+from optimcore.transforms.recipes import describe, recipe_of, recorded
 from optimcore.tree import Tree
 
 Schedule: TypeAlias = Callable[[Scalar], Scalar]
@@ -46,6 +47,8 @@ class TransformUpdateExtraArgsFn(Protocol):
 class GradientTransformation(NamedTuple):
     """A rule, as two pure functions.
 
+    One from a factory of ours prints and pickles as the call that built it, such as `adam(0.1)`.
+
     Attributes:
         init: `init(params)` returns the first state.
         update: `update(updates, state, params=None)` returns new updates and a new state.
@@ -53,6 +56,11 @@ class GradientTransformation(NamedTuple):
 
     init: Callable[[Tree], Any]
     update: Callable[..., tuple[Tree, Any]]
+
+    def __repr__(self) -> str:
+        if recipe := recipe_of(self):
+            return repr(recipe)
+        return f"{type(self).__name__}({describe(self.init)}, {describe(self.update)})"
 
 
 class GradientTransformationExtraArgs(GradientTransformation):
@@ -75,6 +83,7 @@ def init_empty_state(params: Tree) -> EmptyState:
     return EmptyState()
 
 
+@recorded
 def with_extra_args_support(tx: GradientTransformation) -> GradientTransformationExtraArgs:
     """Let `tx.update` be called with keywords, which it ignores unless it asked for them."""
     if isinstance(tx, GradientTransformationExtraArgs):

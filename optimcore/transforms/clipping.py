@@ -14,6 +14,7 @@ from optimcore.arrays.namespace import (
     is_number,
 )
 from optimcore.transforms.base import EmptyState, GradientTransformation, init_empty_state
+from optimcore.transforms.recipes import recorded
 from optimcore.tree import Tree
 from optimcore.tree.norms import wide_norm
 
@@ -21,6 +22,7 @@ from optimcore.tree.norms import wide_norm
 _SMALLEST_WHOLE_FACTOR = 2.0**-100
 
 
+@recorded
 def clip(max_delta: float) -> GradientTransformation:
     """Limit each element: `u = min(max(g, -max_delta), max_delta)`. NaN stays NaN.
 
@@ -37,6 +39,7 @@ def clip(max_delta: float) -> GradientTransformation:
     return GradientTransformation(init_empty_state, update)
 
 
+@recorded
 def clip_by_global_norm(max_norm: float) -> GradientTransformation:
     """Shrink all updates together: `u = g * min(1, max_norm / global_norm(g))`.
 
@@ -53,6 +56,7 @@ def clip_by_global_norm(max_norm: float) -> GradientTransformation:
     return GradientTransformation(init_empty_state, update)
 
 
+@recorded
 def clip_by_block_norm(max_norm: float) -> GradientTransformation:
     """Shrink each array by itself: `u = g * min(1, max_norm / norm(g))`.
 
@@ -69,6 +73,7 @@ def clip_by_block_norm(max_norm: float) -> GradientTransformation:
     return GradientTransformation(init_empty_state, update)
 
 
+@recorded
 def clip_by_block_rms(threshold: float) -> GradientTransformation:
     """Shrink each array by itself: `u = g / max(1, sqrt(mean(|g|**2)) / threshold)`.
 

@@ -1,5 +1,7 @@
 """Transformations made of other transformations."""
 
+from __future__ import annotations  # Else each call of `chain` evaluates those of its closures.
+
 from collections import OrderedDict
 from typing import Any
 
@@ -11,17 +13,21 @@ from optimcore.transforms.base import (
     GradientTransformationExtraArgs,
     with_extra_args_support,
 )
+from optimcore.transforms.recipes import recorded
 from optimcore.tree import Tree
 
 
 def wrapped(name: str, inner: Any) -> GradientTransformationExtraArgs:
     """Check that the argument `name` is a transformation, and let it be called with keywords."""
+    if isinstance(inner, GradientTransformationExtraArgs):
+        return inner
     if not (hasattr(inner, "init") and hasattr(inner, "update")):
         advice = "; call it to get one" if callable(inner) else ""
         raise TypeError(f"{name} must be a transformation, not {inner!r}{advice}")
     return with_extra_args_support(inner)
 
 
+@recorded
 def chain(*args: GradientTransformation) -> GradientTransformationExtraArgs:
     """Apply transformations in order, each to the updates of the one before.
 
@@ -50,6 +56,7 @@ def chain(*args: GradientTransformation) -> GradientTransformationExtraArgs:
     return GradientTransformationExtraArgs(init, update)
 
 
+@recorded
 def named_chain(*args: tuple[str, GradientTransformation]) -> GradientTransformationExtraArgs:
     """Apply transformations in order, as `chain` does, and keep their states by name.
 
@@ -82,6 +89,7 @@ def named_chain(*args: tuple[str, GradientTransformation]) -> GradientTransforma
     return GradientTransformationExtraArgs(init, update)
 
 
+@recorded
 def per_leaf(inner: GradientTransformation) -> GradientTransformationExtraArgs:
     """Run `inner` on each array by itself, so that each has its own counts and norms.
 

@@ -11,6 +11,7 @@ from optimcore.arrays.namespace import Scalar, array_namespace, is_number
 from optimcore.transforms.base import GradientTransformation, GradientTransformationExtraArgs
 from optimcore.transforms.combining import wrapped
 from optimcore.transforms.numerics import init_moment
+from optimcore.transforms.recipes import recorded
 from optimcore.tree import Tree
 
 
@@ -51,6 +52,7 @@ class ApplyIfFiniteState(NamedTuple):
     inner_state: Any
 
 
+@recorded
 def conditionally_transform(
     inner: GradientTransformation,
     should_transform_fn: Callable[..., Scalar],
@@ -68,6 +70,7 @@ def conditionally_transform(
     )
 
 
+@recorded
 def conditionally_mask(
     inner: GradientTransformation,
     should_transform_fn: Callable[..., Scalar],
@@ -85,6 +88,7 @@ def conditionally_mask(
     )
 
 
+@recorded
 def maybe_update(
     inner: GradientTransformation, should_update_fn: Callable[[Scalar], Scalar]
 ) -> GradientTransformationExtraArgs:
@@ -128,6 +132,7 @@ def _conditional(
     return GradientTransformationExtraArgs(init, update)
 
 
+@recorded
 def apply_if_finite(
     inner: GradientTransformation, max_consecutive_errors: int
 ) -> GradientTransformationExtraArgs:

@@ -10,6 +10,7 @@ from optimcore.transforms.base import (
     init_empty_state,
     require_params,
 )
+from optimcore.transforms.recipes import recorded
 from optimcore.tree import Tree
 
 NonNegativeParamsState = EmptyState
@@ -21,6 +22,7 @@ class ZeroNansState(NamedTuple):
     found_nan: Tree
 
 
+@recorded
 def keep_params_nonnegative() -> GradientTransformation:
     """Stop each parameter at zero: `u = -p` where `p + g < 0`, and `u = g` elsewhere.
 
@@ -38,6 +40,7 @@ def keep_params_nonnegative() -> GradientTransformation:
     return GradientTransformation(init_empty_state, update)
 
 
+@recorded
 def zero_nans() -> GradientTransformation:
     """Replace NaN: `u = 0` where `g` is NaN, and `u = g` elsewhere. Infinities stay."""
 

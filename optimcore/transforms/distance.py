@@ -18,6 +18,7 @@ from optimcore.transforms.base import (
 )
 from optimcore.transforms.complex import require_real
 from optimcore.transforms.numerics import abs_square, copied, init_moment, init_statistic, times
+from optimcore.transforms.recipes import recorded
 from optimcore.tree import Tree
 from optimcore.tree.norms import wide_norm
 
@@ -30,6 +31,7 @@ class ScaleByDistanceOverGradientsState(NamedTuple):
     init_params: Tree
 
 
+@recorded
 def scale_by_distance_over_gradients(
     reps_rel: float = 1e-6,
     eps: float = 1e-8,

@@ -16,9 +16,11 @@ from optimcore.arrays.namespace import (
 )
 from optimcore.transforms.base import GradientTransformation, GradientTransformationExtraArgs
 from optimcore.transforms.combining import wrapped
+from optimcore.transforms.recipes import recorded
 from optimcore.tree import Tree
 
 
+@recorded
 def flatten(inner: GradientTransformation) -> GradientTransformationExtraArgs:
     """Join all the arrays into one vector, apply `inner`, and cut the result up again.
 

@@ -15,6 +15,7 @@ from optimcore.arrays.namespace import Scalar, astype, dtype_beside, dtype_name,
 from optimcore.transforms.base import GradientTransformationExtraArgs, Schedule, marked
 from optimcore.transforms.combining import wrapped
 from optimcore.transforms.masking import MaskOrFn
+from optimcore.transforms.recipes import Recorded, recorded, unrecorded
 from optimcore.tree import Tree
 
 # Counts, keys and masks are static arguments: they fix a rule's structure and cannot be traced.
@@ -41,7 +42,8 @@ class WrappedScheduleState(NamedTuple):
     count: Scalar
 
 
-class WrappedSchedule:
+@recorded
+class WrappedSchedule(Recorded):
     """A plain schedule as a `StatefulSchedule`, whose state is the count.
 
     Args:
@@ -88,6 +90,7 @@ class InjectStatefulHyperparamsState(NamedTuple):
     inner_state: Any
 
 
+@recorded
 def inject_hyperparams(
     inner_factory: Callable[..., Any],
     static_args: str | Iterable[str] = (),
@@ -136,6 +139,7 @@ def inject_hyperparams(
             elif is_number(value) or is_array(value):
                 constants[name] = value
 
+        @unrecorded
         def build(values: dict[str, Scalar]) -> GradientTransformationExtraArgs:
             if strangers := set(values) - {*constants, *schedules}:
                 raise ValueError(

@@ -23,6 +23,7 @@ from optimcore.transforms.numerics import (
     scaled,
     stacked_zeros,
 )
+from optimcore.transforms.recipes import recorded
 from optimcore.transforms.scaling import identity, scale, scale_by_learning_rate
 from optimcore.transforms.zoom_linesearch import scale_by_zoom_linesearch
 from optimcore.tree import Tree
@@ -61,6 +62,7 @@ def two_loop_recursion(vector: Tree, secants: Sequence[Secant], gamma: Scalar) -
     return vector
 
 
+@recorded
 def scale_by_lbfgs(
     memory_size: int = 10, scale_init_precond: bool = True
 ) -> GradientTransformation:
@@ -136,6 +138,7 @@ def _remember_and_apply(
     return two_loop_recursion(grads, secants, gamma), memory
 
 
+@recorded
 def lbfgs(
     learning_rate: ScalarOrSchedule | None = None,
     memory_size: int = 10,

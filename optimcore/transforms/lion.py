@@ -13,6 +13,7 @@ from optimcore.transforms.base import (
 from optimcore.transforms.combining import chain
 from optimcore.transforms.masking import MaskOrFn
 from optimcore.transforms.numerics import init_moment, moving_average
+from optimcore.transforms.recipes import recorded
 from optimcore.transforms.scaling import scale_by_learning_rate
 from optimcore.transforms.weight_decay import add_decayed_weights
 from optimcore.tree import Tree
@@ -34,6 +35,7 @@ def sign(x: Array) -> Array:
     return xp.where(x > 0, 1.0, xp.where(x < 0, -1.0, x))
 
 
+@recorded
 def scale_by_lion(
     b1: float = 0.9,
     b2: float = 0.99,
@@ -84,6 +86,7 @@ def scale_by_lion(
     return GradientTransformation(init, update)
 
 
+@recorded
 def lion(
     learning_rate: ScalarOrSchedule,
     b1: float = 0.9,

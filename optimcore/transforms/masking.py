@@ -8,6 +8,7 @@ import optree
 from optimcore import tree
 from optimcore.transforms.base import GradientTransformation, GradientTransformationExtraArgs
 from optimcore.transforms.combining import wrapped
+from optimcore.transforms.recipes import recorded
 from optimcore.tree import Tree
 
 MaskOrFn: TypeAlias = Tree | Callable[[Tree], Tree]
@@ -24,6 +25,7 @@ class MaskedState(NamedTuple):
     inner_state: Any
 
 
+@recorded
 def masked(
     inner: GradientTransformation, mask: MaskOrFn, *, mask_compatible_extra_args: bool = False
 ) -> GradientTransformationExtraArgs:

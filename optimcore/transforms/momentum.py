@@ -12,6 +12,7 @@ from optimcore.transforms.base import (
 )
 from optimcore.transforms.combining import chain
 from optimcore.transforms.numerics import bias_correction, init_moment, moving_average, times
+from optimcore.transforms.recipes import recorded
 from optimcore.transforms.scaling import identity, scale_by_learning_rate
 from optimcore.tree import Tree
 
@@ -36,6 +37,7 @@ class EmaState(NamedTuple):
     ema: Tree
 
 
+@recorded
 def trace(
     decay: float,
     nesterov: bool = False,
@@ -80,6 +82,7 @@ def trace(
     return GradientTransformation(init, update)
 
 
+@recorded
 def ema(decay: float, debias: bool = True, accumulator_dtype: Any = None) -> GradientTransformation:
     """Average the updates: `m = decay * m + (1 - decay) * g`, and `u = m / (1 - decay**t)`.
 
@@ -113,6 +116,7 @@ def optional_momentum(
     return trace(validation.non_negative("momentum", momentum), nesterov, accumulator_dtype)
 
 
+@recorded
 def sgd(
     learning_rate: ScalarOrSchedule,
     momentum: float | None = None,

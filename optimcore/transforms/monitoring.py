@@ -16,6 +16,7 @@ from optimcore.transforms.base import (
 )
 from optimcore.transforms.combining import chain, wrapped
 from optimcore.transforms.momentum import ema
+from optimcore.transforms.recipes import recorded
 from optimcore.tree import Tree
 
 Measure: TypeAlias = Callable[[Tree], Tree]
@@ -34,6 +35,7 @@ class MonitorState(NamedTuple):
     measure_states: tuple[Any, ...]
 
 
+@recorded
 def snapshot(measure_name: str, measure: Measure) -> GradientTransformation:
     """Record `measure(g)` at this place in a chain, with `u = g`.
 
@@ -55,6 +57,7 @@ def snapshot(measure_name: str, measure: Measure) -> GradientTransformation:
     return GradientTransformation(init, update)
 
 
+@recorded
 def monitor(
     measures: Mapping[str, GradientTransformation | Measure],
 ) -> GradientTransformationExtraArgs:
@@ -94,6 +97,7 @@ def monitor(
     return GradientTransformationExtraArgs(init, update)
 
 
+@recorded
 def measure_with_ema(
     measure: Measure, decay: float, debias: bool = True, accumulator_dtype: Any = None
 ) -> GradientTransformationExtraArgs:

@@ -35,6 +35,7 @@ from optimcore.transforms.numerics import (
     times,
 )
 from optimcore.transforms.partitioning import partition
+from optimcore.transforms.recipes import recorded
 from optimcore.transforms.scaling import scale_by_learning_rate
 from optimcore.transforms.weight_decay import add_decayed_weights
 from optimcore.tree import Tree
@@ -66,6 +67,7 @@ class MuonState(NamedTuple):
     ns_coeffs: Array
 
 
+@recorded
 def scale_by_muon(
     ns_coeffs: Any = STANDARD_COEFFICIENTS,
     ns_steps: int = 5,
@@ -157,6 +159,7 @@ def scale_by_shape(numbers: Any, consistent_rms: float | None) -> GradientTransf
     return GradientTransformation(init_empty_state, update)
 
 
+@recorded
 def muon(
     learning_rate: ScalarOrSchedule,
     ns_coeffs: Any = STANDARD_COEFFICIENTS,

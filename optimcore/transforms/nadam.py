@@ -8,8 +8,10 @@ from optimcore.transforms.base import (
     ScalarOrSchedule,
 )
 from optimcore.transforms.masking import MaskOrFn
+from optimcore.transforms.recipes import recorded
 
 
+@recorded
 def nadam(
     learning_rate: ScalarOrSchedule,
     b1: float = 0.9,
@@ -37,6 +39,7 @@ def nadam(
     return adam(learning_rate, b1, b2, eps, eps_root, mu_dtype, nesterov=nesterov)
 
 
+@recorded
 def nadamw(
     learning_rate: ScalarOrSchedule,
     b1: float = 0.9,

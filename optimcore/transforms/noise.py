@@ -13,6 +13,7 @@ from optimcore.transforms.base import (
 )
 from optimcore.transforms.combining import chain
 from optimcore.transforms.numerics import times
+from optimcore.transforms.recipes import recorded
 from optimcore.transforms.scaling import scale_by_learning_rate
 from optimcore.tree import Tree
 
@@ -24,6 +25,7 @@ class AddNoiseState(NamedTuple):
     rng_key: Scalar
 
 
+@recorded
 def add_noise(
     eta: float, gamma: float, key: int | None = None, *, seed: int | None = None
 ) -> GradientTransformation:
@@ -62,6 +64,7 @@ def add_noise(
     return GradientTransformation(init, update)
 
 
+@recorded
 def noisy_sgd(
     learning_rate: ScalarOrSchedule,
     eta: float = 0.01,

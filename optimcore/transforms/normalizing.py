@@ -18,10 +18,12 @@ from optimcore.transforms.base import (
     require_params,
 )
 from optimcore.transforms.numerics import shape_of, times
+from optimcore.transforms.recipes import recorded
 from optimcore.tree import Tree
 from optimcore.tree.norms import wide_norm
 
 
+@recorded
 def scale_by_param_block_norm(min_scale: float = 1e-3) -> GradientTransformation:
     """Multiply by each parameter's norm: `u = g * max(norm(p), min_scale)`.
 
@@ -31,6 +33,7 @@ def scale_by_param_block_norm(min_scale: float = 1e-3) -> GradientTransformation
     return _scale_by_size(wide_norm, min_scale, "scale_by_param_block_norm")
 
 
+@recorded
 def scale_by_param_block_rms(min_scale: float = 1e-3) -> GradientTransformation:
     """Multiply by each parameter's typical size: `u = g * max(sqrt(mean(|p|**2)), min_scale)`.
 
@@ -60,6 +63,7 @@ def _scale_by_size(
     return GradientTransformation(init_empty_state, update)
 
 
+@recorded
 def normalize_by_update_norm(
     scale_factor: float = 1.0, eps: float = 1e-6
 ) -> GradientTransformation:
@@ -81,6 +85,7 @@ def normalize_by_update_norm(
     return GradientTransformation(init_empty_state, update)
 
 
+@recorded
 def centralize() -> GradientTransformation:
     """Remove the mean of each slice: `u[i] = g[i] - mean(g[i])`. Vectors and scalars pass.
 

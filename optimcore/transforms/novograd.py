@@ -23,6 +23,7 @@ from optimcore.transforms.numerics import (
     moving_mean_square,
     times,
 )
+from optimcore.transforms.recipes import recorded
 from optimcore.transforms.scaling import scale_by_learning_rate
 from optimcore.transforms.weight_decay import add_share_of_weights
 from optimcore.tree import Tree
@@ -37,6 +38,7 @@ class ScaleByNovogradState(NamedTuple):
     nu: Tree
 
 
+@recorded
 def scale_by_novograd(
     b1: float = 0.9,
     b2: float = 0.25,
@@ -87,6 +89,7 @@ def scale_by_novograd(
     return GradientTransformation(init, update)
 
 
+@recorded
 def novograd(
     learning_rate: ScalarOrSchedule,
     b1: float = 0.9,

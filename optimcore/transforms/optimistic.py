@@ -16,6 +16,7 @@ from optimcore.transforms.base import (
 )
 from optimcore.transforms.combining import chain
 from optimcore.transforms.numerics import copied, init_moment, times
+from optimcore.transforms.recipes import recorded
 from optimcore.transforms.scaling import scale_by_learning_rate
 from optimcore.tree import Tree
 
@@ -27,6 +28,7 @@ class ScaleByOptimisticGradientState(NamedTuple):
     previous_gradient: Tree
 
 
+@recorded
 def scale_by_optimistic_gradient(alpha: float = 1.0, beta: float = 1.0) -> GradientTransformation:
     """Expect the gradient to go on changing: `u = alpha * g + beta * (g - g_previous)`.
 
@@ -59,6 +61,7 @@ def scale_by_optimistic_gradient(alpha: float = 1.0, beta: float = 1.0) -> Gradi
     return GradientTransformation(init, update)
 
 
+@recorded
 def optimistic_gradient_descent(
     learning_rate: ScalarOrSchedule, alpha: float = 1.0, beta: float = 1.0
 ) -> GradientTransformationExtraArgs:
@@ -75,6 +78,7 @@ def optimistic_gradient_descent(
     return chain(scale_by_optimistic_gradient(alpha, beta), scale_by_learning_rate(learning_rate))
 
 
+@recorded
 def optimistic_adam_v2(
     learning_rate: ScalarOrSchedule,
     *,
@@ -109,6 +113,7 @@ def optimistic_adam_v2(
     )
 
 
+@recorded
 def optimistic_adam(
     learning_rate: float,
     optimism: float | None = None,

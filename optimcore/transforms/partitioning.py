@@ -12,6 +12,7 @@ from optimcore.transforms.base import (
 )
 from optimcore.transforms.combining import wrapped
 from optimcore.transforms.masking import MaskOrFn, masked
+from optimcore.transforms.recipes import recorded
 from optimcore.transforms.stateless import set_to_zero
 from optimcore.tree import Tree
 
@@ -22,6 +23,7 @@ class PartitionState(NamedTuple):
     inner_states: Mapping[Any, Any]
 
 
+@recorded
 def partition(
     transforms: Mapping[Any, GradientTransformation],
     param_labels: Tree | Callable[[Tree], Tree],
@@ -91,6 +93,7 @@ def _check_labels(labels: Tree, values: Tree, known: list[Hashable]) -> None:
             )
 
 
+@recorded
 def freeze(mask: MaskOrFn) -> GradientTransformationExtraArgs:
     """Hold some parameters still: `u = 0` where `mask` is true, and `u = g` elsewhere.
 
@@ -102,6 +105,7 @@ def freeze(mask: MaskOrFn) -> GradientTransformationExtraArgs:
     return masked(set_to_zero(), mask)
 
 
+@recorded
 def selective_transform(
     optimizer: GradientTransformation, *, freeze_mask: MaskOrFn
 ) -> GradientTransformationExtraArgs:

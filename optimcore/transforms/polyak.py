@@ -15,9 +15,11 @@ from optimcore.transforms.combining import chain
 from optimcore.transforms.line import require_keywords
 from optimcore.transforms.momentum import sgd
 from optimcore.transforms.numerics import dot, scaled
+from optimcore.transforms.recipes import recorded
 from optimcore.tree import Tree
 
 
+@recorded
 def scale_by_polyak(
     f_min: float = 0.0, max_learning_rate: float = 1.0, eps: float = 0.0, variant: str = "sps"
 ) -> GradientTransformationExtraArgs:
@@ -64,6 +66,7 @@ def scale_by_polyak(
     return GradientTransformationExtraArgs(init_empty_state, update)
 
 
+@recorded
 def polyak_sgd(
     max_learning_rate: float = 1.0,
     scaling: ScalarOrSchedule = 1.0,

@@ -22,10 +22,12 @@ from optimcore.transforms.numerics import (
     moving_mean_square,
     times,
 )
+from optimcore.transforms.recipes import recorded
 from optimcore.transforms.scaling import scale_by_learning_rate
 from optimcore.tree import Tree
 
 
+@recorded
 def scale_by_radam(
     b1: float = 0.9,
     b2: float = 0.999,
@@ -91,6 +93,7 @@ def scale_by_radam(
     return GradientTransformation(init, update)
 
 
+@recorded
 def radam(
     learning_rate: ScalarOrSchedule,
     b1: float = 0.9,

@@ -13,6 +13,7 @@ from optimcore.transforms.base import (
 )
 from optimcore.transforms.combining import chain
 from optimcore.transforms.momentum import optional_momentum
+from optimcore.transforms.recipes import recorded
 from optimcore.transforms.scaling import scale_by_learning_rate
 from optimcore.tree import Tree
 
@@ -45,6 +46,7 @@ class ScaleByRStdDevWithCountState(NamedTuple):
     nu: Tree
 
 
+@recorded
 def scale_by_rms(
     decay: float = 0.9,
     eps: float = 1e-8,
@@ -87,6 +89,7 @@ def scale_by_rms(
     return GradientTransformation(init, update)
 
 
+@recorded
 def scale_by_stddev(
     decay: float = 0.9,
     eps: float = 1e-8,
@@ -148,6 +151,7 @@ def _checked(
     )
 
 
+@recorded
 def rmsprop(
     learning_rate: ScalarOrSchedule,
     decay: float = 0.9,

@@ -20,6 +20,7 @@ from optimcore.transforms.combining import chain
 from optimcore.transforms.complex import require_real
 from optimcore.transforms.lion import sign
 from optimcore.transforms.numerics import init_magnitude, init_moment, times
+from optimcore.transforms.recipes import recorded
 from optimcore.transforms.scaling import scale
 from optimcore.tree import Tree
 
@@ -57,6 +58,7 @@ def step_size_limits(names: tuple[str, str], smallest: Any, largest: Any) -> tup
     return smallest, validation.real(names[1], largest, expected, lambda x: x >= lowest)
 
 
+@recorded
 def scale_by_rprop(
     learning_rate: ScalarOrSchedule,
     eta_minus: float = 0.5,
@@ -130,6 +132,7 @@ def scale_by_rprop(
     return GradientTransformation(init, update)
 
 
+@recorded
 def rprop(
     learning_rate: ScalarOrSchedule,
     eta_minus: float = 0.5,

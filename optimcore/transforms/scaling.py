@@ -16,6 +16,7 @@ from optimcore.transforms.base import (
     init_empty_state,
 )
 from optimcore.transforms.numerics import times
+from optimcore.transforms.recipes import recorded
 from optimcore.tree import Tree
 
 
@@ -25,6 +26,7 @@ class ScaleByScheduleState(NamedTuple):
     count: Scalar
 
 
+@recorded
 def identity() -> GradientTransformation:
     """Leave the updates as they are: `u = g`."""
 
@@ -34,6 +36,7 @@ def identity() -> GradientTransformation:
     return GradientTransformation(init_empty_state, update)
 
 
+@recorded
 def scale(step_size: float) -> GradientTransformation:
     """Multiply by a constant: `u = step_size * g`.
 
@@ -48,6 +51,7 @@ def scale(step_size: float) -> GradientTransformation:
     return GradientTransformation(init_empty_state, update)
 
 
+@recorded
 def scale_by_schedule(step_size_fn: Schedule) -> GradientTransformation:
     """Multiply by a schedule's value: `u = step_size_fn(t) * g`, with `t` from 0.
 
@@ -63,6 +67,7 @@ def scale_by_schedule(step_size_fn: Schedule) -> GradientTransformation:
     return scale_by_count(lambda count: call(checked, count))
 
 
+@recorded
 def scale_by_learning_rate(
     learning_rate: ScalarOrSchedule | None = None, *, flip_sign: bool = True
 ) -> GradientTransformation:

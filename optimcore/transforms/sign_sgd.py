@@ -17,10 +17,12 @@ from optimcore.transforms.base import (
 from optimcore.transforms.combining import chain
 from optimcore.transforms.lion import sign
 from optimcore.transforms.momentum import ema
+from optimcore.transforms.recipes import recorded
 from optimcore.transforms.scaling import scale_by_learning_rate
 from optimcore.tree import Tree
 
 
+@recorded
 def scale_by_sign() -> GradientTransformation:
     """Keep only each element's sign: `u = sign(g)`. Zero and NaN stay as they are.
 
@@ -33,6 +35,7 @@ def scale_by_sign() -> GradientTransformation:
     return GradientTransformation(init_empty_state, update)
 
 
+@recorded
 def sign_sgd(learning_rate: ScalarOrSchedule) -> GradientTransformationExtraArgs:
     """Descent along signs: `u = -learning_rate * sign(g)`.
 
@@ -44,6 +47,7 @@ def sign_sgd(learning_rate: ScalarOrSchedule) -> GradientTransformationExtraArgs
     return chain(scale_by_sign(), scale_by_learning_rate(learning_rate))
 
 
+@recorded
 def signum(
     learning_rate: ScalarOrSchedule, beta: float = 0.9, accumulator_dtype: Any = None
 ) -> GradientTransformationExtraArgs:

@@ -13,6 +13,7 @@ from optimcore.transforms.base import (
 )
 from optimcore.transforms.combining import wrapped
 from optimcore.transforms.numerics import init_moment, times
+from optimcore.transforms.recipes import recorded
 from optimcore.tree import Tree
 
 
@@ -36,6 +37,7 @@ class LookaheadParams(NamedTuple):
         return cls(params, params)
 
 
+@recorded
 def lookahead(
     fast_optimizer: GradientTransformation,
     sync_period: int,

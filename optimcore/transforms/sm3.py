@@ -23,6 +23,7 @@ from optimcore.transforms.numerics import (
     shape_of,
     times,
 )
+from optimcore.transforms.recipes import recorded
 from optimcore.transforms.scaling import scale_by_learning_rate
 from optimcore.tree import Tree
 
@@ -34,6 +35,7 @@ class ScaleBySM3State(NamedTuple):
     nu: Tree
 
 
+@recorded
 def scale_by_sm3(b1: float = 0.9, b2: float = 1.0, eps: float = 1e-8) -> GradientTransformation:
     """Scale by an upper bound on each element's sum of squares.
 
@@ -104,6 +106,7 @@ def _maxima(sums: Array, vectors: list[Array]) -> list[Array]:
     return [xp.max(sums, axis=tuple(other for other in axes if other != axis)) for axis in axes]
 
 
+@recorded
 def sm3(
     learning_rate: ScalarOrSchedule, momentum: float = 0.9, eps: float = 1e-8
 ) -> GradientTransformationExtraArgs:

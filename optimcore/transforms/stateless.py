@@ -5,9 +5,11 @@ from collections.abc import Callable
 from optimcore import tree
 from optimcore.arrays.namespace import Array, at_least_float32
 from optimcore.transforms.base import EmptyState, GradientTransformation, init_empty_state
+from optimcore.transforms.recipes import recorded
 from optimcore.tree import Tree
 
 
+@recorded
 def stateless(f: Callable[[Tree, Tree], Tree]) -> GradientTransformation:
     """Make a rule of a function of trees: `u = f(g, p)`.
 
@@ -23,6 +25,7 @@ def stateless(f: Callable[[Tree, Tree], Tree]) -> GradientTransformation:
     return GradientTransformation(init_empty_state, update)
 
 
+@recorded
 def stateless_with_tree_map(f: Callable[[Array, Array], Array]) -> GradientTransformation:
     """Make a rule of a function of arrays: `u = f(g, p)` for each leaf.
 
@@ -40,6 +43,7 @@ def stateless_with_tree_map(f: Callable[[Array, Array], Array]) -> GradientTrans
     return stateless(mapped)
 
 
+@recorded
 def set_to_zero() -> GradientTransformation:
     """Drop the updates, whatever they are: `u = 0`. Under `partition`, this freezes parameters."""
 

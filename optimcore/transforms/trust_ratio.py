@@ -19,12 +19,14 @@ from optimcore.transforms.combining import chain
 from optimcore.transforms.masking import MaskOrFn, masked
 from optimcore.transforms.momentum import trace
 from optimcore.transforms.numerics import times
+from optimcore.transforms.recipes import recorded
 from optimcore.transforms.scaling import scale, scale_by_count, scale_by_learning_rate
 from optimcore.transforms.weight_decay import add_decayed_weights, add_share_of_weights
 from optimcore.tree import Tree
 from optimcore.tree.norms import wide_norm
 
 
+@recorded
 def scale_by_trust_ratio(
     min_norm: float = 0.0, trust_coefficient: float = 1.0, eps: float = 0.0
 ) -> GradientTransformation:
@@ -60,6 +62,7 @@ def scale_by_trust_ratio(
     return GradientTransformation(init_empty_state, update)
 
 
+@recorded
 def lamb(
     learning_rate: ScalarOrSchedule,
     b1: float = 0.9,
@@ -91,6 +94,7 @@ def lamb(
     )
 
 
+@recorded
 def lars(
     learning_rate: ScalarOrSchedule,
     weight_decay: ScalarOrSchedule = 0.0,
@@ -128,6 +132,7 @@ def lars(
     )
 
 
+@recorded
 def fromage(
     learning_rate: ScalarOrSchedule, min_norm: float = 1e-6
 ) -> GradientTransformationExtraArgs:

@@ -19,6 +19,7 @@ from optimcore.transforms.base import (
     require_params,
 )
 from optimcore.transforms.numerics import abs_square, times
+from optimcore.transforms.recipes import recorded
 from optimcore.tree import Tree
 from optimcore.tree.norms import wide_norm
 
@@ -71,6 +72,7 @@ def unitwise_clip(g_norm: Array, max_norm: Array, grad: Array, div_eps: Scalar =
     return times(xp.where(g_norm < max_norm, 1.0, max_norm / xp.maximum(g_norm, div_eps)), grad)
 
 
+@recorded
 def adaptive_grad_clip(
     clipping: float, eps: float = 1e-3, axis: Axes = None
 ) -> GradientTransformation:

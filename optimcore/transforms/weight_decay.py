@@ -15,6 +15,7 @@ from optimcore.transforms.base import (
 )
 from optimcore.transforms.masking import MaskOrFn, masked
 from optimcore.transforms.numerics import times
+from optimcore.transforms.recipes import recorded
 from optimcore.tree import Tree
 
 
@@ -24,6 +25,7 @@ class WeightDecaySchedule(NamedTuple):
     count: Scalar
 
 
+@recorded
 def add_decayed_weights(
     weight_decay: ScalarOrSchedule = 0.0, mask: MaskOrFn = None, *, cautious: bool = False
 ) -> GradientTransformation:

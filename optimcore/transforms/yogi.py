@@ -22,10 +22,12 @@ from optimcore.transforms.numerics import (
     moving_average,
     times,
 )
+from optimcore.transforms.recipes import recorded
 from optimcore.transforms.scaling import scale_by_learning_rate
 from optimcore.tree import Tree
 
 
+@recorded
 def scale_by_yogi(
     b1: float = 0.9,
     b2: float = 0.999,
@@ -75,6 +77,7 @@ def scale_by_yogi(
     return GradientTransformation(init, update)
 
 
+@recorded
 def yogi(
     learning_rate: ScalarOrSchedule, b1: float = 0.9, b2: float = 0.999, eps: float = 1e-3
 ) -> GradientTransformationExtraArgs:

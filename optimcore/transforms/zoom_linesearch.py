@@ -19,6 +19,7 @@ from optimcore.transforms.line import (
     with_keywords,
 )
 from optimcore.transforms.numerics import init_moment, scaled
+from optimcore.transforms.recipes import recorded
 from optimcore.tree import Tree
 
 _NAME = "scale_by_zoom_linesearch"
@@ -42,6 +43,7 @@ class ScaleByZoomLinesearchState(NamedTuple):
     info: ZoomLinesearchInfo
 
 
+@recorded
 def scale_by_zoom_linesearch(
     max_linesearch_steps: int,
     max_learning_rate: float | None = None,

@@ -8,11 +8,8 @@ import numpy as np
 import pytest
 
 import optimcore as oc
-from optimcore.optimizers import pickling
 from tests.long_runs.helpers import ALL_OPTIONS, HALVES, draws
 from tests.processes import CHECKOUT, output_of
-from tests.rules import problem
-from tests.rules.cases import FUNCTIONS
 
 
 def pickled(value):
@@ -46,21 +43,6 @@ def test_a_copy_made_within_a_window_goes_on_alike_and_apart(wrap, form, clone, 
     np.testing.assert_equal(train(model, opt, draws(3)), theirs)
 
 
-def is_ours_alone(case):
-    """Whether no argument is a function of the table's own, which nothing could pickle."""
-    return "<lambda>" not in str(case)
-
-
-def test_every_built_in_transformation_can_be_pickled():
-    cases = {case.call.name: case for case in FUNCTIONS if is_ours_alone(case)}.values()
-    for case in cases:
-        tx = case.call.make(oc)
-        ours, theirs = (
-            problem.run_functional(each, 2, "float64", case=case)[0] for each in (tx, pickled(tx))
-        )
-        np.testing.assert_equal(ours, theirs, err_msg=str(case))
-
-
 def test_another_process_can_take_the_pickle_up(tmp_path):
     w = np.zeros(2)
     (tmp_path / "run").write_bytes(pickle.dumps((w, oc.Optimizer(w, oc.sgd(0.5, momentum=0.9)))))
@@ -73,13 +55,6 @@ print(w.tolist())
 """
     output = output_of(sys.executable, "-c", script, tmp_path / "run", cwd=CHECKOUT)
     assert output.strip() == "[-0.5, -0.5]"
-
-
-def test_a_pickle_of_other_source_is_refused(monkeypatch):
-    data = pickle.dumps(oc.adam(0.1))
-    monkeypatch.setattr(pickling, "_codes_in", lambda module: {})
-    with pytest.raises(ValueError, match=r"another release.*optimcore\.save"):
-        pickle.loads(data)
 
 
 def test_a_users_local_function_is_copied_and_is_named_when_it_cannot_be_pickled():
