@@ -19,10 +19,15 @@ if TYPE_CHECKING:
 
 def save(ranks: "Ranks", path: Path, optimizer: Optimizer, extra: Any) -> None:
     """Have rank 0 write, and the others give it each piece that it asks for."""
-    stepper = optimizer._stepper
-    with ranks.together("save") as facts:
-        facts |= stepper.ready_to_save()
-    state = stepper.whole_state()
+    stepper: Any = optimizer._stepper
+    with ranks.together("save") as invariants:
+        stepper.current_state()
+        # A Keras optimizer has ranks, but its steps and its state are those of one process.
+        is_spread = stepper.options.comm is not None
+        invariants |= (
+            stepper.ready_to_save() if is_spread else {"the number of steps": stepper.steps}
+        )
+    state = stepper.whole_state() if is_spread else stepper.state
     with ranks.together("save"):
         tensors, metadata = sections.encode(optimizer, state, None if ranks.rank else extra)
 
@@ -73,12 +78,14 @@ def load(ranks: "Ranks", path: Path, optimizer: Optimizer) -> Any:
         return Stored(tensor.shape, tensor.dtype, read)
 
     with contextlib.ExitStack() as stack:
-        outline = None
-        with ranks.together("load") as facts:
+        unread = None
+        with ranks.together("load") as invariants:
             # The options decide which tensors a rank will ask for.
-            facts |= vars(optimizer._stepper.options) | {"comm": None}
+            options = optimizer._stepper.options
+            invariants |= {x.name: getattr(options, x.name) for x in dataclasses.fields(options)}
+            invariants["comm"] = None
             if not ranks.rank:
                 file = stack.enter_context(tensor_file.reading(path))
-                outline = documents.map_stored(numbered, sections.read(path, file))
-        saved = documents.map_stored(shared, ranks.comm.bcast(outline))
+                unread = documents.map_stored(numbered, sections.read(path, file))
+        saved = documents.map_stored(shared, ranks.comm.bcast(unread))
         return sections.restore(optimizer, saved, ranks.together("load"))

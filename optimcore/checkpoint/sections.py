@@ -87,7 +87,8 @@ def _prepare_parameters(
     """Check them. Return the new arrays if some have no data yet, and a writer."""
     parameters = optimizer._stepper.parameters
     arrays = checks.checked_parameters(parameters, parameters.data())
-    found = [f"parameter {name!r} is extra" for name in saved if name not in parameters.names]
+    names = set(parameters.names)
+    found = [f"parameter {name!r} is extra" for name in saved if name not in names]
     for name, array in zip(parameters.names, arrays, strict=True):
         stored = saved.get(name)
         if name not in saved or (stored is None and array is not None):

@@ -1,4 +1,8 @@
-"""A safetensors file, written and read one tensor at a time."""
+"""A safetensors file, written and read one tensor at a time.
+
+The safetensors library only checks the header. Its writer (0.8) does not flush to disk, writes mode
+0600, replaces symlinks, corrupts transposed arrays, and needs every tensor on the host at once.
+"""
 
 import contextlib
 import errno
@@ -60,10 +64,7 @@ def _metadata_checksum(metadata: dict[str, str]) -> int:
 
 
 def write(path: Path, tensors: dict[str, Array], metadata: dict[str, str]) -> None:
-    """Replace `path` by a whole, flushed file, or leave it as it was.
-
-    The library's own writer wants every tensor on the host at once, which a GPU's state is not.
-    """
+    """Replace `path` by a whole, flushed file, or leave it as it was."""
     forms = {name: _stored_form(dtype_name(x.dtype), x.shape) for name, x in tensors.items()}
     # Wider elements first, so that each tensor is aligned.
     order = sorted(tensors, key=lambda name: -numpy_dtype(forms[name][0]).itemsize)

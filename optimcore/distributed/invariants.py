@@ -1,5 +1,6 @@
 """What must be the same on every rank, as values that print alike in every process."""
 
+import dataclasses
 import zlib
 from collections.abc import Mapping
 from typing import Any
@@ -25,25 +26,31 @@ def of_parameters(names: list[str], specs: list[Any]) -> dict[str, Any]:
 def of_rule(hyperparameters: Hyperparameters, options: Options) -> dict[str, Any]:
     """Return all about a rule that seldom changes."""
     rule = hyperparameters.rule
-    facts = {name: _plain(value) for name, value in vars(options).items() if name != "comm"}
-    facts["the rule"] = rule.name
+    invariants = {name: _plain(value) for name, value in _but_comm(options).items()}
+    invariants["the rule"] = rule.name
     if rule.is_ready:
-        facts["the checksum of the rule's arguments"] = zlib.crc32(
+        invariants["the checksum of the rule's arguments"] = zlib.crc32(
             ascii(_plain(rule.source)).encode()
         )
     for group, values in enumerate(hyperparameters.current):
-        static = {name: value for name, value in values.items() if not _is_setting(value)}
-        facts |= {f"{name} of group {group}": _plain(value) for name, value in static.items()}
-    return facts
+        static = {name: value for name, value in values.items() if not _is_dynamic(value)}
+        invariants |= {f"{name} of group {group}": _plain(value) for name, value in static.items()}
+    return invariants
 
 
-def of_settings(hyperparameters: Hyperparameters) -> dict[str, Any]:
+def _but_comm(options: Options) -> dict[str, Any]:
+    return {
+        x.name: getattr(options, x.name) for x in dataclasses.fields(options) if x.name != "comm"
+    }
+
+
+def of_dynamic_args(hyperparameters: Hyperparameters) -> dict[str, Any]:
     """Return the numbers that may change at any step."""
     return {
         f"{name} of group {group}": value
         for group, values in enumerate(hyperparameters.current)
         for name, value in values.items()
-        if _is_setting(value)
+        if _is_dynamic(value)
     }
 
 
@@ -60,8 +67,8 @@ def of_keywords(extra: dict[str, Any]) -> dict[str, Any]:
     return {f"the keyword {k!r}": "given" if k == "value" else _plain(v) for k, v in extra.items()}
 
 
-def _is_setting(value: Any) -> bool:
-    return type(value) is float or (type(value) is tuple and all(map(_is_setting, value)))
+def _is_dynamic(value: Any) -> bool:
+    return type(value) is float or (type(value) is tuple and all(map(_is_dynamic, value)))
 
 
 def _form(spec: Spec) -> str:

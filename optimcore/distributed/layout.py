@@ -11,26 +11,28 @@ from optimcore.distributed import invariants
 from optimcore.distributed.buckets import Buckets
 from optimcore.distributed.messages import Messages
 from optimcore.distributed.ranks import Ranks, Summary
-from optimcore.optimizers.step.stepper import Stepper
+from optimcore.optimizers.hyperparameters import Hyperparameters
+from optimcore.optimizers.state.flat import FlatState
 from optimcore.params import checks
 
 
 class Layout:
-    """It holds for as long as the stepper's `specs` do.
+    """It holds for the step function and the `specs` that a state was made for.
 
     Attributes:
-        facts: What the ranks must agree on, of all that seldom changes.
+        invariants: What the ranks must agree on, of all that seldom changes.
         arrays: The parameters, as they were last checked in full.
     """
 
-    def __init__(self, stepper: Stepper, ranks: Ranks) -> None:
-        self.specs: list[Any] = stepper.specs
-        self._names, self._cuts = stepper.parameters.names, stepper.state.cuts
+    def __init__(self, state: FlatState, hyperparameters: Hyperparameters, ranks: Ranks) -> None:
+        self.function = state.function
+        self.specs: list[Any] = state.specs
+        self._names, self._cuts = state.parameters.names, state.cuts
         self._messages = Messages(ranks)
-        self.facts = Summary(
-            invariants.of_rule(stepper.hyperparameters, stepper.options)
+        self.invariants = Summary(
+            invariants.of_rule(hyperparameters, state.function.options)
             | invariants.of_parameters(self._names, self.specs)
-            | {"each parameter's group": stepper.parameters.group_of, "the shards": self._cuts}
+            | {"each parameter's group": state.parameters.group_of, "the shards": self._cuts}
         )
         self.arrays: list[Array] = [None] * len(self.specs)
 

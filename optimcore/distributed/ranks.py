@@ -24,10 +24,10 @@ class SpoiledWindow(ValueError):
 
 
 class Summary:
-    """Many facts that seldom change, which an agreement can compare without reading them again."""
+    """Invariants that seldom change, which an agreement compares by their checksum."""
 
-    def __init__(self, facts: dict[str, Any]) -> None:
-        self.facts, self._digest = facts, str(_digest(facts))
+    def __init__(self, invariants: dict[str, Any]) -> None:
+        self.invariants, self._digest = invariants, str(_digest(invariants))
 
     def __repr__(self) -> str:
         return self._digest
@@ -63,9 +63,9 @@ class Ranks:
     def __reduce__(self) -> Any:
         return Ranks, (self.comm,)
 
-    def agree(self, facts: dict[str, Any], error: Exception | None = None) -> None:
-        """Raise on every rank, if one has an error or if their facts differ."""
-        digest = _digest(facts)
+    def agree(self, invariants: dict[str, Any], error: Exception | None = None) -> None:
+        """Raise on every rank, if one has an error or if their invariants differ."""
+        digest = _digest(invariants)
         header = np.array([error is not None, digest, -digest], np.int64)
         self.comm.Allreduce(MPI.IN_PLACE, header, MPI.MAX)
         if header[0]:
@@ -76,17 +76,17 @@ class Ranks:
                 raise error
             raise failures[rank].on_rank(rank) from error
         if header[1] != -header[2]:
-            raise ValueError(_differences(self.comm.allgather(_spelled_out(facts))))
+            raise ValueError(_differences(self.comm.allgather(_spelled_out(invariants))))
 
     @contextlib.contextmanager
     def together(self, call: str) -> Iterator[dict[str, Any]]:
-        """Run a block that sends nothing, and then `agree` on the facts that it has added."""
-        facts = {"the call": call}
+        """Run a block that sends nothing, and then `agree` on the invariants that it has added."""
+        invariants = {"the call": call}
         try:
-            yield facts
+            yield invariants
         except Exception as error:
-            self.agree(facts, error)
-        self.agree(facts)
+            self.agree(invariants, error)
+        self.agree(invariants)
 
     def total(self, values: Any) -> NDArray[np.float64]:
         """Return the sum of each rank's few numbers."""
@@ -107,21 +107,23 @@ class Ranks:
         threads.share_cpus_among(sum(1 for name, used in others if name == machine and used & cpus))
 
 
-def _digest(facts: dict[str, Any]) -> int:
-    return zlib.crc32(ascii(sorted(facts.items())).encode())
+def _digest(invariants: dict[str, Any]) -> int:
+    return zlib.crc32(ascii(sorted(invariants.items())).encode())
 
 
-def _spelled_out(facts: dict[str, Any]) -> dict[str, str]:
+def _spelled_out(invariants: dict[str, Any]) -> dict[str, str]:
     spelled: dict[str, str] = {}
-    for name, fact in facts.items():
-        spelled |= _spelled_out(fact.facts) if isinstance(fact, Summary) else {name: str(fact)}
+    for name, value in invariants.items():
+        spelled |= (
+            _spelled_out(value.invariants) if isinstance(value, Summary) else {name: str(value)}
+        )
     return spelled
 
 
-def _differences(facts: list[dict[str, str]]) -> str:
+def _differences(invariants: list[dict[str, str]]) -> str:
     found = []
-    for name in dict.fromkeys(name for own in facts for name in own):
-        values = [own.get(name, "absent") for own in facts]
+    for name in dict.fromkeys(name for own in invariants for name in own):
+        values = [own.get(name, "absent") for own in invariants]
         if rank := next((rank for rank, value in enumerate(values) if value != values[0]), 0):
             found.append(
                 f"{name} is {values[0]:.200} on rank 0 and {values[rank]:.200} on rank {rank}"

@@ -1,6 +1,8 @@
 """Each rank holds the state for its own part of the parameters, and updates that part for all."""
 
+import dataclasses
 import itertools
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -11,96 +13,95 @@ from optimcore.arrays.namespace import Array
 from optimcore.distributed import shards
 from optimcore.distributed.messages import Messages
 from optimcore.distributed.replicated import ReplicatedStepper
-from optimcore.fusion import report
+from optimcore.distributed.start import refuse_unmatched
 from optimcore.fusion.plan.sharding import NeedsWhole
-from optimcore.fusion.runtime import MOST_PLANS, FusedStep
+from optimcore.fusion.runtime import MOST_PLANS, CompiledPlan
 from optimcore.fusion.trace import tracing
 from optimcore.fusion.trace.graph import Untraceable
-from optimcore.fusion.trace.tracing import DoesNotFit, Signature
+from optimcore.fusion.trace.tracing import DoesNotFit
+from optimcore.optimizers.hyperparameters import Hyperparameters
 from optimcore.optimizers.state.flat import SKIPPED, FlatState, own_copy
 from optimcore.optimizers.state.stored import Stored
-from optimcore.optimizers.step import fused as fusing
+from optimcore.optimizers.step.cache import StepKey
+from optimcore.optimizers.step.eager import read_only
 from optimcore.optimizers.step.function import StepFunction
-from optimcore.optimizers.step.runner import reason_not_to_fuse
+from optimcore.optimizers.step.fused import CompiledStep, Extras, split_extras
 
 
 class ShardedStepper(ReplicatedStepper):
     """The parameters stay whole on every rank, and so does a window of its own micro-batches."""
 
-    _fused: tuple[FusedStep, Any] | None = None
-
-    def __getstate__(self) -> dict[str, Any]:
-        return {**super().__getstate__(), "_fused": None}
-
-    def _first_state(
-        self, update: StepFunction, arrays: list[Array], old: FlatState | None
+    def _new_state(
+        self,
+        function: StepFunction,
+        dynamic_args: Sequence[float],
+        arrays: list[Array],
+        old: FlatState | None,
     ) -> FlatState:
-        for name, array in zip(self.parameters.names, arrays, strict=True):
+        refuse_unmatched(function.parameters, arrays)
+        for name, array in zip(function.parameters.names, arrays, strict=True):
             if place_of(array).library not in ("numpy", "cupy"):
                 raise _refusal(
                     f"{name!r} is a {place_of(array)} array, and only NumPy's and CuPy's fuse"
                 )
-        return shards.first_state(update, arrays, old.cuts if old else [], Messages(self.ranks))
+        arrays, kept = list(map(read_only, arrays)), old.cuts if old else []
+        state = shards.first_state(function, dynamic_args, arrays, kept, Messages(self.ranks))
+        if state.evaluates_loss:
+            function.options.check_line_search(len(function.parameters.trees))
+        return state
 
-    def _vetted(self) -> dict[str, Any]:
-        known = super()._vetted()
-        if reason := reason_not_to_fuse(self):
+    def _vetted(self, state: FlatState, hyperparameters: Hyperparameters) -> dict[str, Any]:
+        known = super()._vetted(state, hyperparameters)
+        if reason := self.reason_not_to_fuse(state):
             raise _refusal(f"it needs the fused kernels, and {reason}")
         # Which keywords the steps will bring is not known yet. The loss is the usual one.
         for extra in ({}, {"value": 1.0}):
             try:
-                self._trace_every_branch(fusing.split_extras(extra))
+                self._trace_every_branch(state, hyperparameters, split_extras(extra))
                 break
-            except (Untraceable, DoesNotFit) as error:
+            except Untraceable as error:
                 if not _is_the_rules_own(error):
                     raise _refusal(error) from error
         return known
 
-    def _trace_every_branch(self, extras: fusing.Extras) -> None:
-        signature, state = self._signature(extras.form), self.state
+    def _trace_every_branch(
+        self, state: FlatState, hyperparameters: Hyperparameters, extras: Extras
+    ) -> None:
+        compiled = self._compile(_applying_key(state, extras.form), state)
+        signature = compiled.fused.signature
         arrays = [None] * (len(signature.arrays) - len(state.arrays)) + state.arrays
-        numbers = [*state.numbers.tolist(), *self.settings(), *extras.numbers]
+        numbers = [*state.numbers.tolist(), *compiled.numbers(hyperparameters.dynamic_args, extras)]
         branches: list[tuple[bool, ...]] = [()]
         for taken in itertools.islice(branches, MOST_PLANS):
             try:
                 outcomes = tracing.trace(signature, arrays, numbers, taken).graph.outcomes
-            except (Untraceable, DoesNotFit) as error:
+            except Untraceable as error:
                 # Other errors may lie on a branch that no step will ever take.
                 if not taken or isinstance(error, NeedsWhole):
                     raise
                 continue
             branches += [(*outcomes[:i], not outcomes[i]) for i in range(len(taken), len(outcomes))]
 
-    def _signature(self, form: Any) -> Signature:
-        update = StepFunction(
-            self.parameters, self.hyperparameters, self.options, accumulates=False
-        )
-        specs: list[Any] = self.specs
-        dtypes = [np.result_type(spec.dtype, np.float32) for spec in specs]
-        settings = len(self.settings())
-        return fusing.signature(update, self.state, specs, dtypes, settings, form, self.ranks.rows)
-
-    def _fused_for(self, form: Any) -> FusedStep:
-        if not self._fused or self._fused[0].memory is not self.state or self._fused[1] != form:
-            self._fused = FusedStep(self._signature(form), self.state), form
-        return self._fused[0]
+    def _compile(self, key: StepKey, state: FlatState) -> CompiledStep:
+        return CompiledStep(key, state, None if key.function.accumulates else self.ranks.rows)
 
     def _apply(
         self, data: list[Any], sums: list[Array], extra: dict[str, Any], is_batch: bool
     ) -> None:
-        arrays, extras = self.layout().arrays, fusing.split_extras(extra)
+        arrays, extras = self.layout().arrays, split_extras(extra)
         vectors, copied = _as_vectors(arrays)
         own = [
             vector[start:stop]
             for vector, (_, start, stop) in zip(vectors, self.state.parts.values(), strict=True)
         ]
         given = [*own, *sums, *map(own_copy, extras.arrays)]
-        settings = self.settings(is_batch) + extras.numbers
+        compiled = self.compiled_for(_applying_key(self.state, extras.form))
+        numbers = compiled.numbers(self.hyperparameters.dynamic_args, extras, is_batch)
         with uninterrupted():
             try:
-                if self._fused_for(extras.form).run(given, settings):
+                if compiled.fused.run(given, numbers, self.state):
                     raise Untraceable("the back end refused a contiguous array")
-            except (Untraceable, DoesNotFit) as error:
+            except Untraceable as error:
                 if _is_the_rules_own(error):
                     raise error.__cause__ from None  # type: ignore[misc]
                 raise _refusal(error) from error
@@ -113,7 +114,7 @@ class ShardedStepper(ReplicatedStepper):
         """As `Stepper.whole_average`, for which every rank must give its part."""
         with self.ranks.together("averaged") as known:
             own = super().whole_average()
-            known |= self.facts()
+            known |= self.invariants()
         layout = self.layout()
         whole = [spec.place.empty(spec.shape, spec.dtype) for spec in layout.specs]
         for array, part, values in zip(whole, self.state.parts.values(), own, strict=True):
@@ -139,14 +140,26 @@ class ShardedStepper(ReplicatedStepper):
 
         return Stored(self.layout().specs[owner].shape, own.dtype, read)
 
-    def _explain_step(self, source: bool) -> str:
+    def next_plan(self) -> CompiledPlan | str:
+        """As `Stepper.next_plan`, for the step that applies an update."""
         state = self.current_state()
-        fused = self._fused_for(self._fused[1] if self._fused and self._fused[0].current else None)
+        for entry in self.cache.entries:
+            is_current = entry.key == _applying_key(state, entry.key.extras)
+            if is_current and isinstance(entry, CompiledStep) and entry.fused.current:
+                return entry.fused.current
+        compiled = self.compiled_for(_applying_key(state, None))
+        numbers = compiled.numbers(self.hyperparameters.dynamic_args)
         try:
-            plan = fused.current or fused.plan_for([None] * 2 * len(self.specs), self.settings())
+            return compiled.fused.plan_for([None] * 2 * len(state.specs), numbers, state)
         except Untraceable as error:
-            return f"not traced yet, because {error}"
-        return report.describe(plan, sum(part.shape[0] for part in state.parts.values()), source)
+            return str(error)
+
+
+def _applying_key(state: FlatState, extras: Any) -> StepKey:
+    """Return the key of the step that applies the ranks' sums, which are float32 or wider."""
+    dtypes = [spec and np.promote_types(spec.dtype, np.float32) for spec in state.specs]
+    function = dataclasses.replace(state.function, accumulates=False)
+    return StepKey(function, state.specs, state.form, dtypes, extras)
 
 
 def _as_vectors(arrays: list[Array]) -> tuple[list[Array], list[int]]:

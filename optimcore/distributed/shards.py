@@ -1,6 +1,8 @@
 """Make one rank's part of a first state, without ever holding all of it."""
 
+import functools
 import itertools
+from collections.abc import Sequence
 from typing import Any
 
 from optimcore.arrays import memory
@@ -11,19 +13,26 @@ from optimcore.distributed import partition
 from optimcore.distributed.messages import Messages
 from optimcore.fusion.plan.sharding import Part
 from optimcore.fusion.trace.graph import SHARED
-from optimcore.optimizers.state.flat import FlatState, OptimizerState, find_owners
+from optimcore.optimizers.state.flat import FlatState, OptimizerState
+from optimcore.optimizers.state.owners import find_owners
 from optimcore.optimizers.step.function import StepFunction
+from optimcore.params.checks import specs_of
 
 _WINDOW = OptimizerState._fields.index("accumulated")
 
 
 def first_state(
-    update: StepFunction, arrays: list[Array], kept: list[list[int]], messages: Messages
+    function: StepFunction,
+    dynamic_args: Sequence[float],
+    arrays: list[Array],
+    kept: list[list[int]],
+    messages: Messages,
 ) -> FlatState:
     """Return it. `kept` are the cuts of the first parameters, which an earlier state has fixed."""
     # At the true shapes, since a mask or a first value may depend on them.
     with memory.broadcasting_zeros():
-        state = update.lay_out(update.init(arrays), arrays, find_owners(update.init, arrays))
+        init = functools.partial(function.init, dynamic_args)
+        state = FlatState(init(arrays), function, specs_of(arrays), find_owners(init, arrays))
     leaves, rank = state.leaves(), messages.ranks.rank
     state.are_parts = [
         owner != SHARED

@@ -1,33 +1,51 @@
-"""Describe a plan in words."""
+"""What a plan costs, in figures and in words."""
 
 import math
 from collections import Counter
+from typing import NamedTuple
 
-from optimcore.fusion.plan.planner import Launch, PythonCall
+from optimcore.fusion.plan.planner import Launch, Plan, PythonCall
 from optimcore.fusion.protocol import ArrayPass, Program
 from optimcore.fusion.registry import backend_for
 from optimcore.fusion.runtime import CompiledPlan
 
 
+class Cost(NamedTuple):
+    """Each pass with the bytes that it moves for an element, and the library calls by name."""
+
+    passes: list[tuple[ArrayPass, float]]
+    calls: dict[str, int]
+
+    @property
+    def bytes_per_element(self) -> float:
+        """The traffic of all passes."""
+        return math.fsum(traffic for _, traffic in self.passes)
+
+
+def cost(plan: Plan, elements: int) -> Cost:
+    """Measure a plan, with traffic given for each of the parameters' `elements`."""
+    steps = (*plan.decide, *plan.commit)
+    passes = [
+        (work, _bytes_moved(work, plan.programs[step.place]) / max(elements, 1))
+        for step in steps
+        if isinstance(step, Launch)
+        for work in plan.programs[step.place].segments[step.segment].passes
+        if isinstance(work, ArrayPass)
+    ]
+    calls = Counter(step.node.detail.name for step in steps if isinstance(step, PythonCall))
+    return Cost(passes, dict(calls))
+
+
 def describe(compiled: CompiledPlan, elements: int, source: bool) -> str:
-    """Say what a step does, with traffic given for each of the parameters' `elements`."""
+    """Say what a step does."""
     plan = compiled.plan
-    lines: list[str] = []
-    calls: Counter[str] = Counter()
-    total = 0.0
-    for step in (*plan.decide, *plan.commit):
-        if isinstance(step, PythonCall):
-            calls[step.node.detail.name] += 1
-        elif isinstance(step, Launch):
-            program = plan.programs[step.place]
-            for work in program.segments[step.segment].passes:
-                if isinstance(work, ArrayPass):
-                    traffic = _bytes_moved(work, program) / max(elements, 1)
-                    total += traffic
-                    lines.append(f"  pass {len(lines) + 1}: {_summary(work)}, {_bytes(traffic)}")
+    passes, calls = measured = cost(plan, elements)
     places = [place for place, program in plan.programs.items() if any(program.buffers)]
-    backends = " and ".join(backend_for(place.library).describe() for place in places)
-    lines = [f"fused on {backends}", f"{_count(len(lines), 'pass')}, {_bytes(total)}", *lines]
+    lines = [
+        f"fused on {' and '.join(backend_for(place.library).describe() for place in places)}",
+        f"{_count(len(passes), 'pass')}, {_bytes(measured.bytes_per_element)}",
+        *(f"  pass {i}: {_summary(work)}, {_bytes(x)}" for i, (work, x) in enumerate(passes, 1)),
+    ]
     if calls:
         made = ", ".join(f"{name} x{count}" for name, count in calls.items())
         lines.append(f"calls between the passes, whose traffic is not counted: {made}")

@@ -2,8 +2,11 @@
 
 import contextlib
 import gc
-from collections.abc import Iterator, Sequence
-from typing import Any
+import itertools
+import weakref
+from array import array
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
@@ -23,12 +26,13 @@ from optimcore.fusion.trace.graph import (
 )
 
 MOST_PLANS = 16
+_TRIES = range(2 * MOST_PLANS)
 
 
-class Memory:
-    """What lasts from step to step: the last arrays of a signature, and its first numbers.
+class Memory(Protocol):
+    """The state that a step updates: the last arrays of a signature, and its first numbers.
 
-    `numbers` is rebound to the registers of whichever plan runs, which updates it in place.
+    A plan points `numbers` at its own registers, so that no step has to copy them in or out.
     """
 
     arrays: list[Any]
@@ -36,9 +40,9 @@ class Memory:
 
 
 class CompiledPlan:
-    """A plan, and the code that its back ends made of it."""
+    """A plan, and the code that its back ends made of it. It keeps no state's arrays alive."""
 
-    def __init__(self, traced: Trace, memory: Memory) -> None:
+    def __init__(self, traced: Trace, state_count: int, argument_count: int) -> None:
         self.outcomes = tuple(traced.graph.outcomes)
         self.plan = plan = make_plan(traced)
         self.executables = {
@@ -51,12 +55,9 @@ class CompiledPlan:
             if any(program.buffers[: len(traced.inputs)])
         ]
         self.registers = plan.programs[HOST].registers
-        self.numbers = self.registers[: len(memory.numbers)]
-        self.settings: list[float] | None = None
-        self._state = memory.arrays
-        for bind in self.binders:
-            if bind(len(traced.inputs) - len(self._state), self._state):
-                raise Untraceable("the state holds an array that the back end cannot use")
+        self.numbers = self.registers[:state_count]
+        self.arguments: Any = self.registers[state_count : state_count + argument_count].data
+        self.bound_to: Callable[[], Memory | None] = lambda: None
 
         steps = (*plan.decide, *plan.commit)
         last_use = {node: position for position, step in enumerate(steps) for node in _uses(step)}
@@ -68,10 +69,9 @@ class CompiledPlan:
         self.run_on_host = self.executables[HOST].run
 
     @np.errstate(all="ignore")  # Library calls are as quiet as kernels.
-    def run(self, arrays: list[Any]) -> int:
+    def run(self, inputs: list[Any]) -> int:
         """Run every step. Return 0, or the register of a guard that failed."""
         values = self.plan.captured.copy()
-        inputs = arrays + self._state
         for step, expiring in zip(self.plan.decide, self._expiring, strict=False):
             if isinstance(step, PythonCall):
                 self._call(step, values, inputs)
@@ -162,16 +162,17 @@ def _collector_paused() -> Iterator[None]:
 class FusedStep:
     """A pure function, run in place by plans that are traced as its branches are met."""
 
-    def __init__(self, signature: tracing.Signature, memory: Memory) -> None:
-        for library in {HOST.library, *(array.place.library for array in signature.arrays)}:
-            backend_for(library)
+    def __init__(self, signature: tracing.Signature) -> None:
         self.signature = signature
         self.plans: list[CompiledPlan] = []
         self.current: CompiledPlan | None = None
-        self.memory = memory
 
     def plan_for(
-        self, arrays: list[Any], settings: list[float], outcomes: tuple[bool, ...] = ()
+        self,
+        arrays: list[Any],
+        numbers: Sequence[float],
+        memory: Memory,
+        outcomes: tuple[bool, ...] = (),
     ) -> CompiledPlan:
         """Return a plan whose first guards expect `outcomes`, tracing it if there is none."""
         for plan in self.plans:
@@ -182,39 +183,43 @@ class FusedStep:
                 f"its branches need more than {MOST_PLANS} plans; use optimcore.cond or xp.where "
                 "in place of an if on each parameter's own values"
             )
-        memory = self.memory
-        numbers = [*memory.numbers.tolist(), *settings]
+        every_number = [*memory.numbers.tolist(), *numbers]
         with _collector_paused():
-            traced = tracing.trace(self.signature, arrays + memory.arrays, numbers, outcomes)
-            self.plans.append(CompiledPlan(traced, memory))
+            traced = tracing.trace(self.signature, arrays + memory.arrays, every_number, outcomes)
+            self.plans.append(CompiledPlan(traced, len(memory.numbers), len(numbers)))
             del traced
         return self.plans[-1]
 
-    def run(self, arrays: list[Any], settings: list[float]) -> Sequence[int]:
+    def run(self, arrays: list[Any], numbers: "array[float]", memory: Memory) -> Sequence[int]:
         """Take the step, or change nothing and return the positions of the arrays in its way.
 
-        `arrays` and `settings` are the signature's arrays and numbers, less those of the memory.
-        Only the first call needs arrays that are known to be right. A list of settings is read
-        once: pass a new one when they change.
+        `arrays` and `numbers` are the signature's, less those of `memory`. Only the first call
+        needs arrays that are known to be right.
         """
-        plan = self.current or self.plan_for(arrays, settings)
-        memory = self.memory
-        for _ in range(2 * MOST_PLANS):
+        plan = self.current or self.plan_for(arrays, numbers, memory)
+        for _ in _TRIES:
             self.current = plan
+            resumes = memory.numbers is not plan.numbers
+            bound = arrays + memory.arrays if resumes and plan.bound_to() is not memory else arrays
             for bind in plan.binders:
-                if refused := bind(0, arrays):
-                    others = (other(0, arrays) for other in plan.binders if other is not bind)
-                    return [*refused, *(position for more in others for position in more)]
-            if memory.numbers is not plan.numbers:
+                if refused := bind(0, bound):
+                    others = (other(0, bound) for other in plan.binders if other is not bind)
+                    return _before(len(arrays), [*refused, *itertools.chain(*others)])
+            if resumes:
                 plan.numbers[:] = memory.numbers
-                memory.numbers = plan.numbers
-            if settings is not plan.settings:
-                plan.registers[len(plan.numbers) : len(plan.numbers) + len(settings)] = settings
-                plan.settings = settings
-            failed = plan.run_on_host(0) if plan.is_one_call else plan.run(arrays)
+                plan.bound_to, memory.numbers = weakref.ref(memory), plan.numbers
+            plan.arguments[:] = numbers
+            failed = plan.run_on_host(0) if plan.is_one_call else plan.run(arrays + memory.arrays)
             if not failed:
                 return ()
             position = plan.plan.guards.index(failed)
             outcomes = (*plan.outcomes[:position], not plan.outcomes[position])
-            plan = self.plan_for(arrays, settings, outcomes)
+            plan = self.plan_for(arrays, numbers, memory, outcomes)
         raise Untraceable("its branches depend on something outside its arguments")
+
+
+def _before(state_start: int, refused: list[int]) -> list[int]:
+    """Return the refusals that a caller can mend, which those of the state are not."""
+    if min(refused) >= state_start:
+        raise Untraceable("the state holds an array that the back end cannot use")
+    return [position for position in refused if position < state_start]

@@ -35,7 +35,7 @@ class LRScheduler:
             self._prepare_groups()
             self.base_lrs: list[float] = [group["initial_lr"] for group in optimizer.param_groups]
             self._initial_step()
-        optimizer._schedulers.append(self)
+        optimizer._attach(self)
 
     def get_lr(self) -> list[float]:
         """Compute each group's rate for `last_epoch`. To read the rates, use `get_last_lr`."""

@@ -90,7 +90,7 @@ class SequentialLR(_Combination):
                 if not isinstance(member, _Combination):
                     member.last_epoch -= 1
             self._advance(0)
-        optimizer._schedulers.append(self)
+        optimizer._attach(self)
 
     def _first_members(self) -> list[LRScheduler]:
         return [self._schedulers[bisect.bisect_right(self._milestones, 0)]]
@@ -116,7 +116,7 @@ class ChainedScheduler(_Combination):
         self, schedulers: Sequence[LRScheduler], optimizer: Optimizer | None = None
     ) -> None:
         self._take(schedulers, optimizer)
-        self.optimizer._schedulers.append(self)
+        self.optimizer._attach(self)
 
     def _first_members(self) -> list[LRScheduler]:
         return self._schedulers

@@ -52,7 +52,7 @@ class ReduceLROnPlateau(LRScheduler):
         self.best = math.inf if mode == "min" else -math.inf
         self.last_epoch = self.num_bad_epochs = self.cooldown_counter = 0
         self._last_lr = groups.rates(optimizer)
-        optimizer._schedulers.append(self)
+        optimizer._attach(self)
 
     @property
     def in_cooldown(self) -> bool:

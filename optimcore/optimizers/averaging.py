@@ -1,4 +1,4 @@
-"""Lend the parameters' place to their moving average."""
+"""Temporarily swap the moving average of the weights into the model."""
 
 import contextlib
 from collections.abc import Callable, Iterator

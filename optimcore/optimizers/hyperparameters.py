@@ -1,44 +1,41 @@
-"""The hyperparameters of every group, and their split into traced numbers and static values."""
+"""The hyperparameters of every group: checked, scheduled, and split into dynamic and static."""
 
 import copy
+import functools
 import inspect
-from collections.abc import Iterator, Mapping, MutableMapping
-from typing import Any, NamedTuple
+import itertools
+from array import array
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import Any
 
 from optimcore.arrays import validation
 from optimcore.optimizers.rule import Rule, is_real, synonym, unknown_argument
-from optimcore.transforms.base import GradientTransformation
-
-
-class _Setting(NamedTuple):
-    """Stands for a traced number among a group's arguments."""
-
-    position: int
+from optimcore.optimizers.static_args import Dynamic, StaticArgs, key_of
 
 
 class Hyperparameters:
-    """The arguments of the rule in each group.
+    """The arguments of the rule in each group. Changing one group takes no time for the others.
 
     Attributes:
         given: For each group, its arguments as they were set, schedules included.
-        notes: For each group, its keys that are not the rule's, such as a name.
+        labels: For each group, its keys that are not the rule's, such as a name.
         current: For each group, its arguments with each schedule replaced by its value.
-        schedules: The group, the name and the schedule of each scheduled argument.
-        settings: All traced numbers, for the next step. A change makes a new list.
-        templates: For each group, its arguments with placeholders for the settings. A change makes
-            a new list, and calls for a new trace and perhaps other state.
+        schedules: For each group that has some, its schedules by name.
+        dynamic_args: The dynamic numbers of all groups, for the next step.
+        on_static_change: Called before `static_args` changes.
     """
 
     def __init__(self, rule: Rule, defaults: Mapping[str, Any]) -> None:
         self.rule = rule
         self.given: list[dict[str, Any]] = []
-        self.notes: list[dict[str, Any]] = []
-        self.schedules: list[tuple[int, str, Any]] = []
-        self.settings: list[float] = []
-        self.templates: list[dict[str, Any]] = []
+        self.labels: list[dict[str, Any]] = []
         self.current: list[dict[str, Any]] = []
-        self._zeros: list[list[str]] = []
-        self._schedules_more_than_rates = False
+        self.schedules: dict[int, dict[str, Any]] = {}
+        self.dynamic_args = array("d")
+        self.on_static_change: Callable[[], None] | None = None
+        self._templates: list[dict[str, Any]] = []
+        self._keys: list[dict[str, Any]] = []
+        self._positions: dict[tuple[int, str, int], int] = {}  # Of each argument's nth number.
         self.defaults = {}
         for key, value in defaults.items():
             name = self.argument_for(key)
@@ -49,11 +46,20 @@ class Hyperparameters:
     def copy(self) -> "Hyperparameters":
         """Return a copy whose groups can be assigned to, or added to, on trial."""
         twin = copy.copy(self)
-        twin.given, twin.notes, twin.current = [*self.given], [*self.notes], [*self.current]
+        for name in ("given", "labels", "current", "_templates", "_keys"):
+            setattr(twin, name, list(map(dict, getattr(self, name))))
+        twin.schedules, twin.dynamic_args = dict(self.schedules), self.dynamic_args[:]
+        twin.on_static_change, twin._positions = None, dict(self._positions)
         return twin
 
+    @functools.cached_property
+    def static_args(self) -> StaticArgs:
+        """All but the dynamic numbers. A change calls for a new trace, and perhaps other state."""
+        keys, templates = list(map(dict, self._keys)), list(map(dict, self._templates))
+        return StaticArgs(self.rule, len(self.dynamic_args), keys, templates)
+
     def argument_for(self, key: Any) -> str | None:
-        """Return the argument that a group's key stands for, or `None` if the key is a note."""
+        """Return the argument that a group's key stands for, or `None` if the key is a label."""
         rule = self.rule
         if key in rule.arguments or (rule.takes_any_keyword and key in self.defaults):
             return str(key)
@@ -75,20 +81,26 @@ class Hyperparameters:
 
     def add_group(self, overrides: Mapping[str, Any], step: int) -> None:
         """Append a group, which takes the defaults for what it does not override."""
-        given, notes = dict(self.defaults), {}
+        given, labels = dict(self.defaults), {}
         for key, value in overrides.items():
             if name := self.argument_for(key):
                 given[name] = value
             else:
-                notes[key] = value
+                labels[key] = value
         for name in self.rule.arguments.keys() - given.keys():
             if self.rule.default(name) is inspect.Parameter.empty:
                 raise TypeError(f"{self.rule.name} needs {name!r}; give it in hyperparams")
-        given, current = self._checked(given, step)
-        self.given.append(given)
-        self.notes.append(notes)
-        self.current.append(current)
-        self._lay_out()
+        self.append(*self._checked(given, step), labels)
+
+    def append(
+        self, given: dict[str, Any], current: dict[str, Any], labels: dict[str, Any]
+    ) -> None:
+        """Append a group that has been checked."""
+        self._drop_static_args()
+        for column in (self.given, self.current, self._templates, self._keys):
+            column.append({})
+        self.labels.append(labels)
+        self._store(len(self.given) - 1, given, current, current)
 
     def assign(self, changes: Mapping[int, Mapping[str, Any]], step: int) -> None:
         """Set arguments of several groups, or of none if a value is refused."""
@@ -97,45 +109,41 @@ class Hyperparameters:
             for group, values in changes.items()
         }
         for group, (given, current) in checked.items():
-            self.given[group], self.current[group] = given, current
-        self._lay_out()
+            self._store(group, given, current, [*changes[group], *self.schedules.get(group, ())])
 
     def assign_rate(self, groups: range, value: Any, step: int) -> None:
         """Set the learning rate, which some loops do at every step."""
         name = self.rule.rate or self.argument_for("lr")
         assert name is not None
-        is_class = self.rule.state_keys is not None  # It asks nothing more of its rate.
-        if type(value) is not float or self.schedules or not is_class:
-            self.assign({group: {name: value} for group in groups}, step)
-            return
-        validation.non_negative(name, value)
-        settings = self.settings.copy()
-        for group in groups:
-            self.given[group][name] = self.current[group][name] = value
-            settings[self.templates[group][name].position] = value
-        self.settings = settings
+        if type(value) is float and self.rule.accepts_rate(value):
+            for group in groups:
+                if type(self.given[group].get(name)) is not float:
+                    break
+            else:
+                for group in groups:
+                    self.given[group][name] = value
+                    self._set_rate(group, name, value)
+                return
+        self.assign({group: {name: value} for group in groups}, step)
 
     def follow_schedules(self, step: int) -> None:
         """Give the scheduled arguments their values for `step`."""
-        if self._schedules_more_than_rates:
-            self.assign({group: {} for group, _, _ in self.schedules}, step)
-            return
-        settings = self.settings.copy()
         last = rate = None
-        for group, name, schedule in self.schedules:
-            if schedule is not last:
-                last, rate = schedule, validation.scheduled_rate(schedule, step)
-            settings[self.templates[group][name].position] = self.current[group][name] = rate  # type: ignore[assignment]
-        self.settings = settings
+        name = self.rule.rate
+        for group, schedules in self.schedules.items():
+            if name is None or len(schedules) > 1 or name not in schedules:
+                self.assign({group: {} for group in self.schedules}, step)
+                return
+            if schedules[name] is not last:
+                last, rate = schedules[name], validation.scheduled_rate(schedules[name], step)
+            self._set_rate(group, name, rate)
+
+    def _set_rate(self, group: int, name: str, rate: Any) -> None:
+        self.dynamic_args[self._positions[group, name, 0]] = self.current[group][name] = rate
 
     def value(self, group: int, name: str) -> Any:
         """Return an argument as it was set, or its default."""
         return self.given[group].get(name, self.rule.default(name))
-
-    def build(self, group: int, settings: list[Any]) -> GradientTransformation:
-        """Return a group's transformation. `settings` may be tracers."""
-        template = self.templates[group]
-        return self.rule.build({name: _filled(value, settings) for name, value in template.items()})
 
     def _checked(self, given: dict[str, Any], step: int) -> tuple[dict[str, Any], dict[str, Any]]:
         """Return the arguments with plain floats for numbers, and their values at `step`."""
@@ -160,105 +168,38 @@ class Hyperparameters:
             return tuple(self._plain(name, item) for item in value)
         return float(value) if self.rule.is_traced(name, value) else value
 
-    def _lay_out(self) -> None:
-        settings: list[float] = []
-
-        def placed(name: str, value: Any) -> Any:
-            if type(value) is tuple:
-                return tuple(placed(name, item) for item in value)
-            if type(value) is not float or not self.rule.is_traced(name, value):
-                return value
-            settings.append(value)
-            return _Setting(len(settings) - 1)
-
-        templates = [{n: placed(n, v) for n, v in values.items()} for values in self.current]
-        # A rule may keep less state while an argument is 0, as SGD does without momentum.
-        zeros = [
-            [name for name, value in values.items() if name != self.rule.rate and _is_zero(value)]
-            for values in self.current
-        ]
-        if not (_same(templates, self.templates) and zeros == self._zeros):
-            self.templates = templates
-        self.settings, self._zeros = settings, zeros
-        self.schedules = [
-            (group, name, value)
-            for group, given in enumerate(self.given)
-            for name, value in given.items()
-            if self.rule.is_schedule(name, value)
-        ]
-        self._schedules_more_than_rates = any(
-            name != self.rule.rate for _, name, _ in self.schedules
-        )
-
-
-def _filled(value: Any, settings: list[Any]) -> Any:
-    if type(value) is _Setting:
-        return settings[value.position]
-    return tuple(_filled(item, settings) for item in value) if type(value) is tuple else value
-
-
-def _is_zero(value: Any) -> bool:
-    return type(value) is float and value == 0
-
-
-def _same(a: Any, b: Any) -> bool:
-    """Compare static values, among which may be arrays."""
-    if a is b or type(a) is not type(b):
-        return a is b
-    if isinstance(a, dict):
-        return list(a) == list(b) and all(_same(a[key], b[key]) for key in a)
-    if isinstance(a, list | tuple):
-        return len(a) == len(b) and all(map(_same, a, b))
-    return isinstance(a, int | float | str) and bool(a == b)
-
-
-class ParamGroup(MutableMapping[str, Any]):
-    """One entry of `param_groups`: a dict whose assignments are checked and take effect."""
-
-    def __init__(self, owner: Any, group: int) -> None:
-        self._owner = owner
-        self._hyperparameters: Hyperparameters = owner.hyperparameters
-        self._group = group
-
-    def __getitem__(self, key: str) -> Any:
-        hyperparameters = self._hyperparameters
-        if key == "params":
-            return self._owner.parameters.trees[self._group]
-        name = hyperparameters.rule.rate if key == "lr" else key
-        if name in hyperparameters.rule.arguments or name in hyperparameters.given[self._group]:
-            return hyperparameters.value(self._group, name)
-        return hyperparameters.notes[self._group][key]
-
-    def __setitem__(self, key: str, value: Any) -> None:
-        if key == "lr":
-            groups = range(self._group, self._group + 1)
-            self._hyperparameters.assign_rate(groups, value, self._owner.steps)
+    def _store(
+        self, group: int, given: dict[str, Any], current: dict[str, Any], changed: Iterable[str]
+    ) -> None:
+        rule = self.rule
+        for name in changed:
+            value = current[name]
+            template = self._template(group, name, value, itertools.count())
+            # A rule may keep less state while an argument is 0, as SGD does without momentum.
+            key = key_of(template), name != rule.rate and type(value) is float and value == 0
+            if key != self._keys[group].get(name):
+                self._drop_static_args()
+                self._templates[group][name], self._keys[group][name] = template, key
+        self.given[group], self.current[group] = given, current
+        if schedules := {name: x for name, x in given.items() if rule.is_schedule(name, x)}:
+            self.schedules[group] = schedules
         else:
-            self.update({key: value})
+            self.schedules.pop(group, None)
 
-    def update(self, other: Any = (), /, **keywords: Any) -> None:
-        """Set several keys, or none if one is refused."""
-        hyperparameters = self._hyperparameters
-        values = dict(other, **keywords)
-        if "params" in values:
-            raise ValueError("a group's parameters cannot be replaced; make a new optimizer")
-        names = {key: hyperparameters.argument_for(key) for key in values}
-        if arguments := {name: values[key] for key, name in names.items() if name}:
-            hyperparameters.assign({self._group: arguments}, self._owner.steps)
-        hyperparameters.notes[self._group] |= {k: values[k] for k in values if not names[k]}
+    def _template(self, group: int, name: str, value: Any, nth: Iterator[int]) -> Any:
+        """Move an argument's dynamic numbers to `dynamic_args`, and return what is left."""
+        if type(value) is tuple:
+            return tuple(self._template(group, name, item, nth) for item in value)
+        if type(value) is not float or not self.rule.is_traced(name, value):
+            return value
+        position = self._positions.setdefault((group, name, next(nth)), len(self.dynamic_args))
+        if position == len(self.dynamic_args):
+            self._drop_static_args()
+            self.dynamic_args.append(value)
+        self.dynamic_args[position] = value
+        return Dynamic(position)
 
-    def __delitem__(self, key: str) -> None:
-        if key in self and key not in self._hyperparameters.notes[self._group]:
-            raise ValueError(f"{key!r} cannot be removed from a group")
-        del self._hyperparameters.notes[self._group][key]
-
-    def __iter__(self) -> Iterator[str]:
-        hyperparameters = self._hyperparameters
-        given, notes = hyperparameters.given[self._group], hyperparameters.notes[self._group]
-        return iter({"params": None, **hyperparameters.rule.arguments, **given, **notes})
-
-    def __len__(self) -> int:
-        return sum(1 for _ in self)
-
-    def __repr__(self) -> str:
-        return repr(dict(self))
+    def _drop_static_args(self) -> None:
+        if self.on_static_change:
+            self.on_static_change()
+        vars(self).pop("static_args", None)

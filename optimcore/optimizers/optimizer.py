@@ -2,21 +2,22 @@
 
 import contextlib
 import dataclasses
+import functools
 import warnings
+import weakref
 from collections.abc import Callable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any
 
 from optimcore.arrays import validation
 from optimcore.arrays.interrupts import uninterrupted
-from optimcore.optimizers import averaging, closures
-from optimcore.optimizers.attached import Attached
-from optimcore.optimizers.hyperparameters import Hyperparameters, ParamGroup
+from optimcore.optimizers import averaging, closures, info, record
+from optimcore.optimizers.hyperparameters import Hyperparameters
 from optimcore.optimizers.options import Options
+from optimcore.optimizers.param_groups import ParamGroup
 from optimcore.optimizers.rule import Rule, unknown_argument
 from optimcore.optimizers.state import snapshot
-from optimcore.optimizers.state.flat import PENDING, SKIPPED, SKIPS_IN_A_ROW
+from optimcore.optimizers.state.flat import PENDING, SKIPPED, SKIPS_IN_A_ROW, FlatState
 from optimcore.optimizers.step.stepper import NO_GRADIENT, Stepper
-from optimcore.optimizers.summary import summary
 from optimcore.params import frameworks
 from optimcore.params.forms import split_groups
 from optimcore.params.param import Param
@@ -31,6 +32,8 @@ _SKIPS_TO_WARN = 20
 """More than a dynamic loss scale needs to fall from its first value to 1."""
 
 _OPTIONS = [field.name for field in dataclasses.fields(Options)]
+_INTERNALS = ("_stepper", "_groups", "_scheduler_references", "_ranks", "_is_averaged")
+"""The attributes that a pickle leaves out. Those of a subclass go in as they are."""
 
 
 def _option(name: str, description: str) -> Any:
@@ -64,6 +67,8 @@ class Optimizer:
     """
 
     _ranks: "Ranks | None" = None
+    _is_averaged = False
+    _record: record.Record
 
     def __init__(
         self,
@@ -72,38 +77,56 @@ class Optimizer:
         hyperparams: Mapping[str, Any] | None = None,
         **options: Any,
     ) -> None:
-        if is_collective := options.get("comm") is not None:
-            from optimcore.distributed.ranks import Ranks  # It starts MPI.
-
-            self._ranks = Ranks(options["comm"])
-        with self._broadcast_errors() if is_collective else contextlib.nullcontext():
+        self._connect(options.get("comm"))
+        with self._broadcast_errors():
             described = self._describe(rule)
             checked_options = self._checked_options(described, options)
             if not isinstance(hyperparams, Mapping | None):
                 raise TypeError(f"hyperparams must be a dict of arguments, not {hyperparams!r}")
             trees, overrides = split_groups(params)
-            self._hyperparameters = Hyperparameters(described, hyperparams or {})
+            hyperparameters = Hyperparameters(described, hyperparams or {})
             for group in overrides or [{}]:
-                self._hyperparameters.add_group(group, 0)
+                hyperparameters.add_group(group, 0)
             parameters = Parameters(trees, grouped=overrides is not None)
-        self._stepper = self._make_stepper(parameters, checked_options)
-        self._groups = [ParamGroup(self._stepper, group) for group in range(len(trees))]
-        self._schedulers = Attached()
-        self._is_averaged = False
-        # The usual step is a few microseconds, so it asks one question for all of these.
-        self._needs_care = checked_options.checks_finite or bool(parameters.scalars)
+        self._stepper = self._make_stepper(parameters, hyperparameters, checked_options)
+        self._scheduler_references: list[weakref.ref[Any]] = []
 
-    def _make_stepper(self, parameters: Parameters, options: Options) -> Stepper:
+    def _connect(self, comm: Any) -> None:
+        if comm is not None:
+            from optimcore.distributed.ranks import Ranks  # It starts MPI.
+
+            self._ranks = Ranks(comm)
+
+    def _make_stepper(
+        self,
+        parameters: Parameters,
+        hyperparameters: Hyperparameters,
+        options: Options,
+        state: FlatState | None = None,
+    ) -> Stepper:
         if self._ranks is None or options.comm is None:
-            return Stepper(parameters, self._hyperparameters, options)
+            return Stepper(parameters, hyperparameters, options, state)
         from optimcore.distributed import replicated, sharded
 
         kind = sharded.ShardedStepper if options.shard else replicated.ReplicatedStepper
-        return kind(self._ranks, parameters, self._hyperparameters, options)
+        return kind(self._ranks, parameters, hyperparameters, options, state)
+
+    @property
+    def _hyperparameters(self) -> Hyperparameters:
+        return self._stepper.hyperparameters
+
+    @property
+    def _schedulers(self) -> list[Any]:
+        """The schedulers made for this optimizer, in order, while anyone else holds them."""
+        return [held for ref in self._scheduler_references if (held := ref()) is not None]
+
+    def _attach(self, scheduler: Any) -> None:
+        """Have checkpoints include the state of `scheduler`."""
+        self._scheduler_references = list(map(weakref.ref, [*self._schedulers, scheduler]))
 
     def _checked_options(self, rule: Rule, options: dict[str, Any]) -> Options:
         for name in options:
-            if name in rule.arguments or (name == "lr" and rule.state_keys is None):
+            if name in rule.arguments or name == "lr":
                 raise TypeError(f"{name!r} belongs to the rule; pass it in the dict hyperparams")
             if name not in _OPTIONS:
                 raise unknown_argument(type(self).__name__, name, [*rule.arguments, *_OPTIONS])
@@ -111,7 +134,7 @@ class Optimizer:
 
     @contextlib.contextmanager
     def _broadcast_errors(self) -> Iterator[None]:
-        """Around what leads up to a collective call: other ranks must not wait for it in vain."""
+        """Raise an error of the block on every rank, so that none waits for a collective call."""
         try:
             yield
         except Exception as error:
@@ -160,8 +183,8 @@ class Optimizer:
             if value is not None or extra is not None or stepper.state.evaluates_loss:
                 keywords = self._keywords(value, extra, closure)
             values = stepper.parameters.read(grads)
-            if self._hyperparameters.schedules:
-                self._hyperparameters.follow_schedules(stepper.steps)
+            if stepper.hyperparameters.schedules:
+                stepper.hyperparameters.follow_schedules(stepper.steps)
         except Exception as error:
             stepper.fail(error)
             return loss
@@ -169,13 +192,14 @@ class Optimizer:
         if is_empty and stepper.options.comm is None:
             warnings.warn(NO_GRADIENT, RuntimeWarning, stacklevel=2)
             return loss
-        if self._needs_care:
-            self._step_with_care(values, keywords, is_batch=True)
+        if stepper.parameters.scalars or stepper.options.checks_finite:
+            self._step_and_write_back(values, keywords, is_batch=True)
         else:
             stepper.step(values, keywords)
         return loss
 
-    def _step_with_care(self, values: list[Any], keywords: Any, is_batch: bool) -> None:
+    def _step_and_write_back(self, values: list[Any], keywords: Any, is_batch: bool) -> None:
+        """Step, write parameters that are Python numbers back, and warn of a run of skips."""
         stepper = self._stepper
         scalars = stepper.parameters.scalars
         with uninterrupted() if scalars else contextlib.nullcontext():
@@ -206,7 +230,7 @@ class Optimizer:
                 keywords = self._keywords(value, extra, None)
                 self._hyperparameters.follow_schedules(stepper.steps)
         if pending or stepper.options.comm is not None:  # Another rank may hold some.
-            self._step_with_care(data + [None] * len(data), keywords, is_batch=False)
+            self._step_and_write_back(data + [None] * len(data), keywords, is_batch=False)
 
     @contextlib.contextmanager
     def averaged(self) -> Iterator[None]:
@@ -253,9 +277,7 @@ class Optimizer:
                 )
             hyperparameters.add_group(overrides[0], self.steps)
             parameters = Parameters([*stepper.parameters.trees, *trees], grouped=True)
-        stepper.reconfigure(parameters=parameters, hyperparameters=hyperparameters)
-        self._needs_care |= bool(parameters.scalars)
-        self._groups.append(ParamGroup(stepper, len(self._groups)))
+        stepper.reconfigure(hyperparameters, parameters)
 
     def zero_grad(self, set_to_none: bool = True) -> None:
         """Clear each parameter's `.grad`: to `None`, to new zeros, or as its framework needs."""
@@ -277,7 +299,9 @@ class Optimizer:
 
     @lr.setter
     def lr(self, value: Any) -> None:
-        self._hyperparameters.assign_rate(range(len(self._groups)), value, self._stepper.steps)
+        stepper = self._stepper
+        hyperparameters = stepper.hyperparameters
+        hyperparameters.assign_rate(range(len(hyperparameters.given)), value, stepper.steps)
 
     clip_norm = _option("clip_norm", "The limit on the norm of all gradients, or `None`.")
     clip_value = _option("clip_value", "The limit on each element of a gradient, or `None`.")
@@ -285,7 +309,11 @@ class Optimizer:
     @property
     def param_groups(self) -> list[ParamGroup]:
         """A dict for each group. An assignment to it is checked, and holds from the next step."""
-        return list(self._groups)
+        groups = vars(self).setdefault("_groups", [])
+        groups += (
+            ParamGroup(self, i) for i in range(len(groups), len(self._hyperparameters.given))
+        )
+        return list(groups)
 
     @property
     def steps(self) -> int:
@@ -336,12 +364,46 @@ class Optimizer:
         Args:
             source: Also show the generated kernels.
         """
-        return f"{self._hyperparameters.rule.name}: {self._stepper.explain(source)}"
+        return info.explain(self._stepper, source)
+
+    def step_info(self) -> info.StepInfo:
+        """Return what `explain` says as a named tuple, with counts of traces and slow steps."""
+        return info.step_info(self._stepper)
+
+    def __copy__(self) -> "Optimizer":
+        twin = object.__new__(type(self))
+        vars(twin).update(vars(self), _stepper=self._stepper)
+        return twin
 
     def __getstate__(self) -> dict[str, Any]:
         # The copy would have the average for its weights, and no block to leave.
         self._refuse_while_averaged("copy or pickle")
-        return vars(self)
+        source = self._hyperparameters.rule.source
+        saved = record.of_stepper(self._stepper) | {
+            "rule": None if source is getattr(type(self), "rule", None) else source,
+            "schedulers": self._schedulers,
+        }
+        return {k: v for k, v in vars(self).items() if k not in _INTERNALS} | {"_record": saved}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        if self._record["version"] > record.VERSION:
+            raise ValueError("this optimizer was pickled by a newer optimcore; install that one")
+        self._scheduler_references = list(map(weakref.ref, self._record.pop("schedulers")))
+        self._connect(self._record["options"].get("comm"))
+
+    @functools.cached_property
+    def _stepper(self) -> Stepper:
+        """Rebuild an unpickled optimizer at its first use: till then its model may be half made."""
+        saved = self._record
+        rule = self._describe(saved["rule"] or type(self).rule)  # type: ignore[attr-defined]
+        state, hyperparameters = record.restore_state(saved, rule)
+        stepper = self._make_stepper(
+            state.parameters, hyperparameters, state.function.options, state
+        )
+        stepper.spoiled = saved["spoiled"] and RuntimeError(saved["spoiled"])
+        del self._record
+        return stepper
 
     def __repr__(self) -> str:
-        return summary(type(self).__name__, self._stepper)
+        return info.summary(type(self).__name__, self._stepper)

@@ -1,7 +1,8 @@
 """What every optimizer takes besides its rule."""
 
+import dataclasses
+import functools
 import math
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -9,7 +10,7 @@ import numpy as np
 from optimcore.arrays import validation
 
 
-@dataclass
+@dataclasses.dataclass
 class Options:
     """`Optimizer` describes them."""
 
@@ -49,12 +50,22 @@ class Options:
         """Whether the loss scale adapts."""
         return isinstance(self.loss_scale, str) and self.loss_scale == "dynamic"
 
-    @property
+    @functools.cached_property
     def checks_finite(self) -> bool:
         """Whether an update with a NaN or an infinity is skipped."""
         return bool(self.skip_nonfinite) or self.scales_dynamically
 
+    def check_line_search(self, groups: int) -> None:
+        """Refuse what a rule that evaluates the loss again cannot honour."""
+        refused = [name for name in self.changed() if name not in ("fused", "average_decay")]
+        if refused or groups > 1:
+            raise ValueError(
+                "a rule that evaluates the loss again cannot honour "
+                f"{', '.join(refused) or 'groups'}"
+                ", since its search needs the true gradient of all parameters; leave that out"
+            )
+
     def changed(self) -> dict[str, Any]:
         """Return the options that differ from their defaults."""
-        defaults = vars(Options())
-        return {name: value for name, value in vars(self).items() if value != defaults[name]}
+        values = ((field, getattr(self, field.name)) for field in dataclasses.fields(self))
+        return {field.name: value for field, value in values if value != field.default}

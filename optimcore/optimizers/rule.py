@@ -2,7 +2,10 @@
 
 import difflib
 import inspect
+import math
 import numbers
+import re
+import typing
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
@@ -52,6 +55,8 @@ class Rule:
         state_keys: Public names for the last fields of the state, in a class.
 
     Attributes:
+        is_ready: Whether `source` is a transformation, which has no arguments.
+        arguments: The function's parameters, by name.
         rate: The name of the learning rate's argument, if there is one.
     """
 
@@ -84,6 +89,12 @@ class Rule:
         function = getattr(source, "func", source)
         self.name: str = name or getattr(function, "__name__", "transformation")
         self.rate = next((key for key in ("lr", "learning_rate") if key in self.arguments), None)
+        self._types = {name: _types_in(x.annotation) for name, x in self.arguments.items()}
+        self._is_built_in = str(getattr(function, "__module__", "")).startswith("optimcore.")
+
+    def accepts_rate(self, rate: float) -> bool:
+        """Whether `rate` is known to be valid without building the rule, which is slow."""
+        return self._is_built_in and 0 < rate < math.inf
 
     @unrecorded
     def build(self, arguments: Mapping[str, Any]) -> GradientTransformation:
@@ -101,9 +112,8 @@ class Rule:
         """Whether `value` is to be called with the step, rather than passed on as a function."""
         if not callable(value):
             return False
-        # A class keeps its defaults in its own signature.
-        in_class = self.state_keys is not None and self.arguments[name].annotation is float
-        return name == self.rate or in_class or is_real(self.default(name))
+        is_float = self._types.get(name) == {"float"}
+        return name == self.rate or is_float or is_real(self.default(name))
 
     def is_traced(self, name: str, value: Any) -> bool:
         """Whether `value` is a number that can change without a new trace."""
@@ -111,11 +121,26 @@ class Rule:
             return False
         if name == self.rate:
             return True
-        annotation = self.arguments[name].annotation if name in self.arguments else ""
-        declared = annotation if isinstance(annotation, str) else repr(annotation)
+        declared = self._types.get(name, set())
         if "float" in declared or isinstance(self.default(name), float):
             return True
         return "int" not in declared and not isinstance(value, numbers.Integral)
+
+
+def _types_in(annotation: Any) -> set[str]:
+    """Return the names of the types that an annotation is made of, even if it was left as text."""
+    if isinstance(annotation, str):
+        return set(re.findall(r"\w+", annotation))
+    if isinstance(annotation, type) and not typing.get_origin(annotation):
+        kinds = {"float": numbers.Real, "int": numbers.Integral}
+        if names := [name for name, kind in kinds.items() if issubclass(annotation, kind)]:
+            return {"bool" if annotation is bool else names[-1]}
+    origin = typing.get_origin(annotation)
+    if origin is Callable:  # What a function takes says nothing of the argument itself.
+        return {"Callable"}
+    parts = typing.get_args(annotation)[: 1 if origin is typing.Annotated else None]
+    own = set() if origin is typing.Annotated else {getattr(annotation, "__name__", "")}
+    return own.union(*map(_types_in, parts))
 
 
 def _is_transformation(value: Any) -> bool:

@@ -1,5 +1,6 @@
 """An optimizer's parameters as one flat, named list, and how they are read and written."""
 
+import functools
 import zlib
 from collections.abc import Iterable
 from typing import Any
@@ -21,6 +22,8 @@ class Parameters:
 
     Attributes:
         trees: What the caller gave, one tree a group.
+        as_given: The trees that make these parameters again. Objects are not read from the
+            caller's containers at each step, so for them it is a copy of those.
         grouped: Whether `grads` has one entry a group.
         objects: The parameter objects, or `None` for plain arrays.
         names: Each parameter's name.
@@ -40,6 +43,8 @@ class Parameters:
         self.group_of: list[int] = []
         self._structures = [optree.tree_structure(tree) for tree in trees]
         self._listed: list[int] = []  # For each leaf of the trees, the parameter that it is.
+        self._accessors: list[optree.PyTreeAccessor] = []
+        self._by_id: dict[int, int] = {}
         self._taken: set[str] = set()
         distinct: list[Any] = []
         position_of: dict[int, int] = {}
@@ -63,6 +68,7 @@ class Parameters:
             raise ValueError("a scalar parameter is in two groups; keep it in one")
         self.ambiguous &= len(distinct) > 1
         self.objects = distinct if self._are_objects(distinct) else None
+        self.as_given = optree.tree_map(lambda x: x, self.trees) if self.objects else self.trees
         self._adapters = list(map(frameworks.registered_adapter, distinct))
         self._are_params = all(type(leaf) is Param for leaf in distinct)
         self._any_registered = any(self._adapters)
@@ -94,6 +100,7 @@ class Parameters:
         self._taken.add(name)
         self.names.append(name)
         self.paths.append(path)
+        self._accessors.append(accessor)
         self.group_of.append(group)
 
     def _are_objects(self, leaves: list[Any]) -> bool:
@@ -119,17 +126,6 @@ class Parameters:
                 "in optimcore.Param"
             )
         return objects[0]
-
-    def __getstate__(self) -> dict[str, Any]:
-        # What a framework registered may be lambdas, which do not pickle.
-        return {
-            key: value for key, value in vars(self).items() if key not in ("_flatten", "_adapters")
-        }
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state)
-        self._adapters = list(map(frameworks.registered_adapter, self.objects or ()))
-        self._flatten = self._structures[0].flatten_up_to
 
     def read(self, grads: Tree) -> list[Any]:
         """Return what every parameter holds now, and then every gradient, all unchecked."""
@@ -158,6 +154,37 @@ class Parameters:
         if self._any_registered:
             return self.read(None)[: len(self.objects)]
         return _unwrapped([parameter.data for parameter in self.objects])
+
+    def held(self, position: int) -> Any:
+        """Return one parameter's object, or the plain array that its container holds now."""
+        if self.objects:
+            return self.objects[position]
+        return self._accessors[position](self.trees[self.group_of[position]])
+
+    def data_of(self, position: int) -> Any:
+        """As `data`, for one parameter."""
+        held = self.held(position)
+        if adapter := self._adapters[position]:
+            return adapter.pair(held)[0]
+        return frameworks.unwrapped(held.data) if self.objects else held
+
+    def position_of(self, key: Any) -> int:
+        """Find a parameter by its name, its path, its position or itself, or raise `KeyError`."""
+        if isinstance(key, str | int | tuple):
+            position = self._by_name.get(dotted(key if isinstance(key, tuple) else (key,)))
+            if position is None and isinstance(key, int) and 0 <= key < len(self.names):
+                position = key
+        elif (position := self._by_id.get(id(key))) is None or self.held(position) is not key:
+            # The caller may have put another array in the container.
+            self._by_id = {id(x): i for i, x in enumerate(self.objects or self.data())}
+            position = self._by_id.get(id(key))
+        if position is None:
+            raise KeyError(key)
+        return position
+
+    @functools.cached_property
+    def _by_name(self) -> dict[str, int]:
+        return {name: position for position, name in enumerate(self.names)}
 
     def write(self, position: int, array: Array, new: Array) -> None:
         """Give a parameter new values: in its `array` if that can change, else by rebinding."""

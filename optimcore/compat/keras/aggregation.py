@@ -39,7 +39,7 @@ class Aggregator:
             hyperparameters.follow_schedules(count)
             known |= invariants.of_parameters(parameters.names, specs) | {"iterations": count}
             known |= invariants.of_rule(hyperparameters, optimizer._options())
-            known |= invariants.of_settings(hyperparameters)
+            known |= invariants.of_dynamic_args(hyperparameters)
             variables, shared = parameters.trees[0], set(map(id, self._shared))
             new = [i for i, variable in enumerate(variables) if id(variable) not in shared]
             known["the positions of the new variables"] = new

@@ -11,11 +11,13 @@ from optimcore.arrays.namespace import Array, astype, at_least_float32
 from optimcore.compat.keras import gradients
 from optimcore.compat.keras.configuration import Configurable
 from optimcore.compat.keras.slots import COUNTS, WithSlots
+from optimcore.optimizers.info import StepInfo
 from optimcore.optimizers.optimizer import Optimizer
 from optimcore.params.forms import path_of
 from optimcore.params.parameters import Parameters
 from optimcore.transforms.clipping import clip, clip_by_block_norm, clip_by_global_norm
 
+_BY_HAND = "it has its own _resource_apply_dense"
 _CLIPPING = {
     "clipvalue": clip,
     "clipnorm": clip_by_block_norm,
@@ -37,11 +39,10 @@ class OptimizerV2(WithSlots):
             The other options, but for `shard`, are those of `optimcore.Optimizer`.
     """
 
-    _aggregator: Any = None
-
     def __init__(self, name: str, **kwargs: Any) -> None:
         if kwargs.get("shard"):
             raise ValueError("a Keras optimizer's slots are whole; to shard, use optimcore.Adam")
+        self._aggregator: Any = None
         if (comm := kwargs.pop("comm", None)) is not None:
             from optimcore.compat.keras.aggregation import Aggregator  # It starts MPI.
 
@@ -56,6 +57,10 @@ class OptimizerV2(WithSlots):
                     f"{type(self).__name__} has its own _resource_apply_dense, which cannot honour "
                     f"{', '.join(refused)}; write the rule as a transformation for that"
                 )
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        self._ranks = self._aggregator.ranks if self._aggregator else None
 
     def _updates_by_hand(self) -> bool:
         return type(self)._resource_apply_dense is not OptimizerV2._resource_apply_dense
@@ -177,8 +182,15 @@ class OptimizerV2(WithSlots):
     def explain(self, source: bool = False) -> str:
         """Say how a step runs, as `optimcore.Optimizer` does."""
         if self._updates_by_hand():
-            return f"{type(self).__name__}: eager, because it has its own _resource_apply_dense"
+            return f"{type(self).__name__}: eager, because {_BY_HAND}"
         return super().explain(source)
+
+    def step_info(self) -> StepInfo:
+        """Return what `explain` says as a named tuple."""
+        if self._updates_by_hand():
+            size = sum(weight.nbytes for weight in self.weights[1:])
+            return StepInfo(False, _BY_HAND, slow_steps=self.iterations, state_bytes=size)
+        return super().step_info()
 
     def __repr__(self) -> str:
         kind, variables = type(self).__name__, len(self._variables)

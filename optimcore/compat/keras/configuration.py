@@ -20,7 +20,7 @@ _CLIPS = ("clipnorm", *_CLIP_OPTIONS)
 _OTHER_OPTIONS = [
     field.name for field in dataclasses.fields(Options) if field.name not in _CLIP_OPTIONS.values()
 ]
-_MADE_WITH_VARIABLES = ("_stepper", "_groups", "_schedulers", "_needs_care")
+_MADE_WITH_VARIABLES = ("_stepper", "_schedulers")
 
 
 class _Polled(NamedTuple):
@@ -53,13 +53,12 @@ class Configurable(Optimizer):
                 arguments = self._describe(type(self)._rule).arguments
                 raise unknown_argument(type(self).__name__, key, [*arguments, *known])
         self._name = name
-        self._is_averaged = False
         self._variables: list[Any] = []
         self._own = SubclassState()
         self._first_iterations = 0
         self._first_options = Options(**{k: v for k, v in kwargs.items() if k in _OTHER_OPTIONS})
-        self._hyperparameters = Hyperparameters(self._describe(type(self)._rule), {})
-        self._hyperparameters.add_group({}, 0)
+        self._first_hyperparameters = Hyperparameters(self._describe(type(self)._rule), {})
+        self._first_hyperparameters.add_group({}, 0)
         for key, value in kwargs.items():
             if key not in _OTHER_OPTIONS and value is not None:
                 setattr(self, key, value)
@@ -74,10 +73,14 @@ class Configurable(Optimizer):
     def _options(self) -> Options:
         return self._stepper.options if self._variables else self._first_options
 
+    @property
+    def _hyperparameters(self) -> Hyperparameters:
+        return self._stepper.hyperparameters if self._variables else self._first_hyperparameters
+
     def _is_hyper(self, name: str) -> bool:
-        if "_hyperparameters" not in vars(self):
+        if "_first_hyperparameters" not in vars(self):
             return False
-        arguments = self._hyperparameters.rule.arguments
+        arguments = self._first_hyperparameters.rule.arguments
         return name in arguments or name in _CLIP_OPTIONS or name in self._own.hyper
 
     def __getattr__(self, name: str) -> Any:

@@ -30,8 +30,14 @@ class WithSlots(Configurable):
         self._indexed: tuple[FlatState, dict[tuple[Any, str], Array]] | None = None
         self._weights = self._own.weights
 
+    def __getstate__(self) -> dict[str, Any]:
+        return (super().__getstate__() if self._variables else vars(self)) | {"_indexed": None}
+
     def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state)
+        if state["_variables"]:
+            super().__setstate__(state)
+        else:
+            vars(self).update(state)
         self._positions = {id(variable): i for i, variable in enumerate(self._variables)}
 
     def build(self, var_list: Any) -> None:
@@ -73,7 +79,7 @@ class WithSlots(Configurable):
     def _attach_own_state(self) -> None:
         own = self._own
         if self._variables and (own.weights or own.hyper) and own not in self._schedulers:
-            self._schedulers.append(own)
+            self._attach(own)
 
     def _create_slots(self, var_list: list[Any]) -> None:
         """Call `add_slot` for variables that are seen for the first time."""
@@ -102,8 +108,7 @@ class WithSlots(Configurable):
         if not self._variables:
             return {}
         stepper = self._stepper
-        is_stale = stepper.templates is not self._hyperparameters.templates
-        state = stepper.current_state() if is_stale else stepper.state
+        state = stepper.state if stepper.is_up_to_date() else stepper.current_state()
         if self._indexed is None or self._indexed[0] is not state:
             keys = zip(state.owners, (address.key for address in state.addresses), strict=True)
             found = dict(zip(keys, state.leaves(), strict=True))

@@ -57,7 +57,7 @@ class Signature(NamedTuple):
     exchange: Exchange | None = None
 
 
-class DoesNotFit(Exception):
+class DoesNotFit(Untraceable):
     """A new value has another type, shape or dtype than the one that it would replace."""
 
 

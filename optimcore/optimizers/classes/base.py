@@ -1,14 +1,12 @@
 """The base classes of optimizers that have a rule of their own, such as `Adam`."""
 
 import inspect
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, ClassVar
 
 from optimcore.optimizers.optimizer import Optimizer
 from optimcore.optimizers.rule import Rule
-from optimcore.optimizers.state import snapshot
-from optimcore.params.forms import dotted
-from optimcore.params.parameters import Parameters
+from optimcore.optimizers.state.by_parameter import StateByParameter
 from optimcore.transforms.base import GradientTransformation, with_extra_args_support
 from optimcore.transforms.combining import per_leaf
 from optimcore.transforms.complex import on_real_pairs
@@ -108,34 +106,4 @@ class PerParameterOptimizer(FixedRuleOptimizer):
 
         The key is the parameter's name, its position in a list, or the parameter itself.
         """
-        stepper = self._stepper
-        live = snapshot.state_dict(stepper, stepper.current_state(), keep=lambda leaf: leaf)
-        return _ByParameter(live["state"], stepper.parameters)
-
-
-class _ByParameter(Mapping[Any, dict[str, Any]]):
-    def __init__(self, by_name: dict[str, dict[str, Any]], parameters: Parameters) -> None:
-        self._by_name, self._parameters = by_name, parameters
-
-    def __getitem__(self, key: Any) -> dict[str, Any]:
-        parameters = self._parameters
-        if isinstance(key, str | int | tuple):
-            name = dotted(key if isinstance(key, tuple) else (key,))
-            if name not in self._by_name and isinstance(key, int) and 0 <= key < len(self):
-                name = parameters.names[key]
-            return self._by_name[name]
-        for name, held in zip(
-            parameters.names, parameters.objects or parameters.data(), strict=True
-        ):
-            if held is key:
-                return self._by_name[name]
-        raise KeyError(key)
-
-    def __iter__(self) -> Iterator[str]:
-        return iter(self._by_name)
-
-    def __len__(self) -> int:
-        return len(self._by_name)
-
-    def __repr__(self) -> str:
-        return repr(self._by_name)
+        return StateByParameter(self._stepper)

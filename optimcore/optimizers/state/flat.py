@@ -1,9 +1,10 @@
 """All that an optimizer remembers: its storage, its names, and the parameter each part is for."""
 
+import collections
 import copy
 import functools
-from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterable
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 import optree
@@ -11,10 +12,12 @@ import optree
 from optimcore.arrays.memory import native_dtype, place_of
 from optimcore.arrays.namespace import PYTHON_NUMBERS, is_array
 from optimcore.fusion.plan.sharding import Part
-from optimcore.fusion.runtime import Memory
 from optimcore.fusion.trace.graph import SHARED, fits_register
+from optimcore.params.checks import Spec, spec_of
 from optimcore.params.forms import Path, dotted, path_of
-from optimcore.params.parameters import Parameters
+
+if TYPE_CHECKING:
+    from optimcore.optimizers.step.function import StepFunction
 
 _MARKS = ("functional_only", "evaluates_loss")
 """Class attributes by which a rule's state tells what it needs, through any wrappers."""
@@ -78,44 +81,6 @@ class Address(NamedTuple):
     key: str
 
 
-class _Owner(NamedTuple):
-    position: int
-
-
-class _Marked:
-    """A tree node around one parameter, which `tree.map` carries over to the state made from it."""
-
-    def __init__(self, owner: _Owner, child: Any) -> None:
-        self.owner, self.child = owner, child
-
-
-optree.register_pytree_node(
-    _Marked,
-    lambda node: ((node.child,), node.owner, (node.owner,)),
-    lambda owner, children: _Marked(owner, *children),
-    # Rules map over trees without naming a namespace.
-    namespace=vars(optree.registry)["__GLOBAL_NAMESPACE"],
-)
-
-
-def find_owners(init: Callable[[list[Any]], OptimizerState], arrays: list[Any]) -> dict[Path, int]:
-    """Return the owner of each leaf of the state, as far as `init` shows it."""
-    marked = [None if x is None else _Marked(_Owner(i), x) for i, x in enumerate(arrays)]
-    try:
-        state: Any = init(marked)
-    except Exception:  # It reads the arrays without tree.map; the paths will have to tell.
-        return {}
-    owners = {}
-    for path in optree.tree_paths(state):
-        for depth, entry in enumerate(path):
-            if type(entry) is _Owner:
-                owners[path[:depth] + path[depth + 1 :]] = entry.position
-                break
-        else:
-            owners[path] = SHARED
-    return owners
-
-
 def kind_of(leaf: Any) -> Any:
     """Return a number's type if a register can hold it, `np.ndarray` for any array, or `None`."""
     if type(leaf) in PYTHON_NUMBERS:
@@ -123,10 +88,12 @@ def kind_of(leaf: Any) -> Any:
     return np.ndarray if is_array(leaf) else None
 
 
-class FlatState(Memory):
+class FlatState:
     """An `OptimizerState` as arrays, numbers and other leaves. It takes the arrays over.
 
     Attributes:
+        function: The step that it was made for.
+        specs: The parameters that it was made for.
         owners: For each leaf, the position of the parameter whose own state it is, or `SHARED`.
         evaluates_loss: Whether the rule tries other points, and so needs the closure.
         parts: If it is sharded, what this process updates of each parameter, by position.
@@ -137,15 +104,15 @@ class FlatState(Memory):
     def __init__(
         self,
         whole: OptimizerState,
-        parameters: Parameters,
-        shapes: list[Any],
+        function: "StepFunction",
+        specs: list[Spec | None],
         known_owners: dict[Path, int],
-        state_keys: Mapping[str, str] | None,
     ) -> None:
         self.paths, leaves, self.structure = optree.tree_flatten_with_path(whole)
-        self.parameters, self.known_owners, self._state_keys = parameters, known_owners, state_keys
+        self.function, self.specs, self.known_owners = function, specs, known_owners
+        self.parameters = function.parameters
         self.owners = [
-            known_owners[path] if path in known_owners else self._guess_owner(i, leaves[i], shapes)
+            known_owners[path] if path in known_owners else self._guess_owner(i, leaves[i])
             for i, path in enumerate(self.paths)
         ]
         marked = optree.tree_leaves(whole.rule, lambda node: any(hasattr(node, m) for m in _MARKS))
@@ -155,17 +122,29 @@ class FlatState(Memory):
                     f"Optimizer cannot run this rule ({reason}); call its init and update yourself"
                 )
         self.evaluates_loss = any(getattr(node, "evaluates_loss", False) for node in marked)
+        self.parts: dict[int, Part] = {}
+        self.cuts: list[list[int]] = []
+        self.are_parts = [False] * len(leaves)
         self._hold(leaves)
-
-    # Defaults rather than assignments, so that the pickles of earlier releases have them too.
-    parts = functools.cached_property(lambda self: dict[int, Part]())
-    cuts = functools.cached_property(lambda self: list[list[int]]())
-    are_parts = functools.cached_property(lambda self: [False] * len(self.paths))
 
     def _hold(self, leaves: list[Any]) -> None:
         self.kinds = list(map(kind_of, leaves))
         self.arrays, numbers, self.others = self.split(leaves)
         self.numbers = np.array(numbers, np.float64)
+        for stale in ("form", "_slots"):
+            vars(self).pop(stale, None)
+
+    @functools.cached_property
+    def form(self) -> Any:
+        """All about the state that a trace depends on."""
+        others = [x if isinstance(x, str | int) else id(x) for x in self.others]
+        return self.structure, self.kinds, list(map(spec_of, self.arrays)), others
+
+    def without_arrays(self) -> "FlatState":
+        """Return a state that can split and join leaves as this one does, and holds no memory."""
+        state = copy.copy(self)
+        state.arrays = []
+        return state
 
     def holding(self, leaves: list[Any]) -> "FlatState":
         """Return a state of the same structure that takes `leaves` over."""
@@ -173,15 +152,15 @@ class FlatState(Memory):
         state._hold(leaves)
         return state
 
-    def _guess_owner(self, position: int, leaf: Any, shapes: list[Any]) -> int:
+    def _guess_owner(self, position: int, leaf: Any) -> int:
         """Take an array for a parameter's own if it has its shape, and its path ends alike."""
         path = self._named_paths[position]
         for start in range(2, len(path) + 1):
             owner = self._by_path.get((path[1], *path[start:]))
-            if owner is not None and (
-                path[0] != "rule" or getattr(leaf, "shape", None) == shapes[owner]
-            ):
-                return owner
+            if owner is not None:
+                spec = self.specs[owner]
+                if path[0] != "rule" or getattr(leaf, "shape", None) == (spec and spec.shape):
+                    return owner
         return SHARED
 
     @functools.cached_property
@@ -207,8 +186,8 @@ class FlatState(Memory):
                 del rest[start : start + len(own)]
         if field != "rule":
             key = dotted((field, *rest))
-        elif self._state_keys is not None:
-            key = self._state_keys.get(str(rest[-1]), str(rest[-1]))
+        elif (state_keys := self.function.static_args.rule.state_keys) is not None:
+            key = state_keys.get(str(rest[-1]), str(rest[-1]))
         else:
             key = dotted(tuple(rest))
         if field == "rule" and key in KEYS_OF_OPTIONS:
@@ -226,17 +205,38 @@ class FlatState(Memory):
             (arrays if kind is np.ndarray else numbers if kind else others).append(leaf)
         return arrays, numbers, others
 
-    def join(self, arrays: list[Any], numbers: list[Any]) -> list[Any]:
+    def join(
+        self, arrays: Iterable[Any], numbers: Iterable[Any], others: Iterable[Any]
+    ) -> list[Any]:
         """The inverse of `split`."""
-        sources = {np.ndarray: iter(arrays), None: iter(self.others)}
+        sources = {np.ndarray: iter(arrays), None: iter(others)}
         rest = iter(numbers)
         return [next(sources.get(kind, rest)) for kind in self.kinds]
 
     def leaves(self) -> list[Any]:
         """Return the leaves as they are now. The arrays are the live ones."""
-        leaves = self.join(self.arrays, self.numbers.tolist())
+        leaves = self.join(self.arrays, self.numbers.tolist(), self.others)
         pairs = zip(leaves, self.kinds, strict=True)
         return [kind(leaf) if kind in PYTHON_NUMBERS else leaf for leaf, kind in pairs]
+
+    @functools.cached_property
+    def _slots(self) -> dict[int, dict[str, tuple[Any, int]]]:
+        """By owner and key, each leaf's kind and its position among the leaves stored like it."""
+        slots: dict[int, dict[str, tuple[Any, int]]] = collections.defaultdict(dict)
+        places = self.join(*(range(len(x)) for x in (self.arrays, self.numbers, self.others)))
+        for owner, address, *slot in zip(
+            self.owners, self.addresses, self.kinds, places, strict=True
+        ):
+            slots[owner][address.key] = slot[0], slot[1]
+        return slots
+
+    def of_parameter(self, position: int) -> dict[str, Any]:
+        """Return one parameter's own leaves by key, in a time that the others do not add to."""
+        stores = {np.ndarray: self.arrays, None: self.others}
+        return {
+            key: stores[kind][index] if kind in stores else kind(self.numbers[index])
+            for key, (kind, index) in self._slots[position].items()
+        }
 
     def whole(self, leaves: list[Any] | None = None) -> OptimizerState:
         """Return the state as a tree, or a tree like it of other leaves."""

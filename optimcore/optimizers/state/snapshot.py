@@ -13,7 +13,7 @@ from optimcore.optimizers.hyperparameters import Hyperparameters
 from optimcore.optimizers.rule import is_real
 from optimcore.optimizers.state.flat import KEYS_OF_OPTIONS, NO_NORM, Address, FlatState, own_copy
 from optimcore.optimizers.state.stored import Stored, part_of
-from optimcore.optimizers.step.stepper import Inspected, Stepper
+from optimcore.optimizers.step.stepper import Stepper
 from optimcore.params import checks
 
 PARTS: dict[str, type] = {"rule": str, "optimizer": Mapping, "state": Mapping}
@@ -70,7 +70,7 @@ def _members(stepper: Stepper) -> list[list[str]]:
 def _values(hyperparameters: Hyperparameters, group: int) -> dict[str, Any]:
     """Defaults count too, since the optimizer that loads them may have been given others."""
     defaults = {name: hyperparameters.rule.default(name) for name in hyperparameters.rule.arguments}
-    return defaults | hyperparameters.given[group] | hyperparameters.notes[group]
+    return defaults | hyperparameters.given[group] | hyperparameters.labels[group]
 
 
 def _numeric(values: Mapping[Any, Any]) -> dict[str, Any]:
@@ -99,7 +99,7 @@ def prepare_load(
         isinstance(saved.get(part), kind) for part, kind in PARTS.items()
     ):
         raise ValueError(f"expected a dict from state_dict(), with the keys {list(PARTS)}")
-    refuse(_differences_in_outline(stepper, saved))
+    refuse(_differences_in_names(stepper, saved))
     values = {Address(None, None, key): value for key, value in saved["optimizer"].items()}
     for group, shared in enumerate(saved["shared"]):
         values |= {Address(None, group, key): value for key, value in shared.items()}
@@ -114,11 +114,8 @@ def prepare_load(
         refuse([f"it holds {pending} micro-batches, which update_every is too small for"])
 
     hyperparameters = _with_saved_values(stepper.hyperparameters, saved["param_groups"], steps)
-    if arrays is None and hyperparameters.templates is stepper.hyperparameters.templates:
-        state, arrays, _ = stepper.inspect(stepper.parameters.data())
-    else:
-        arrays = arrays or checks.checked_parameters(stepper.parameters, stepper.parameters.data())
-        state = stepper.state_for(arrays, hyperparameters, stepper.state)
+    arrays = arrays or checks.checked_parameters(stepper.parameters, stepper.parameters.data())
+    state = stepper.state_for(arrays, hyperparameters)
     # The last norm is a report, which optimizers with other options need not agree on.
     norm = Address(None, None, "grad_norm")
     ours = _by_address(state)
@@ -136,8 +133,7 @@ def prepare_load(
 
     def commit() -> None:
         loaded = state.holding([_overwritten(x, values[key], place) for key, x in ours.items()])
-        vars(stepper.hyperparameters).update(vars(hyperparameters))
-        stepper.restore(Inspected(loaded, arrays, checks.specs_of(arrays)))
+        stepper.restore(loaded, hyperparameters)
 
     return commit
 
@@ -179,18 +175,18 @@ def _with_saved_values(current: Hyperparameters, groups: list[Any], steps: int) 
     loaded = current.copy()
     changes: dict[int, dict[str, Any]] = {}
     for group, saved in enumerate(groups):
-        changes[group], loaded.notes[group] = {}, dict(current.notes[group])
+        changes[group] = {}
         ours = _numeric(_values(current, group))
         for key, value in _numeric(saved).items():
             if not (name := current.argument_for(key)):
-                loaded.notes[group][key] = value
+                loaded.labels[group][key] = value
             elif value != ours.get(name) and not callable(current.value(group, name)):
                 changes[group][name] = value
     loaded.assign(changes, steps)
     return loaded
 
 
-def _differences_in_outline(stepper: Stepper, saved: Mapping[str, Any]) -> list[str]:
+def _differences_in_names(stepper: Stepper, saved: Mapping[str, Any]) -> list[str]:
     found = []
     rule, groups = stepper.hyperparameters.rule.name, len(stepper.hyperparameters.given)
     if saved["rule"] != rule:

@@ -1,5 +1,6 @@
 """Compute a step with the array library itself. This is the reference for the fused one."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -8,16 +9,15 @@ import optree
 from optimcore.arrays import memory
 from optimcore.arrays.namespace import Array, dtype_name, is_array, is_number
 from optimcore.optimizers.state.flat import FlatState, own_copy
-from optimcore.optimizers.step.function import StepFunction
 
 
 def compute_step(
-    update: StepFunction,
     state: FlatState,
     arrays: list[Array],
     gradients: list[Array],
-    settings: list[float],
+    dynamic_args: Sequence[float],
     extra: dict[str, Any],
+    is_batch: bool,
 ) -> tuple[dict[int, Array], FlatState]:
     """Return the parameters that change, by position, and the next state. Nothing is written."""
     if state.evaluates_loss:  # Its trials overwrite the parameters, and perhaps the gradients.
@@ -34,16 +34,15 @@ def compute_step(
     given_leaves = list(map(read_only, old_leaves))
     place = next(memory.place_of(array) for array in arrays if array is not None)
     with np.errstate(all="ignore"), place.activated():  # Kernels do not warn either.
-        new_arrays, whole = update.apply(
-            state, state.whole(given_leaves), given, filled, present, settings, extra
+        new_arrays, whole = state.function.apply(
+            state, state.whole(given_leaves), given, filled, present, dynamic_args, extra, is_batch
         )
     changed = {i: new for i, new in enumerate(new_arrays) if new is not given[i]}
     leaves, structure = optree.tree_flatten(whole)
     if structure == state.structure:
         return changed, state.holding(list(map(_successor, leaves, given_leaves, old_leaves)))
-    return changed, update.lay_out(whole, arrays, state.known_owners).holding(
-        list(map(own_copy, leaves))
-    )
+    reshaped = FlatState(whole, state.function, state.specs, state.known_owners)
+    return changed, reshaped.holding(list(map(own_copy, leaves)))
 
 
 def read_only(value: Any) -> Any:

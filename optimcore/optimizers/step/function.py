@@ -1,5 +1,6 @@
 """One step as a pure function. It is run as it stands, or traced."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,18 +14,17 @@ from optimcore.arrays.namespace import (
     at_least_float32,
     widest_float,
 )
-from optimcore.optimizers.hyperparameters import Hyperparameters
 from optimcore.optimizers.options import Options
 from optimcore.optimizers.state.flat import NO_NORM, FlatState, OptimizerState
+from optimcore.optimizers.static_args import StaticArgs
 from optimcore.optimizers.step import precision
-from optimcore.params.forms import Path
 from optimcore.params.parameters import Parameters
 from optimcore.transforms.clipping import clip, scale_to_norm
 from optimcore.tree.averages import times
 from optimcore.tree.norms import wide_norm
 
 
-@dataclass
+@dataclass(frozen=True)
 class StepFunction:
     """The options and the rule, over flat lists with `None` for a parameter that has no data.
 
@@ -32,20 +32,16 @@ class StepFunction:
     """
 
     parameters: Parameters
-    hyperparameters: Hyperparameters
+    static_args: StaticArgs
     options: Options
     accumulates: bool = True
 
-    def init(self, arrays: list[Array]) -> OptimizerState:
+    def init(self, dynamic_args: Sequence[float], arrays: list[Array]) -> OptimizerState:
         """Return the first state."""
-        hyperparameters, options, as_trees = (
-            self.hyperparameters,
-            self.options,
-            self.parameters.as_trees,
-        )
+        options, as_trees = self.options, self.parameters.as_trees
         masters = tree.map(at_least_float32, arrays)
         rule = [
-            hyperparameters.build(group, hyperparameters.settings).init(params)
+            self.static_args.build(group, dynamic_args).init(params)
             for group, params in enumerate(as_trees(masters))
         ]
         state = OptimizerState(
@@ -63,15 +59,6 @@ class StepFunction:
             state = state._replace(average=as_trees(masters))
         return state
 
-    def lay_out(
-        self, whole: OptimizerState, arrays: list[Array], owners: dict[Path, int]
-    ) -> FlatState:
-        """Return the storage for a state of these parameters."""
-        shapes = [None if array is None else tuple(array.shape) for array in arrays]
-        return FlatState(
-            whole, self.parameters, shapes, owners, self.hyperparameters.rule.state_keys
-        )
-
     def apply(
         self,
         layout: FlatState,
@@ -79,13 +66,14 @@ class StepFunction:
         arrays: list[Array],
         gradients: list[Array],
         present: list[Any],
-        settings: list[Any],
+        dynamic_args: Sequence[Any],
         extra: dict[str, Any],
+        is_batch: Any,
     ) -> tuple[list[Array], OptimizerState]:
         """Return the new parameters and state. Gradients that are not `present` are zeros.
 
-        With `update_every`, the last setting is 1 for a micro-batch and 0 for a flush. With
-        `comm`, the call that applies a window is given its sum over all ranks.
+        `is_batch` is false for a flush. With `comm`, the call that applies a window is given its
+        sum over all ranks.
         """
         options = self.options
         gradients = tree.map(lambda g, p: astype(g, precision.master_dtype(p)), gradients, arrays)
@@ -96,7 +84,6 @@ class StepFunction:
 
         count = 1
         if options.update_every > 1:
-            is_batch = settings[-1] > 0
             count = state.pending + is_batch
             if self.accumulates and is_batch & (count < options.update_every):
                 window = self._accumulate(state, gradients, present)
@@ -122,7 +109,7 @@ class StepFunction:
                 limited = scale_to_norm(limited, norm, options.clip_norm)
 
         masters = list(map(precision.master, arrays, self.parameters.from_trees(state.residual)))
-        updates, rule = self._run_rule(layout, state, limited, masters, settings, extra)
+        updates, rule = self._run_rule(layout, state, limited, masters, dynamic_args, extra)
         new_arrays, moved = self._move(state._replace(rule=rule), arrays, masters, updates)
         moved = layout.keep_absent(moved, state, lambda i, new, old: _choose(present[i], new, old))
         return list(map(_choose, present, new_arrays, arrays)), _counted(moved)
@@ -159,14 +146,14 @@ class StepFunction:
         state: OptimizerState,
         gradients: list[Array],
         masters: list[Array],
-        settings: list[Any],
+        dynamic_args: Sequence[Any],
         extra: dict[str, Any],
     ) -> tuple[list[Array], list[Any]]:
         parameters = self.parameters
         updates, rule = [], []
         trees = zip(parameters.as_trees(gradients), parameters.as_trees(masters), strict=True)
         for group, (grads, params) in enumerate(trees):
-            transformation = self.hyperparameters.build(group, settings)
+            transformation = self.static_args.build(group, dynamic_args)
             if layout.evaluates_loss:
                 extra = {"grad": grads, **extra}
             update, own = transformation.update(grads, state.rule[group], params, **extra)

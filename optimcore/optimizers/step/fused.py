@@ -1,17 +1,22 @@
-"""Hand an optimizer's step to the engine, as a function of flat lists."""
+"""An optimizer's step as the engine runs it: a function of flat lists, compiled for one key."""
 
-from collections.abc import Sequence
+from array import array
 from typing import Any, NamedTuple
 
 import numpy as np
 import optree
 
+from optimcore.arrays.interrupts import uninterrupted
+from optimcore.arrays.namespace import Array, dtype_name
 from optimcore.fusion.plan.sharding import Exchange
+from optimcore.fusion.runtime import FusedStep
 from optimcore.fusion.trace.graph import SHARED, Untraceable
 from optimcore.fusion.trace.tracing import DoesNotFit, Input, Signature
 from optimcore.optimizers.state.flat import FlatState, kind_of
-from optimcore.optimizers.step.function import StepFunction
+from optimcore.optimizers.step.cache import StepKey
 from optimcore.params.checks import Spec, spec_of
+
+_LOADABLE = ("float16", "bfloat16", "float32", "float64")
 
 
 class Extras(NamedTuple):
@@ -31,8 +36,10 @@ class Extras(NamedTuple):
 NO_EXTRAS = Extras(None, [], [])
 
 
-def split_extras(extra: dict[str, Any]) -> Extras:
+def split_extras(extra: dict[str, Any] | None) -> Extras:
     """Take the keywords of a step apart."""
+    if not extra:
+        return NO_EXTRAS
     leaves, structure = optree.tree_flatten(extra)
     arrays, numbers = [], []
     parts: list[tuple[Any, Any]] = []
@@ -42,76 +49,157 @@ def split_extras(extra: dict[str, Any]) -> Extras:
             arrays.append(np.asarray(leaf) if isinstance(leaf, np.generic) else leaf)
         elif kind:
             numbers.append(leaf)
+        elif callable(leaf):
+            leaf = callable  # Such a step is eager, and its key must not keep the function alive.
         parts.append((kind, spec_of(leaf) if kind is np.ndarray else None if kind else leaf))
     return Extras((structure, parts), arrays, numbers)
 
 
-def signature(
-    update: StepFunction,
-    state: FlatState,
-    specs: Sequence[Spec | None],
-    gradient_dtypes: list[Any],
-    setting_count: int,
-    form: Any,
-    exchange: Exchange | None = None,
-) -> Signature:
-    """Return the step over the parameters that have data, their gradients, and extras of `form`.
+def gradient_dtype(gradient: Array, parameter: Spec) -> Any:
+    """Return the dtype that a kernel reads a gradient in. One of any other is copied to it."""
+    if not isinstance(parameter.dtype, np.dtype) or parameter.dtype.kind == "c":
+        return parameter.dtype
+    if dtype_name(gradient.dtype) in _LOADABLE:
+        return spec_of(gradient).dtype
+    return np.promote_types(parameter.dtype, np.float32)
 
-    With `exchange` it is for this rank's part of a sharded state.
+
+class CompiledStep:
+    """The fused step for one key.
+
+    Args:
+        key: What it is for.
+        state: Any state that has the form in `key`.
+        exchange: With this, it updates only this rank's part of a sharded state.
     """
+
+    def __init__(self, key: StepKey, state: FlatState, exchange: Exchange | None = None) -> None:
+        self.key = key
+        self.fused = FusedStep(_signature(key, state, exchange))
+        self._live = [position for position, spec in enumerate(key.params) if spec]
+        self._without_data = {i for i, spec in enumerate(key.params * 2) if spec is None}
+        self._accumulates = key.function.options.update_every > 1
+        self._is_plain = not (key.extras or self._without_data or self._accumulates)
+
+    @property
+    def traces(self) -> int:
+        """As `Entry.traces`."""
+        return len(self.fused.plans)
+
+    def numbers(
+        self, dynamic_args: "array[float]", extras: Extras = NO_EXTRAS, is_batch: bool = True
+    ) -> "array[float]":
+        """Return the numbers that the engine is given."""
+        return dynamic_args + array("d", [is_batch] * self._accumulates + extras.numbers)
+
+    def run(
+        self,
+        values: list[Any],
+        dynamic_args: "array[float]",
+        state: FlatState,
+        extra: dict[str, Any] | None,
+        is_batch: bool,
+    ) -> bool:
+        """Take the step if the back end accepts these unchecked arrays, and say whether it did."""
+        if self._is_plain and not extra:
+            return not self.fused.run(values, dynamic_args, state)
+        extras = split_extras(extra)
+        if extras.form != self.key.extras or any(values[i] is not None for i in self._without_data):
+            return False
+        if self._without_data:
+            values = [value for i, value in enumerate(values) if i not in self._without_data]
+        numbers = self.numbers(dynamic_args, extras, is_batch)
+        return not self.fused.run(values + extras.arrays, numbers, state)
+
+    def run_with_copies(
+        self,
+        arrays: list[Array],
+        gradients: list[Array],
+        extras: Extras,
+        numbers: "array[float]",
+        state: FlatState,
+    ) -> None:
+        """Take the step with checked arrays, copying those that the back end refuses."""
+        fused, live = self.fused, self._live
+        values = [*(arrays[i] for i in live), *(gradients[i] for i in live), *extras.arrays]
+        copied: set[int] = set()
+        refused = fused.run(values, numbers, state)
+        while refused:
+            if copied.issuperset(refused):
+                raise Untraceable("the back end refused a contiguous copy of an array")
+            for position in set(refused) - copied:
+                wanted = fused.signature.arrays[position]
+                values[position] = wanted.place.copy(values[position], wanted.dtype)
+            copied.update(refused)
+            with uninterrupted():
+                if not (refused := fused.run(values, numbers, state)):
+                    for i in copied.intersection(range(len(live))):
+                        state.parameters.write(live[i], arrays[live[i]], values[i])
+
+
+def _signature(key: StepKey, state: FlatState, exchange: Exchange | None) -> Signature:
+    """Describe the step over the parameters that have data, their gradients, and the extras.
+
+    The arrays are those, in that order, and then the state's. The numbers are the state's, the
+    dynamic arguments, `is_batch` if the step accumulates, and the extras.
+    """
+    step, specs, layout = key.function, key.params, state.without_arrays()
     live = {position: spec for position, spec in enumerate(specs) if spec is not None}
-    structure, parts = form or (optree.tree_structure({}), [])
+    structure, parts = key.extras or (optree.tree_structure({}), [])
     array_owners, number_owners, _ = state.split(state.owners)
     are_parts, _, _ = state.split(state.are_parts)
     _, number_kinds, _ = state.split(state.kinds)
-    settings_end = len(number_kinds) + setting_count
+    accumulates, dynamic_count = step.options.update_every > 1, step.static_args.dynamic_count
     own = state.parts if exchange else {}
     inputs = [Input(*spec, i, writable=True, part=own.get(i)) for i, spec in live.items()]
     inputs += [
-        given._replace(dtype=gradient_dtypes[given.owner], writable=False, optional=True)
+        given._replace(dtype=key.gradient_dtypes[given.owner], writable=False, optional=True)
         for given in inputs
     ]
     inputs += [Input(*spec) for kind, spec in parts if kind is np.ndarray]
     state_start = len(inputs)
-    for array, owner, is_part in zip(state.arrays, array_owners, are_parts, strict=True):
-        held = Input(*spec_of(array), owner, writable=True)
+    for leaf, owner, is_part in zip(state.arrays, array_owners, are_parts, strict=True):
+        held = Input(*spec_of(leaf), owner, writable=True)
         inputs.append(
             held._replace(shape=live[owner].shape, part=own[owner]) if is_part and own else held
         )
     numbers = list(zip(number_kinds, number_owners, strict=True))
-    numbers += [(float, SHARED)] * setting_count
+    numbers += [(float, SHARED)] * dynamic_count + [(bool, SHARED)] * accumulates
     numbers += [(kind, SHARED) for kind, _ in parts if kind not in (np.ndarray, None)]
-    if foreign := [spec for spec in inputs if not isinstance(spec.dtype, np.dtype)]:
-        raise Untraceable(f"{foreign[0].place} arrays have no NumPy dtype")
 
     def spread(values: list[Any]) -> list[Any]:
         by_position = dict(zip(live, values, strict=False))
         return [by_position.get(position) for position in range(len(specs))]
 
     def function(arrays: list[Any], present: list[Any], numbers: list[Any]) -> Any:
-        extra_arrays, extra_numbers = iter(arrays[2 * len(live) :]), iter(numbers[settings_end:])
+        extra_arrays, rest = iter(arrays[2 * len(live) :]), iter(numbers[len(number_kinds) :])
+        dynamic_args = [next(rest) for _ in range(dynamic_count)]
+        is_batch = next(rest) if accumulates else True
         extra = structure.unflatten(
-            next(extra_arrays) if kind is np.ndarray else next(extra_numbers) if kind else leaf
+            next(extra_arrays) if kind is np.ndarray else next(rest) if kind else leaf
             for kind, leaf in parts
         )
-        new_arrays, new_state = update.apply(
-            state,
-            state.whole(state.join(arrays[state_start:], numbers)),
+        new_arrays, new_state = step.apply(
+            layout,
+            layout.whole(layout.join(arrays[state_start:], numbers, layout.others)),
             spread(arrays),
             spread(arrays[len(live) :]),
             spread(present),
-            numbers[len(number_kinds) : settings_end],
+            dynamic_args,
             extra,
+            is_batch,
         )
         leaves, new_structure = optree.tree_flatten(new_state)
-        if new_structure != state.structure:
+        if new_structure != layout.structure:
             raise DoesNotFit
-        state_arrays, state_numbers, others = state.split(leaves)
-        if any(new is not old for new, old in zip(others, state.others, strict=True)):
+        state_arrays, state_numbers, others = layout.split(leaves)
+        if any(new is not old for new, old in zip(others, layout.others, strict=True)):
             raise DoesNotFit
         return (
             [*(new_arrays[i] for i in live), *arrays[len(live) : state_start], *state_arrays],
             [*state_numbers, *numbers[len(number_kinds) :]],
         )
 
+    if foreign := [spec for spec in inputs if not isinstance(spec.dtype, np.dtype)]:
+        raise Untraceable(f"{foreign[0].place} arrays have no NumPy dtype")
     return Signature(function, inputs, numbers, exchange)

@@ -1,57 +1,59 @@
-"""Hold an optimizer's state, and keep it in line with the parameters and the hyperparameters."""
+"""Take a step: fused if it can be, eagerly if not, and with nothing changed if it fails."""
 
-import copy
-from typing import Any, NamedTuple
+import warnings
+from collections.abc import Sequence
+from typing import Any
 
-import numpy as np
-
-from optimcore.arrays.arena import Arena
-from optimcore.arrays.namespace import Array, is_array
+from optimcore import tree
+from optimcore.arrays.interrupts import uninterrupted
+from optimcore.arrays.namespace import Array
+from optimcore.fusion.registry import NoBackend, backend_for
+from optimcore.fusion.runtime import MOST_PLANS, CompiledPlan
+from optimcore.fusion.trace.graph import Untraceable
+from optimcore.fusion.trace.tracing import DoesNotFit
 from optimcore.optimizers.hyperparameters import Hyperparameters
 from optimcore.optimizers.options import Options
-from optimcore.optimizers.state.flat import LOSS_SCALE, STEPS, FlatState, find_owners, own_copy
-from optimcore.optimizers.step import eager
+from optimcore.optimizers.state import initial
+from optimcore.optimizers.state.flat import LOSS_SCALE, STEPS, FlatState
+from optimcore.optimizers.step import eager, fused
+from optimcore.optimizers.step.cache import EagerStep, StepCache, StepKey
 from optimcore.optimizers.step.function import StepFunction
-from optimcore.optimizers.step.runner import Runner
+from optimcore.optimizers.step.fused import CompiledStep
 from optimcore.params import checks
-from optimcore.params.checks import Spec
 from optimcore.params.parameters import Parameters
 
 NO_GRADIENT = "step() found no gradient, and changed nothing; was backward() called?"
-
-
-class Inspected(NamedTuple):
-    """Parameters that have been checked, and the state that suits them."""
-
-    state: FlatState
-    arrays: list[Array]
-    specs: list[Spec | None]
 
 
 class Stepper:
     """All of an optimizer that lives in one process. `distributed` extends it to several.
 
     Attributes:
-        specs: What the state was made for. A change makes a new list.
-        templates: The hyperparameters' templates that it was made for.
+        state: The state. It records the step function and the parameters that it was made for.
+        cache: The steps that have been traced.
+        slow_steps: The number of steps that left the fast path, and were validated in Python.
+        spoiled: With several ranks, the error that a micro-batch of this window met.
     """
 
+    spoiled: Exception | None = None
+
     def __init__(
-        self, parameters: Parameters, hyperparameters: Hyperparameters, options: Options
+        self,
+        parameters: Parameters,
+        hyperparameters: Hyperparameters,
+        options: Options,
+        state: FlatState | None = None,
     ) -> None:
-        self.parameters, self.hyperparameters, self.options = parameters, hyperparameters, options
-        self.runner = Runner()
-        arrays = checks.checked_parameters(parameters, parameters.data())
-        self.state = self.state_for(arrays, hyperparameters, None)
-        self.specs = checks.specs_of(arrays)
-        self.templates: Any = hyperparameters.templates
-
-    def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "specs": []}
-
-    def __setstate__(self, saved: dict[str, Any]) -> None:
-        # The pickles of earlier releases have no runner, and another name for the templates.
-        vars(self).update({"runner": Runner(), "templates": saved.get("_templates")} | saved)
+        self.cache = StepCache()
+        self.slow_steps = self._misfits = 0
+        self._warned = False
+        # The cached steps whose keys hold but for the arguments of `step`, the last used first.
+        self._fast_path: list[CompiledStep] = []
+        if state is None:
+            function = StepFunction(parameters, hyperparameters.static_args, options)
+            arrays = checks.checked_parameters(parameters, parameters.data())
+            state = self._new_state(function, hyperparameters.dynamic_args, arrays, None)
+        self.adopt(state, hyperparameters)
 
     @property
     def steps(self) -> int:
@@ -66,123 +68,231 @@ class Stepper:
         return float(self.options.loss_scale or 1.0)
 
     def step(self, values: list[Any], extra: dict[str, Any] | None, is_batch: bool = True) -> None:
-        """Take a step, given each parameter's data and then each gradient, all unchecked."""
-        self.runner.step(self, values, extra, is_batch)
+        """Take a step, given each parameter's data and then each gradient, all unchecked.
+
+        The back end checks all that it binds, so the fast path needs no checks in Python.
+        """
+        fast_path, dynamic_args = self._fast_path, self.hyperparameters.dynamic_args
+        failure = None
+        try:
+            for compiled in fast_path:
+                if compiled.run(values, dynamic_args, self.state, extra, is_batch):
+                    if compiled is not fast_path[0]:
+                        self._use(compiled)
+                    return
+        except Untraceable as error:
+            failure = error
+        self._validate_and_step(values, extra or {}, is_batch, failure)
+
+    def _validate_and_step(
+        self, values: list[Any], extra: dict[str, Any], is_batch: bool, failure: Untraceable | None
+    ) -> None:
+        names, dynamic_args = self.parameters.names, self.hyperparameters.dynamic_args
+        arrays = checks.checked_parameters(self.parameters, values[: len(names)])
+        state = self.state_for(arrays)
+        gradients = list(map(checks.checked_gradient, names, values[len(names) :], state.specs))
+        self.adopt(state)
+        self.slow_steps += 1
+        key = None
+        if (reason := self.reason_not_to_fuse(state)) is None:
+            extras = fused.split_extras(extra)
+            key = self.key_for(gradients, extras.form)
+            if isinstance(entry := self.cache.get(key), EagerStep):
+                reason = entry.reason
+            elif any(map(callable, tree.leaves(extra))):
+                reason = "the rule was given a function to evaluate"
+            elif failure is None:
+                try:
+                    compiled = self.compiled_for(key)
+                    numbers = compiled.numbers(dynamic_args, extras, is_batch)
+                    compiled.run_with_copies(arrays, gradients, extras, numbers, state)
+                    self._use(compiled)
+                    return
+                except Untraceable as error:
+                    failure = error
+        # A rule's own error comes before any complaint about tracing it.
+        changed, state = eager.compute_step(state, arrays, gradients, dynamic_args, extra, is_batch)
+        reason = self._accept_eager(reason, failure)
+        with uninterrupted():
+            if key and reason:
+                self.cache.put(EagerStep(key, reason))
+            self.adopt(state)
+            for position, new in changed.items():
+                self.parameters.write(position, arrays[position], new)
+
+    def _accept_eager(self, reason: str | None, failure: Untraceable | None) -> str | None:
+        """Raise or warn as `fused` asks. Return why later steps are eager too, if they are."""
+        if isinstance(failure, DoesNotFit):
+            self._misfits += 1
+            if self._misfits <= MOST_PLANS:
+                return None
+            failure = Untraceable("its state keeps changing its form")
+        if failure is not None:
+            reason = f"the rule could not be traced: {failure}"
+        if self.options.fused:
+            message = f"fused=True, but {reason}; pass fused=None to run eagerly"
+            raise ValueError(message) from failure
+        if failure is not None and not self._warned:
+            warnings.warn(f"running eagerly, because {reason}", RuntimeWarning, stacklevel=5)
+            self._warned = True
+        return reason
+
+    def reason_not_to_fuse(self, state: FlatState) -> str | None:
+        """Return what rules fusing out before anything is traced, if something does."""
+        if (wish := state.function.options.fused) is not None and not wish:
+            return "fused=False"
+        if state.evaluates_loss:
+            return "the rule evaluates the loss again"
+        if not any(state.specs):
+            return "no parameter has data yet"
+        if self._misfits > MOST_PLANS and not wish:
+            return "the rule could not be traced: its state keeps changing its form"
+        try:
+            for library in {"numpy", *(spec.place.library for spec in state.specs if spec)}:
+                backend_for(library)
+        except NoBackend as error:
+            return str(error)
+        return None
+
+    def key_for(self, gradients: list[Array], extras: Any) -> StepKey:
+        """Return the key of a step from the present state."""
+        state = self.state
+        # Any plan takes a missing gradient, so it keeps its last dtype rather than ask for a trace.
+        last = next((x.key for x in self.cache.entries if x.key.params == state.specs), None)
+        usual = last.gradient_dtypes if last else [spec and spec.dtype for spec in state.specs]
+        dtypes = [
+            dtype if gradient is None or spec is None else fused.gradient_dtype(gradient, spec)
+            for gradient, spec, dtype in zip(gradients, state.specs, usual, strict=True)
+        ]
+        return StepKey(state.function, state.specs, state.form, dtypes, extras)
+
+    def compiled_for(self, key: StepKey) -> CompiledStep:
+        """Return the step for `key`, from the cache if it is there. Its first run traces it."""
+        entry = self.cache.get(key)
+        compiled = entry if isinstance(entry, CompiledStep) else self._compile(key, self.state)
+        self.cache.put(compiled)
+        return compiled
+
+    def _compile(self, key: StepKey, state: FlatState) -> CompiledStep:
+        return CompiledStep(key, state)
+
+    def _use(self, compiled: CompiledStep) -> None:
+        self.cache.put(compiled)
+        self._fast_path[:] = [
+            entry
+            for entry in self.cache.entries
+            if isinstance(entry, CompiledStep) and entry.key[:3] == compiled.key[:3]
+            if entry.fused.current
+        ]
+
+    def next_plan(self) -> CompiledPlan | str:
+        """Return the plan of a step like the last, or the reason why that step will be eager."""
+        state = self.current_state()
+        if reason := self.reason_not_to_fuse(state):
+            return reason
+        absent = [None] * len(state.specs)
+        last = self.cache.entries[0].key.extras if self.cache.entries else None
+        entry = self.cache.get(self.key_for(absent, last))
+        if isinstance(entry, EagerStep):
+            return entry.reason
+        if isinstance(entry, CompiledStep) and entry.fused.current:
+            return entry.fused.current
+        arrays = checks.checked_parameters(self.parameters, self.parameters.data())
+        live = [array for array in arrays if array is not None]
+        try:
+            compiled = self.compiled_for(self.key_for(absent, None))
+            numbers = compiled.numbers(self.hyperparameters.dynamic_args)
+            return compiled.fused.plan_for(live + absent[: len(live)], numbers, state)
+        except DoesNotFit:
+            return "the next step changes the form of the state; later ones are traced"
+        except Untraceable as error:
+            return f"the rule could not be traced: {error}"
+
+    def remarks(self) -> list[str]:
+        """Return the lines that `explain` adds to those about the plan."""
+        return []
 
     def fail(self, error: Exception) -> None:
         """Deal with an error that came before there were gradients to step with."""
         raise error
 
-    def explain(self, source: bool) -> str:
-        """Say how the next step will run."""
-        return self.runner.explain(self, source)
-
-    def update(self) -> StepFunction:
-        """Return the step as a pure function."""
-        return StepFunction(self.parameters, self.hyperparameters, self.options)
-
-    def settings(self, is_batch: bool = True) -> list[float]:
-        """Return the numbers that this function takes."""
-        return self.hyperparameters.settings + [float(is_batch)] * (self.options.update_every > 1)
-
     def current_state(self) -> FlatState:
         """Return the state, brought in line with the parameters and hyperparameters of now."""
-        self.adopt(self.inspect(self.parameters.data()))
+        parameters = self.parameters
+        self.adopt(self.state_for(checks.checked_parameters(parameters, parameters.data())))
         return self.state
 
-    def whole_average(self) -> list[Array]:
-        """Return the moving average of each parameter."""
-        return self.parameters.from_trees(self.current_state().whole().average)
+    def is_up_to_date(self) -> bool:
+        """Whether the state was made for the present static arguments."""
+        made_for = self.state.function.static_args
+        return made_for is (now := self.hyperparameters.static_args) or made_for == now
 
-    def ready_to_save(self) -> dict[str, Any]:
-        """Bring the state up to date, and return what other ranks must agree with."""
-        self.current_state()
-        return {"the number of steps": self.steps}
-
-    def whole_state(self) -> FlatState:
-        """Return the state as a file holds it."""
-        return self.state
-
-    def inspect(self, data: list[Any]) -> Inspected:
-        """Check the parameters, and find the state that suits them. Nothing changes."""
-        arrays = checks.checked_parameters(self.parameters, data)
+    def state_for(
+        self,
+        arrays: list[Array],
+        hyperparameters: Hyperparameters | None = None,
+        parameters: Parameters | None = None,
+        options: Options | None = None,
+    ) -> FlatState:
+        """Return the state that suits these checked arrays and any new parts. Nothing changes."""
+        hyperparameters, old = hyperparameters or self.hyperparameters, self.state
+        function = StepFunction(
+            parameters or self.parameters, hyperparameters.static_args, options or self.options
+        )
         specs = checks.specs_of(arrays)
-        for name, now, before in zip(self.parameters.names, specs, self.specs, strict=False):
+        if (function, specs) == (old.function, old.specs):
+            return old
+        for name, now, before in zip(function.parameters.names, specs, old.specs, strict=False):
             if before is not None and (now is None or now.shape != before.shape):
                 raise ValueError(
                     f"parameter {name!r} had shape {before.shape}, and now "
                     f"{f'has shape {now.shape}' if now else 'is None'}; make a new optimizer for it"
                 )
-        if self.hyperparameters.templates is self.templates and self.specs in (specs, []):
-            return Inspected(self.state, arrays, specs)
-        return Inspected(self.state_for(arrays, self.hyperparameters, self.state), arrays, specs)
+        fresh = self._new_state(function, hyperparameters.dynamic_args, arrays, old)
+        return initial.carry_over(old, fresh)
 
-    def adopt(self, inspected: Inspected) -> None:
-        """Make this state the current one."""
-        state, _, specs = inspected
-        if state is not self.state or not self.specs:
-            # With no call among these, Ctrl-C cannot come between them.
-            self.state, self.specs, self.templates = state, specs, self.hyperparameters.templates
-
-    def restore(self, loaded: Inspected) -> None:
-        """Go on from a state that was loaded."""
-        self.adopt(loaded)
-
-    def state_for(
-        self, arrays: list[Array], hyperparameters: Hyperparameters, old: FlatState | None
+    def _new_state(
+        self,
+        function: StepFunction,
+        dynamic_args: Sequence[float],
+        arrays: list[Array],
+        old: FlatState | None,
     ) -> FlatState:
-        """Make a first state, and carry over to it whatever of `old` has a place in it."""
-        update = StepFunction(self.parameters, hyperparameters, self.options)
-        state = self._first_state(update, list(map(eager.read_only, arrays)), old)
+        state = initial.first_state(function, dynamic_args, list(map(eager.read_only, arrays)))
         if state.evaluates_loss:
-            self._refuse_options_of_a_search(len(hyperparameters.given))
-        if old is None:
-            return state
-        kept = dict(zip(old.addresses, old.leaves(), strict=True))
-        pairs = zip(state.addresses, state.leaves(), strict=True)
-        return state.holding([_carried_over(kept.get(address, x), x) for address, x in pairs])
+            function.options.check_line_search(len(function.parameters.trees))
+        return state
 
-    def _first_state(
-        self, update: StepFunction, arrays: list[Array], old: FlatState | None
-    ) -> FlatState:
-        with Arena(arrays).in_use():
-            owners = find_owners(update.init, arrays)
-        arena = Arena(arrays)
-        with arena.in_use():
-            state = update.lay_out(update.init(arrays), arrays, owners)
-        leaves = state.leaves()
-        state.arrays = []
-        for position, leaf in enumerate(leaves):
-            # All but new zeros are copied: a leaf may be a parameter, or stand in two places.
-            leaves[position] = leaf if arena.claim(leaf) else own_copy(leaf)
-        return state.holding(leaves)
+    def adopt(self, state: FlatState, hyperparameters: Hyperparameters | None = None) -> None:
+        """Go on from `state`, and with the parameters and options that it was made for."""
+        if hyperparameters is None and state is self.state:
+            return
+        hyperparameters = hyperparameters or self.hyperparameters
+        hyperparameters.on_static_change = self._fast_path.clear
+        self._fast_path.clear()
+        function = state.function
+        # With no call among these assignments, KeyboardInterrupt cannot leave a partial update.
+        self.state: FlatState = state
+        self.hyperparameters: Hyperparameters = hyperparameters
+        self.parameters: Parameters = function.parameters
+        self.options: Options = function.options
 
-    def _refuse_options_of_a_search(self, groups: int) -> None:
-        refused = [
-            name for name in self.options.changed() if name not in ("fused", "average_decay")
-        ]
-        if refused or groups > 1:
-            raise ValueError(
-                "a rule that evaluates the loss again cannot honour "
-                f"{', '.join(refused) or 'groups'}"
-                ", since its search needs the true gradient of all parameters; leave that out"
-            )
+    def restore(self, state: FlatState, hyperparameters: Hyperparameters) -> None:
+        """Go on from what was loaded."""
+        self.spoiled = None
+        self.adopt(state, hyperparameters)
 
-    def reconfigure(self, **parts: Any) -> None:
-        """Replace the parameters, the hyperparameters or the options, unless that is refused."""
-        trial = self._reconfigured(parts)
-        vars(self.hyperparameters).update(vars(trial.hyperparameters))
-        vars(self).update(vars(trial), hyperparameters=self.hyperparameters)
+    def reconfigure(
+        self,
+        hyperparameters: Hyperparameters | None = None,
+        parameters: Parameters | None = None,
+        options: Options | None = None,
+    ) -> None:
+        """Replace the hyperparameters, the parameters or the options, unless that is refused."""
+        parameters = parameters or self.parameters
+        arrays = checks.checked_parameters(parameters, parameters.data())
+        self.adopt(self.state_for(arrays, hyperparameters, parameters, options), hyperparameters)
 
-    def _reconfigured(self, parts: dict[str, Any]) -> Any:
-        trial = copy.copy(self)
-        vars(trial).update(parts, templates=None, specs=self.specs)
-        trial.current_state()
-        return trial
-
-
-def _carried_over(old: Any, fresh: Any) -> Any:
-    if np.shape(old) != np.shape(fresh):
-        return fresh
-    is_ready = is_array(old) and is_array(fresh) and checks.spec_of(old) == checks.spec_of(fresh)
-    return old if is_ready else own_copy(old, like=fresh)
+    def whole_average(self) -> list[Array]:
+        """Return the moving average of each parameter."""
+        return self.parameters.from_trees(self.current_state().whole().average)

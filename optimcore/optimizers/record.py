@@ -1,0 +1,83 @@
+"""What an optimizer is pickled as: a versioned record of plain values, and no internals.
+
+Restoring one calls neither the rule nor a schedule, so it does not depend on their code.
+"""
+
+from typing import Any
+
+from optimcore.arrays.memory import is_writable
+from optimcore.arrays.namespace import dtype_name
+from optimcore.fusion.plan.sharding import Part
+from optimcore.optimizers.hyperparameters import Hyperparameters
+from optimcore.optimizers.options import Options
+from optimcore.optimizers.rule import Rule
+from optimcore.optimizers.state.flat import FlatState, OptimizerState, own_copy
+from optimcore.optimizers.step.function import StepFunction
+from optimcore.optimizers.step.stepper import Stepper
+from optimcore.params import checks
+from optimcore.params.checks import Spec
+from optimcore.params.parameters import Parameters
+
+VERSION = 1
+
+Record = dict[str, Any]
+
+
+def of_hyperparameters(hyperparameters: Hyperparameters) -> Record:
+    """Return the record's entry for the rule's arguments."""
+    names = ("defaults", "given", "current", "labels")
+    return {name: getattr(hyperparameters, name) for name in names}
+
+
+def restore_hyperparameters(rule: Rule, saved: Record) -> Hyperparameters:
+    """The inverse of `of_hyperparameters`."""
+    hyperparameters = Hyperparameters(rule, saved["defaults"])
+    for group in zip(saved["given"], saved["current"], saved["labels"], strict=True):
+        hyperparameters.append(*group)
+    return hyperparameters
+
+
+def of_stepper(stepper: Stepper) -> Record:
+    """Return all but the rule. The record shares the stepper's arrays."""
+    state, parameters = stepper.current_state(), stepper.parameters
+    fields = OptimizerState._fields
+    return {
+        "version": VERSION,
+        "params": parameters.as_given,
+        "grouped": parameters.grouped,
+        "names": parameters.names,
+        "ambiguous": parameters.ambiguous,
+        "specs": list(map(_described, state.specs)),
+        "hyperparameters": of_hyperparameters(stepper.hyperparameters),
+        "options": stepper.options.changed(),
+        "state": state.whole()._asdict(),
+        "owners": {(fields[path[0]], *path[1:]): i for path, i in state.known_owners.items()},
+        "shards": state.cuts
+        and (list(map(tuple, state.parts.values())), state.cuts, state.are_parts),
+        "spoiled": stepper.spoiled and str(stepper.spoiled),
+    }
+
+
+def restore_state(record: Record, rule: Rule) -> tuple[FlatState, Hyperparameters]:
+    """Return the state, which knows its parameters and options, and the hyperparameters."""
+    parameters = Parameters(record["params"], record["grouped"])
+    parameters.names, parameters.ambiguous = record["names"], record["ambiguous"]
+    hyperparameters = restore_hyperparameters(rule, record["hyperparameters"])
+    function = StepFunction(parameters, hyperparameters.static_args, Options(**record["options"]))
+    specs = checks.specs_of(checks.checked_parameters(parameters, parameters.data()))
+    for position, saved in enumerate(record["specs"]):
+        # A parameter that has moved since then gets a spec that fits nothing, and so new state.
+        if saved != _described(specs[position]):
+            specs[position] = saved and Spec(saved[0], None, None)  # type: ignore[arg-type]
+    index = OptimizerState._fields.index
+    owners = {(index(path[0]), *path[1:]): owner for path, owner in record["owners"].items()}
+    state = FlatState(OptimizerState(**record["state"]), function, specs, owners)
+    state.arrays = [x if is_writable(x) else own_copy(x) for x in state.arrays]
+    if record["shards"]:
+        parts, state.cuts, state.are_parts = record["shards"]
+        state.parts = {part[0]: Part(*part) for part in parts}
+    return state, hyperparameters
+
+
+def _described(spec: Spec | None) -> tuple[tuple[int, ...], str, str] | None:
+    return spec and (spec.shape, dtype_name(spec.dtype), str(spec.place))

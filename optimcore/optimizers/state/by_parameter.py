@@ -1,0 +1,38 @@
+"""`opt.state` of a class: a live view of each parameter's own state."""
+
+from collections.abc import Iterator, Mapping
+from typing import TYPE_CHECKING, Any
+
+from optimcore.arrays.namespace import is_array
+from optimcore.params.checks import spec_of
+
+if TYPE_CHECKING:
+    from optimcore.optimizers.step.stepper import Stepper
+
+
+class StateByParameter(Mapping[Any, dict[str, Any]]):
+    """Reading one entry takes no time for the other parameters."""
+
+    def __init__(self, stepper: "Stepper") -> None:
+        self._stepper = stepper
+
+    def __getitem__(self, key: Any) -> dict[str, Any]:
+        stepper = self._stepper
+        position = stepper.parameters.position_of(key)
+        data = stepper.parameters.data_of(position)
+        spec = spec_of(data) if is_array(data) else None
+        if spec != stepper.state.specs[position] or not stepper.is_up_to_date():
+            stepper.current_state()
+        return stepper.state.of_parameter(position)
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._stepper.parameters.names)
+
+    def __len__(self) -> int:
+        return len(self._stepper.parameters.names)
+
+    def __reduce__(self) -> Any:
+        return dict, (dict(self),)
+
+    def __repr__(self) -> str:
+        return repr(dict(self))

@@ -1,0 +1,48 @@
+"""Make the state for a step function: a first one, or one that keeps what it can of another."""
+
+import functools
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from optimcore.arrays.arena import Arena
+from optimcore.arrays.namespace import Array, is_array
+from optimcore.optimizers.state.flat import FlatState, own_copy
+from optimcore.optimizers.state.owners import find_owners
+from optimcore.params.checks import spec_of, specs_of
+
+if TYPE_CHECKING:
+    from optimcore.optimizers.step.function import StepFunction
+
+
+def first_state(
+    function: "StepFunction", dynamic_args: Sequence[float], arrays: list[Array]
+) -> FlatState:
+    """Return a state whose arrays share memory with nothing."""
+    init = functools.partial(function.init, dynamic_args)
+    with Arena(arrays).in_use():
+        owners = find_owners(init, arrays)
+    arena = Arena(arrays)
+    with arena.in_use():
+        state = FlatState(init(arrays), function, specs_of(arrays), owners)
+    leaves = state.leaves()
+    state.arrays = []
+    for position, leaf in enumerate(leaves):
+        # All but new zeros are copied: a leaf may be a parameter, or stand in two places.
+        leaves[position] = leaf if arena.claim(leaf) else own_copy(leaf)
+    return state.holding(leaves)
+
+
+def carry_over(old: FlatState, fresh: FlatState) -> FlatState:
+    """Return `fresh`, with each leaf of `old` that has a place in it."""
+    kept = dict(zip(old.addresses, old.leaves(), strict=True))
+    pairs = zip(fresh.addresses, fresh.leaves(), strict=True)
+    return fresh.holding([_carried_over(kept.get(address, x), x) for address, x in pairs])
+
+
+def _carried_over(old: Any, fresh: Any) -> Any:
+    if np.shape(old) != np.shape(fresh):
+        return fresh
+    is_ready = is_array(old) and is_array(fresh) and spec_of(old) == spec_of(fresh)
+    return old if is_ready else own_copy(old, like=fresh)

@@ -1,0 +1,59 @@
+"""The arguments of a rule that a trace depends on, as `static_argnums` are for `jax.jit`."""
+
+import types
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from optimcore.optimizers.rule import Rule
+from optimcore.transforms.base import GradientTransformation
+
+_IMMUTABLE = (int, float, str, bytes, type, types.NoneType, types.FunctionType, np.dtype)
+
+
+@dataclass(frozen=True)
+class Dynamic:
+    """Stands, in a template, for the dynamic argument at this position."""
+
+    position: int
+
+
+def key_of(template: Any) -> Any:
+    """Return a value that is equal only for templates that trace alike."""
+    if isinstance(template, dict):
+        return type(template), [(key, key_of(item)) for key, item in template.items()]
+    if isinstance(template, list | tuple):
+        return type(template), list(map(key_of, template))
+    if isinstance(template, (Dynamic, *_IMMUTABLE)):
+        return type(template), template
+    return object()  # An array may have been edited in place, so it equals no earlier one.
+
+
+@dataclass(frozen=True)
+class StaticArgs:
+    """The static arguments of all groups.
+
+    Attributes:
+        rule: What they are for.
+        dynamic_count: The number of dynamic arguments.
+        keys: For each group, what is compared of each argument.
+        templates: For each group, its arguments with a `Dynamic` for each dynamic number.
+    """
+
+    rule: Rule
+    dynamic_count: int
+    keys: list[dict[str, Any]]
+    templates: list[dict[str, Any]] = field(compare=False)
+
+    def build(self, group: int, dynamic_args: Sequence[Any]) -> GradientTransformation:
+        """Return a group's transformation. The dynamic arguments may be tracers."""
+        template = self.templates[group]
+        return self.rule.build({name: _filled(x, dynamic_args) for name, x in template.items()})
+
+
+def _filled(template: Any, dynamic_args: Sequence[Any]) -> Any:
+    if type(template) is tuple:
+        return tuple(_filled(item, dynamic_args) for item in template)
+    return dynamic_args[template.position] if type(template) is Dynamic else template

@@ -1,0 +1,70 @@
+"""The cache of compiled steps, and the one key that says whether a step is valid."""
+
+from typing import Any, NamedTuple, Protocol
+
+from optimcore.optimizers.step.function import StepFunction
+from optimcore.params.checks import Spec
+
+_MOST_ENTRIES = 4
+
+
+class StepKey(NamedTuple):
+    """All that a trace depends on. The first three change only with the state.
+
+    Attributes:
+        function: The parameters' tree, the rule, its static arguments and the options.
+        params: Each parameter's shape, dtype and place, or `None` if it has no data yet.
+        state: The form of the state.
+        gradient_dtypes: The dtype in which each gradient is read.
+        extras: The form of the step's keywords.
+    """
+
+    function: StepFunction
+    params: list[Spec | None]
+    state: Any
+    gradient_dtypes: list[Any]
+    extras: Any
+
+
+class Entry(Protocol):
+    """What is known for a key: a compiled step, or that there can be none."""
+
+    @property
+    def key(self) -> StepKey:
+        """What it holds for."""
+
+    @property
+    def traces(self) -> int:
+        """The number of plans that it has traced."""
+
+
+class EagerStep(NamedTuple):
+    """The entry of a step that could not be traced."""
+
+    key: StepKey
+    reason: str
+    traces: int = 0
+
+
+class StepCache:
+    """The last few steps, the most recently used first. Keys hold lists, so they are not hashed."""
+
+    def __init__(self) -> None:
+        self.entries: list[Entry] = []
+        self._evicted_traces = 0
+
+    def get(self, key: StepKey) -> Entry | None:
+        """Return the entry for `key`, if there is one."""
+        return next((entry for entry in self.entries if entry.key == key), None)
+
+    def put(self, entry: Entry) -> None:
+        """Make `entry` the most recent, in place of any other with its key."""
+        others = [x for x in self.entries if x is not entry]
+        kept = [x for x in others if x.key != entry.key][: _MOST_ENTRIES - 1]
+        self._evicted_traces += sum(x.traces for x in others) - sum(x.traces for x in kept)
+        self.entries = [entry, *kept]
+
+    @property
+    def traces(self) -> int:
+        """The number of plans traced so far."""
+        return self._evicted_traces + sum(entry.traces for entry in self.entries)
