@@ -4,10 +4,7 @@ from typing import Any, NamedTuple
 
 from optimcore import tree
 from optimcore.arrays import validation
-from optimcore.arrays.namespace import (
-    Scalar,
-    at_least_float32,
-)
+from optimcore.arrays.namespace import Scalar, at_least_float32
 from optimcore.transforms.base import (
     GradientTransformation,
     GradientTransformationExtraArgs,

@@ -5,11 +5,7 @@ from typing import Any
 
 from optimcore import tree
 from optimcore.arrays import validation
-from optimcore.arrays.namespace import (
-    Scalar,
-    array_namespace,
-    at_least_float32,
-)
+from optimcore.arrays.namespace import Scalar, array_namespace, at_least_float32
 from optimcore.transforms.adam import ScaleByAdamState
 from optimcore.transforms.base import (
     EmptyState,

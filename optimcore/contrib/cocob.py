@@ -4,11 +4,7 @@ from typing import NamedTuple
 
 from optimcore import tree
 from optimcore.arrays import validation
-from optimcore.arrays.namespace import (
-    Array,
-    array_namespace,
-    at_least_float32,
-)
+from optimcore.arrays.namespace import Array, array_namespace, at_least_float32
 from optimcore.transforms.base import (
     GradientTransformation,
     GradientTransformationExtraArgs,

@@ -3,16 +3,8 @@
 from typing import Any, NamedTuple
 
 from optimcore import tree
-from optimcore.arrays.namespace import (
-    Array,
-    array_namespace,
-    astype,
-    is_complex,
-)
-from optimcore.transforms.base import (
-    GradientTransformation,
-    GradientTransformationExtraArgs,
-)
+from optimcore.arrays.namespace import Array, array_namespace, astype, is_complex
+from optimcore.transforms.base import GradientTransformation, GradientTransformationExtraArgs
 from optimcore.transforms.combining import wrapped
 from optimcore.transforms.recipes import recorded
 from optimcore.tree import Tree

@@ -5,11 +5,7 @@ from typing import Any, NamedTuple
 
 from optimcore import tree
 from optimcore.arrays import validation
-from optimcore.arrays.namespace import (
-    Array,
-    Scalar,
-    array_namespace,
-)
+from optimcore.arrays.namespace import Array, Scalar, array_namespace
 from optimcore.transforms.base import (
     GradientTransformationExtraArgs,
     ScalarOrSchedule,

@@ -5,13 +5,7 @@ from typing import Any, NamedTuple
 from optimcore import tree
 from optimcore.arrays import validation
 from optimcore.arrays.control import cond
-from optimcore.arrays.namespace import (
-    Array,
-    Scalar,
-    array_namespace,
-    at_least_float32,
-    device_of,
-)
+from optimcore.arrays.namespace import Array, Scalar, array_namespace, at_least_float32, device_of
 from optimcore.transforms.base import (
     GradientTransformation,
     GradientTransformationExtraArgs,

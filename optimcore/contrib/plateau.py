@@ -6,15 +6,8 @@ from typing import Any, NamedTuple
 from optimcore import tree
 from optimcore.arrays import validation
 from optimcore.arrays.control import cond
-from optimcore.arrays.namespace import (
-    Array,
-    Scalar,
-    array_namespace,
-    is_known_zero,
-)
-from optimcore.transforms.base import (
-    GradientTransformationExtraArgs,
-)
+from optimcore.arrays.namespace import Array, Scalar, array_namespace, is_known_zero
+from optimcore.transforms.base import GradientTransformationExtraArgs
 from optimcore.transforms.numerics import init_scalar, scaled
 from optimcore.transforms.recipes import recorded
 from optimcore.tree import Tree

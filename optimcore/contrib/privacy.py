@@ -5,10 +5,7 @@ from typing import NamedTuple
 
 from optimcore import tree
 from optimcore.arrays import validation
-from optimcore.arrays.namespace import (
-    Scalar,
-    at_least_float32,
-)
+from optimcore.arrays.namespace import Scalar, at_least_float32
 from optimcore.arrays.randomness import check_key, draw_like
 from optimcore.transforms.base import (
     GradientTransformation,

@@ -7,11 +7,7 @@ from typing import Any, NamedTuple
 from optimcore import tree
 from optimcore.arrays import validation
 from optimcore.arrays.control import cond
-from optimcore.arrays.namespace import (
-    Scalar,
-    array_namespace,
-    at_least_float32,
-)
+from optimcore.arrays.namespace import Scalar, array_namespace, at_least_float32
 from optimcore.arrays.randomness import check_key, draw_like
 from optimcore.transforms.base import (
     EmptyState,

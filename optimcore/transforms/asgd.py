@@ -4,15 +4,8 @@ from typing import NamedTuple
 
 from optimcore import tree
 from optimcore.arrays import validation
-from optimcore.arrays.namespace import (
-    Array,
-    Scalar,
-    array_namespace,
-)
-from optimcore.transforms.base import (
-    GradientTransformation,
-    require_params,
-)
+from optimcore.arrays.namespace import Array, Scalar, array_namespace
+from optimcore.transforms.base import GradientTransformation, require_params
 from optimcore.transforms.numerics import init_moment, times
 from optimcore.tree import Tree
 

@@ -6,16 +6,8 @@ import numpy as np
 
 from optimcore import tree
 from optimcore.arrays import validation
-from optimcore.arrays.namespace import (
-    Array,
-    Scalar,
-    array_namespace,
-    at_least_float32,
-)
-from optimcore.transforms.base import (
-    GradientTransformation,
-    require_params,
-)
+from optimcore.arrays.namespace import Array, Scalar, array_namespace, at_least_float32
+from optimcore.transforms.base import GradientTransformation, require_params
 from optimcore.transforms.complex import require_real
 from optimcore.transforms.numerics import abs_square, copied, init_moment, init_statistic, times
 from optimcore.transforms.recipes import recorded

@@ -3,10 +3,7 @@
 from typing import Any
 
 from optimcore.transforms.adam import adam, adamw
-from optimcore.transforms.base import (
-    GradientTransformationExtraArgs,
-    ScalarOrSchedule,
-)
+from optimcore.transforms.base import GradientTransformationExtraArgs, ScalarOrSchedule
 from optimcore.transforms.masking import MaskOrFn
 from optimcore.transforms.recipes import recorded
 

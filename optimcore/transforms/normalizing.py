@@ -5,12 +5,7 @@ from collections.abc import Callable
 
 from optimcore import tree
 from optimcore.arrays import validation
-from optimcore.arrays.namespace import (
-    Array,
-    Scalar,
-    array_namespace,
-    at_least_float32,
-)
+from optimcore.arrays.namespace import Array, Scalar, array_namespace, at_least_float32
 from optimcore.transforms.base import (
     EmptyState,
     GradientTransformation,

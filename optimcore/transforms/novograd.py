@@ -4,10 +4,7 @@ from typing import Any, NamedTuple
 
 from optimcore import tree
 from optimcore.arrays import validation
-from optimcore.arrays.namespace import (
-    Scalar,
-    array_namespace,
-)
+from optimcore.arrays.namespace import Scalar, array_namespace
 from optimcore.transforms.base import (
     EmptyState,
     GradientTransformation,

@@ -6,10 +6,7 @@ from typing import Any, NamedTuple
 import optree
 
 from optimcore import tree
-from optimcore.transforms.base import (
-    GradientTransformation,
-    GradientTransformationExtraArgs,
-)
+from optimcore.transforms.base import GradientTransformation, GradientTransformationExtraArgs
 from optimcore.transforms.combining import wrapped
 from optimcore.transforms.masking import MaskOrFn, masked
 from optimcore.transforms.recipes import recorded

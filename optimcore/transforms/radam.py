@@ -3,9 +3,7 @@
 from optimcore import tree
 from optimcore.arrays import validation
 from optimcore.arrays.control import cond
-from optimcore.arrays.namespace import (
-    array_namespace,
-)
+from optimcore.arrays.namespace import array_namespace
 from optimcore.transforms.adam import ScaleByAdamState, corrected_momentum
 from optimcore.transforms.base import (
     GradientTransformation,

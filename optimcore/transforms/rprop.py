@@ -5,12 +5,7 @@ from typing import Any, Literal, NamedTuple
 
 from optimcore import tree
 from optimcore.arrays import validation
-from optimcore.arrays.namespace import (
-    Array,
-    Scalar,
-    array_namespace,
-    at_least_float32,
-)
+from optimcore.arrays.namespace import Array, Scalar, array_namespace, at_least_float32
 from optimcore.transforms.base import (
     GradientTransformation,
     GradientTransformationExtraArgs,

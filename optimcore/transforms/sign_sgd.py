@@ -4,9 +4,7 @@ from typing import Any
 
 from optimcore import tree
 from optimcore.arrays import validation
-from optimcore.arrays.namespace import (
-    at_least_float32,
-)
+from optimcore.arrays.namespace import at_least_float32
 from optimcore.transforms.base import (
     EmptyState,
     GradientTransformation,

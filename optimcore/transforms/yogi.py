@@ -2,9 +2,7 @@
 
 from optimcore import tree
 from optimcore.arrays import validation
-from optimcore.arrays.namespace import (
-    Array,
-)
+from optimcore.arrays.namespace import Array
 from optimcore.transforms.adam import ScaleByAdamState
 from optimcore.transforms.base import (
     GradientTransformation,

@@ -13,7 +13,7 @@ import numpy as np
 import pytest
 
 import optimcore as oc
-from optimcore.transforms.recipes import factory_names
+from optimcore.transforms.recipes import factory_names, public_name
 from tests.rules import problem
 from tests.rules.cases import FUNCTIONS, SCHEDULES
 
@@ -37,12 +37,13 @@ class EveryOther(oc.MultiSteps):
         super().__init__(opt, 2)
 
 
-def test_every_public_factory_is_recorded():
+def test_every_public_factory_is_recorded_and_found_by_its_public_name():
     kinds = (oc.GradientTransformation, oc.GradientTransformationExtraArgs, oc.Schedule)
     functions = [f for f in PUBLIC.values() if inspect.isfunction(f)]
     factories = [f for f in functions if typing.get_type_hints(f).get("return") in kinds]
     assert len(factories) > 140
     assert [f.__name__ for f in factories if not hasattr(f, "__wrapped__")] == []
+    assert [f.__name__ for f in factories if not public_name(f)] == []
 
 
 @pytest.mark.parametrize("case", FUNCTIONS, ids=str)
