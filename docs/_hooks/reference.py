@@ -13,6 +13,8 @@ import optimcore.compat
 
 # The top level repeats a few of these packages' names.
 _OWN_PAGE_ONLY = ("contrib.", "losses.", "projections.")
+# Inherited members escape the filters of mkdocs.yml.
+_CLASS_HOOKS = ("rule", "state_keys", "wrap")
 
 
 def public_modules():
@@ -51,7 +53,8 @@ def _options(module, name):
     bases = getattr(getattr(module, name), "__mro__", ())[1:]
     private = itertools.takewhile(lambda base: base.__name__ not in public, bases)
     ours = [base for base in private if base.__module__.startswith("optimcore.")]
-    inherited = [member for base in ours for member in vars(base) if not member.startswith("_")]
+    members = [member for base in ours for member in vars(base) if member not in _CLASS_HOOKS]
+    inherited = [member for member in members if not member.startswith("_")]
     return f"\n    options: {{inherited_members: {inherited}}}" if inherited else ""
 
 
