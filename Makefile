@@ -9,10 +9,25 @@ GPU_SETUP = $(if $(GPU_PYTHON),,.venv-$(GPU_EXTRA)/.installed)
 GPU_RUN = PYTHONPATH="$(CURDIR):$(CURDIR)/backends$${PYTHONPATH:+:$$PYTHONPATH}" \
 	$(or $(GPU_PYTHON),.venv-$(GPU_EXTRA)/bin/python)
 
-.PHONY: demo test test-gpu lint docs bench bench-gpu clean
+# What `make check` runs. With the linters, it must fit in two minutes on two cores.
+QUICK_TESTS = tests/optimizer \
+	tests/checkpoints/test_contents.py tests/checkpoints/test_version_1.py \
+	tests/compat/test_keras_numbers.py tests/compat/test_neunet.py \
+	tests/engine/test_branches.py tests/engine/test_operations.py \
+	tests/long_runs/test_accumulation.py tests/long_runs/test_copies.py \
+	tests/losses/test_arguments.py \
+	tests/rules/test_arguments.py tests/rules/test_fused.py tests/rules/test_lbfgs.py \
+	tests/rules/test_parity.py::test_class_matches_pytorch tests/rules/test_table.py \
+	tests/rules/test_wrappers.py \
+	tests/test_docs.py tests/test_lr_scheduler.py tests/test_public_names.py
+
+.PHONY: demo check test test-gpu lint docs bench bench-gpu clean
 
 demo: .venv-demo/.installed
 	.venv-demo/bin/python examples/digits.py
+
+check: lint
+	.venv/bin/python -m pytest -n 2 --dist worksteal $(QUICK_TESTS)
 
 test: lint docs
 	.venv/bin/python -m pytest -n 2 --dist worksteal
