@@ -14,6 +14,7 @@ from benchmarks.workloads import WORKLOADS
 CASES = {
     "start-up": "scaling:start_up",
     "growth": "scaling:growth",
+    "bookkeeping": "bookkeeping:growth",
     "memory": "steps:memory",
     "own-rule": "steps:own_rule",
     "classes": "steps:classes",

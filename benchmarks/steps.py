@@ -102,8 +102,8 @@ def transposed(effort):
     yield cost("Transposed gradients, gpt-11m", ours, contiguous, effort, at_most=2)
 
 
-def plans_of(contestant):
-    return list(contestant.optimizer._stepper.runner.fused.plans)
+def traces_of(contestant):
+    return contestant.optimizer.step_info().traces
 
 
 def missing(effort):
@@ -112,11 +112,11 @@ def missing(effort):
     halves = [[g if rng.random() < 0.5 else None for g in grads] for grads in gradient_sets * 20]
     ours = Optimcore(weights, halves)
     timing.check_same_weights([ours])
-    plans = plans_of(ours)
+    traces = traces_of(ours)
     # The loop has one count for all, so its weights differ.
     case, loop = "Half of the gradients missing, many", NumPyLoop(weights, halves)
     yield speed_up(case, ours, [loop], effort, at_least=10, same_weights=False)
-    if plans_of(ours) != plans:
+    if traces_of(ours) != traces:
         raise RuntimeError("missing gradients caused a new trace")
 
 
@@ -139,11 +139,10 @@ def new_rate(effort):
         ("A schedule, tiny", scheduled),
         ("lr set at each step, tiny", SettingTheRate(*given)),
     ):
-        ours.optimizer.explain()
-        plans = plans_of(ours)
+        traces = traces_of(ours)
         peers = [peer(*given) for peer in (NumPyLoop, PyTorch, Optax)]
         yield speed_up(case, ours, peers, effort, at_least=3)
-        if plans_of(ours) != plans:
+        if traces_of(ours) != traces:
             raise RuntimeError("a new rate caused a new trace")
 
 
@@ -157,5 +156,5 @@ def sixteen_bits(effort):
         yield cost(
             f"{dtype}, scaled, checked and clipped, gpt-11m", ours, wide, effort, at_most=1.3
         )
-        if "2 passes" not in ours.optimizer.explain() or ours.optimizer.skipped:
+        if ours.optimizer.step_info().passes != 2 or ours.optimizer.skipped:
             raise RuntimeError(f"this was not the two-pass step:\n{ours.optimizer.explain()}")

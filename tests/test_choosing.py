@@ -1,4 +1,4 @@
-"""The figures in docs/choosing.md are what `state_dict` and `explain` say."""
+"""The figures in docs/choosing.md are what `state_dict` and `step_info` say."""
 
 import re
 
@@ -32,10 +32,9 @@ def figures(spelling):
         opt.step(mean_square)
     leaves = oc.tree.leaves(opt.state_dict())
     state = round(sum(getattr(leaf, "nbytes", 0) for leaf in leaves) / params[0].size)
-    report = opt.explain()
-    passes = re.search(r"^(\d+) pass", report, re.MULTILINE)
-    calls = " + calls" if "calls between" in report else ""
-    return str(state), passes[1] + calls if passes else "eager"
+    info = opt.step_info()
+    calls = " + calls" if info.library_calls else ""
+    return str(state), f"{info.passes}{calls}" if info.fused else "eager"
 
 
 @pytest.mark.parametrize(("spelling", "state", "passes"), ROWS, ids=[row[0] for row in ROWS])

@@ -173,25 +173,40 @@ def test_going_to_an_epoch(name):
     assert_same_in_both(run)
 
 
+def made_with_members(name, opt):
+    """Return a scheduler, and all that were made for it, itself included."""
+    members = []
+
+    class Recording:
+        def __getattr__(self, kind):
+            return lambda *args, **kwargs: keep(getattr(ours, kind)(*args, **kwargs))
+
+    def keep(scheduler):
+        members.append(scheduler)
+        return scheduler
+
+    return MAKERS[name](Recording(), opt), members
+
+
 @pytest.mark.parametrize(
     "order", ["optimizer make load", "make optimizer load", "make load optimizer"]
 )
 @pytest.mark.parametrize("name", MAKERS)
 def test_resuming_is_exact_in_any_order(name, order):
     for stop in (0, 3, 8):
-        original = MAKERS[name](ours, optimizer())
+        original, members = made_with_members(name, optimizer())
         history(original, range(stop), meddle=True)
         original.optimizer.param_groups[1]["lr"] *= 1.25
-        states = [scheduler.state_dict() for scheduler in list(original.optimizer._schedulers)]
+        states = [scheduler.state_dict() for scheduler in members]
         assert json.loads(json.dumps(states)) == states
         opt = optimizer()
         for action in order.split():
             if action == "make":
-                resumed = MAKERS[name](ours, opt)
+                resumed, members = made_with_members(name, opt)
             elif action == "optimizer":
                 opt.load_state_dict(original.optimizer.state_dict())
             else:
-                pairs = list(zip(list(opt._schedulers), states, strict=True))
+                pairs = list(zip(members, states, strict=True))
                 for scheduler, state in pairs[:: -1 if stop == 3 else 1]:
                     scheduler.load_state_dict(state)
         assert resumed.state_dict() == original.state_dict()
@@ -267,10 +282,13 @@ def test_users_own_state_is_saved(make):
 
 
 @pytest.mark.parametrize("clone", [copy.deepcopy, lambda x: pickle.loads(pickle.dumps(x))])
-def test_copy_goes_with_its_optimizer(clone):
+def test_copy_goes_with_its_optimizer(clone, tmp_path):
     original = sequential(ours, optimizer())
     twin = clone(original)
-    assert list(twin.optimizer._schedulers)[-1] is twin
+    original.step()
+    oc.save(tmp_path / "run", original.optimizer)
+    oc.load(tmp_path / "run", twin.optimizer)
+    assert twin.state_dict() == original.state_dict()
     assert history(twin) == history(original)
 
 
@@ -321,11 +339,13 @@ def settings(opt):
         (lambda o: ours.ChainedScheduler([ours.ReduceLROnPlateau(optimizer())]), "no metric"),
     ],
 )
-def test_refused_scheduler_leaves_no_trace(make, message):
+def test_refused_scheduler_leaves_no_trace(make, message, tmp_path):
     opt = optimizer()
     with pytest.raises((TypeError, ValueError), match=message):
         make(opt)
-    assert (settings(opt), list(opt._schedulers)) == (settings(optimizer()), [])
+    assert settings(opt) == settings(optimizer())
+    oc.save(tmp_path / "run", opt)
+    oc.load(tmp_path / "run", optimizer())  # This refuses a file that has a scheduler.
 
 
 def test_rule_without_momentum_cannot_cycle_it():

@@ -267,30 +267,29 @@ def test_updates_that_stay_inside_keep_every_bit():
     np.testing.assert_equal(in_box(-9, 9).update(tiny, (), POINT)[0], tiny)
 
 
-def explained(tx):
+def info_of(tx):
     params, grads = (
         problem.random_tree(n, "float32", shapes={"w": (7, 9), "b": (9,)}) for n in (0, 1)
     )
     optimizer = oc.Optimizer(params, tx, fused=True)
     optimizer.step(grads)
-    return optimizer.explain()
+    return optimizer.step_info()
 
 
 def test_a_box_fuses_into_the_pass_of_the_rule():
-    plan = "1 pass, 28 bytes per element"
-    assert plan in explained(oc.adam(0.1))
-    assert plan in explained(oc.projected(oc.adam(0.1), projection_hypercube))
+    for tx in (oc.adam(0.1), oc.projected(oc.adam(0.1), projection_hypercube)):
+        info = info_of(tx)
+        assert (info.passes, info.bytes_per_element) == (1, 28)
 
 
 def test_an_l2_ball_adds_a_reduction():
-    text = explained(oc.projected(oc.adam(0.1), projection_l2_ball))
-    assert "2 passes" in text
-    assert "library" not in text
+    info = info_of(oc.projected(oc.adam(0.1), projection_l2_ball))
+    assert (info.passes, info.library_calls) == (2, {})
 
 
 @pytest.mark.parametrize("project", [projection_simplex, projection_l1_ball])
 def test_sorting_is_a_library_call(project):
-    assert "sort" in explained(oc.projected(oc.adam(0.1), project))
+    assert "sort" in info_of(oc.projected(oc.adam(0.1), project)).library_calls
 
 
 @each_call

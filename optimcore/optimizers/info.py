@@ -47,8 +47,8 @@ def step_info(stepper: Stepper) -> StepInfo:
         info = StepInfo(False, compiled, library_calls={})
     else:
         cost = report.cost(compiled.plan, _elements_updated(stepper))
-        guards = len(compiled.plan.guards)
-        info = StepInfo(True, None, len(cost.passes), cost.bytes_per_element, cost.calls, guards)
+        traffic, guards = round(cost.bytes_per_element, 1), len(compiled.plan.guards)
+        info = StepInfo(True, None, len(cost.passes), traffic, cost.calls, guards)
     return info._replace(
         traces=stepper.cache.traces,
         slow_steps=stepper.slow_steps,

@@ -206,7 +206,8 @@ def test_a_subclass_keeps_its_own_slots_and_weights():
     step(opt, w)
     np.testing.assert_equal([w, *opt.get_weights()], [[-1.5 - 3 / 2] * 2, 2, 2, [3, 3]])
     assert opt.get_slot_names() == ["total"]
-    assert "eager" in opt.explain()
+    assert not opt.step_info().fused
+    assert opt.step_info().reason in opt.explain()
 
 
 @pytest.mark.parametrize("way", ["weights", "dict", "file"])

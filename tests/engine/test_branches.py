@@ -38,7 +38,7 @@ def test_nested_branches_on_the_data():
             return scaled(grads, 0.5 if count % 2 else -0.5)
         return scaled(grads, 0.1 if grads[0].sum() > 0 else 0.2)
 
-    assert "guard" in assert_fuses_to_eager(counting(update)[0], steps=30).explain()
+    assert assert_fuses_to_eager(counting(update)[0], steps=30).step_info().guards
 
 
 def test_cond_on_each_tensor_needs_one_plan():
@@ -95,7 +95,8 @@ def test_state_that_takes_its_form_at_the_first_step_fuses_from_the_second():
         return grads if last is None else oc.tree.map(lambda g, old: g - old, grads, last), grads
 
     optimizer = assert_fuses_to_eager(oc.GradientTransformation(lambda params: None, update))
-    assert "fused" in optimizer.explain()
+    info = optimizer.step_info()
+    assert (info.fused, info.slow_steps) == (True, 2)
 
 
 @pytest.mark.parametrize("fused", [None, False])

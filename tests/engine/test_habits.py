@@ -81,4 +81,4 @@ def test_the_result_is_the_eager_one(name, dtype):
         warnings.simplefilter("always")
         params, optimizer = run(rule, shapes, dtype)
     assert_trees_close(params, run(rule, shapes, dtype, fused=False)[0])
-    assert len(caught) == ("eager" in optimizer.explain())
+    assert len(caught) == (not optimizer.step_info().fused)

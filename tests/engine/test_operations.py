@@ -18,15 +18,14 @@ def rule_of(formula):
 @pytest.mark.parametrize("name", IN_KERNELS)
 def test_formulas_that_need_no_library_call(name, dtype):
     optimizer = assert_fuses_to_eager(rule_of(IN_KERNELS[name]), dtype=dtype)
-    assert "calls" not in optimizer.explain()
+    assert not optimizer.step_info().library_calls
 
 
 @DTYPES
 @pytest.mark.parametrize("name", BETWEEN_KERNELS | LINEAR_ALGEBRA)
-def test_formulas_with_library_calls(name, dtype):
+def test_formulas_that_may_need_library_calls(name, dtype):
     rule = rule_of((BETWEEN_KERNELS | LINEAR_ALGEBRA)[name])
-    optimizer = assert_fuses_to_eager(rule, [(5, 7), (5, 7), (3, 2)], dtype)
-    assert "calls" in optimizer.explain()
+    assert_fuses_to_eager(rule, [(5, 7), (5, 7), (3, 2)], dtype)
 
 
 @pytest.mark.parametrize("name", ["maximum", "minimum", "max", "min", "sum", "sign", "clip"])

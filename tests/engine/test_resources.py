@@ -11,7 +11,6 @@ import numpy as np
 import pytest
 
 import optimcore as oc
-from optimcore_numpy import jit
 from tests.engine.helpers import assert_trees_close, run
 
 LARGE = [(700, 300), (100_001,), (16, 16), (300, 700)]
@@ -85,25 +84,28 @@ def test_a_step_allocates_nothing_the_size_of_a_parameter(rule, gradient):
 @pytest.mark.parametrize(
     ("rule", "clip_norm", "cost"),
     [
-        (oc.sgd(0.1), None, "1 pass, 12 bytes"),
-        (oc.adamw(oc.cosine_decay_schedule(0.1, 10)), None, "1 pass, 28 bytes"),
-        (oc.adamw(0.1), 1.0, "2 passes, 32 bytes"),
-        (oc.chain(oc.clip_by_global_norm(1.0), oc.adam(0.1)), None, "2 passes, 32 bytes"),
-        (oc.lamb(0.1), None, "2 passes, 44 bytes"),
+        (oc.sgd(0.1), None, (1, 12)),
+        (oc.adamw(oc.cosine_decay_schedule(0.1, 10)), None, (1, 28)),
+        (oc.adamw(0.1), 1.0, (2, 32)),
+        (oc.chain(oc.clip_by_global_norm(1.0), oc.adam(0.1)), None, (2, 32)),
+        (oc.lamb(0.1), None, (2, 44)),
     ],
 )
 def test_passes_and_traffic(rule, clip_norm, cost):
     _, optimizer = run(rule, [(100, 100)] * 3, "float32", clip_norm=clip_norm)
-    assert cost in optimizer.explain()
+    info = optimizer.step_info()
+    assert (info.passes, info.bytes_per_element) == cost
 
 
-def test_new_values_and_shapes_compile_nothing():
-    def step(shapes, lr, **arguments):
+def test_new_values_and_shapes_give_the_same_kernels():
+    def kernels(shapes, lr, **arguments):
         params = [np.ones(shape, np.float32) for shape in shapes]
-        oc.AdamW(params, lr, **arguments, fused=True).step([p.copy() for p in params])
-        return len(jit.compiler_for(jit.host())._addresses)
+        opt = oc.AdamW(params, lr, **arguments, fused=True)
+        return opt.explain(source=True).removeprefix(opt.explain())
 
-    assert step([(3, 4), (5,)], 0.3, clip_norm=3.0) == step(
+    first = kernels([(3, 4), (5,)], 0.3, clip_norm=3.0)
+    assert "llvm.sqrt" in first
+    assert first == kernels(
         [(9,), (2, 2, 2), (70, 3)], 0.02, betas=(0.8, 0.95), weight_decay=0.3, clip_norm=0.7
     )
 

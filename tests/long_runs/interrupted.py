@@ -63,7 +63,7 @@ def check(ctrl_c, layout, **options):
 
 
 def position(optimizer):
-    return optimizer.steps, optimizer._stepper.state.whole().pending
+    return optimizer.steps, optimizer.state_dict()["optimizer"]["pending"]
 
 
 if __name__ == "__main__":

@@ -1,7 +1,5 @@
 """All options at once."""
 
-import re
-
 import numpy as np
 import pytest
 
@@ -57,7 +55,7 @@ def test_the_gradients_are_read_twice_at_most(update_every, dtype):
     passes = []
     for _ in range(2):
         opt.step([np.ones((30, 20), dtype)] * 3)
-        passes.append(int(re.search(r"(\d+) pass", opt.explain())[1]))
+        passes.append(opt.step_info().passes)
     assert passes == ([2, 2] if update_every == 1 else [1, 2])
 
 
@@ -65,4 +63,4 @@ def test_unscaling_and_the_finite_check_add_no_traffic_to_clipping():
     w = np.ones((100, 100), np.float32)
     opt = oc.AdamW(w, loss_scale="dynamic", clip_value=1.0, clip_norm=1.0, fused=True)
     opt.step(w.copy())
-    assert "2 passes, 32 bytes" in opt.explain()
+    assert (opt.step_info().passes, opt.step_info().bytes_per_element) == (2, 32)

@@ -56,8 +56,9 @@ def test_by_default_an_untraceable_rule_runs_eagerly_and_warns_once(function):
     assert_close(w.data, [-1, -3])
     (warning,) = warnings
     assert names_the_line_of(function, str(warning.message)), warning.message
-    assert "eager" in opt.explain().lower()
-    assert names_the_line_of(function, opt.explain()), opt.explain()
+    assert not opt.step_info().fused
+    assert names_the_line_of(function, opt.step_info().reason)
+    assert opt.step_info().reason in opt.explain()
 
 
 @pytest.mark.parametrize("function", UNTRACEABLE)
@@ -76,7 +77,7 @@ def test_false_runs_any_rule_without_a_warning(function):
     opt = oc.Optimizer([w], stateless(function), fused=False)
     opt.step()
     assert_close(w.data, [-0.25, -0.75])
-    assert "fused=False" in opt.explain()
+    assert opt.step_info().reason == "fused=False"
 
 
 def test_arrays_with_no_back_end_run_eagerly_without_a_warning():
@@ -84,7 +85,7 @@ def test_arrays_with_no_back_end_run_eagerly_without_a_warning():
     opt = oc.SGD([w], lr=0.25)
     opt.step()
     assert float(w.data[0]) == 0.75
-    assert "eager" in opt.explain().lower()
+    assert not opt.step_info().fused
 
 
 def test_true_raises_for_arrays_with_no_back_end():
