@@ -9,8 +9,11 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 from optimcore.arrays import validation
+from optimcore.optimizers import upgrade
 from optimcore.optimizers.rule import Rule, is_real, synonym, unknown_argument
 from optimcore.optimizers.static_args import Dynamic, StaticArgs, key_of
+
+upgrade.serve_old_names(__name__, "ParamGroup _Setting")
 
 
 class Hyperparameters:

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 from optimcore.arrays import validation
 from optimcore.arrays.interrupts import uninterrupted
-from optimcore.optimizers import averaging, closures, info, record
+from optimcore.optimizers import averaging, closures, info, record, upgrade
 from optimcore.optimizers.hyperparameters import Hyperparameters
 from optimcore.optimizers.options import Options
 from optimcore.optimizers.param_groups import ParamGroup
@@ -68,7 +68,7 @@ class Optimizer:
 
     _ranks: "Ranks | None" = None
     _is_averaged = False
-    _record: record.Record
+    _optimizer_record: record.Record
 
     def __init__(
         self,
@@ -372,7 +372,9 @@ class Optimizer:
 
     def __copy__(self) -> "Optimizer":
         twin = object.__new__(type(self))
-        vars(twin).update(vars(self), _stepper=self._stepper)
+        if "_optimizer_record" in vars(self):
+            self._stepper  # noqa: B018  Rebuild it now, so that the two share it.
+        vars(twin).update(vars(self))
         return twin
 
     def __getstate__(self) -> dict[str, Any]:
@@ -380,29 +382,40 @@ class Optimizer:
         self._refuse_while_averaged("copy or pickle")
         source = self._hyperparameters.rule.source
         saved = record.of_stepper(self._stepper) | {
-            "rule": None if source is getattr(type(self), "rule", None) else source,
+            "rule": None if source is self._class_rule() else source,
             "schedulers": self._schedulers,
         }
-        return {k: v for k, v in vars(self).items() if k not in _INTERNALS} | {"_record": saved}
+        return {k: v for k, v in vars(self).items() if k not in _INTERNALS} | {
+            "_optimizer_record": saved
+        }
 
     def __setstate__(self, state: dict[str, Any]) -> None:
+        if "_optimizer_record" not in state:
+            state = upgrade.attributes(self, state, ParamGroup)
         vars(self).update(state)
-        if self._record["version"] > record.VERSION:
-            raise ValueError("this optimizer was pickled by a newer optimcore; install that one")
-        self._scheduler_references = list(map(weakref.ref, self._record.pop("schedulers")))
-        self._connect(self._record["options"].get("comm"))
+        record.check_version(self._optimizer_record)
+        self._scheduler_references = list(
+            map(weakref.ref, self._optimizer_record.pop("schedulers"))
+        )
+        self._connect(self._optimizer_record.get("options", {}).get("comm"))
+
+    def _class_rule(self) -> Any:
+        """Return the rule that comes with the class, and which a pickle therefore leaves out."""
+        return getattr(type(self), "rule", None)
 
     @functools.cached_property
     def _stepper(self) -> Stepper:
         """Rebuild an unpickled optimizer at its first use: till then its model may be half made."""
-        saved = self._record
-        rule = self._describe(saved["rule"] or type(self).rule)  # type: ignore[attr-defined]
+        saved = self._optimizer_record
+        if saved["version"] == 0:
+            saved = upgrade.record_of(saved["stepper"])
+        rule = self._describe(saved["rule"] or self._class_rule())
         state, hyperparameters = record.restore_state(saved, rule)
         stepper = self._make_stepper(
             state.parameters, hyperparameters, state.function.options, state
         )
         stepper.spoiled = saved["spoiled"] and RuntimeError(saved["spoiled"])
-        del self._record
+        del self._optimizer_record
         return stepper
 
     def __repr__(self) -> str:

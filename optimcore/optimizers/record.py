@@ -3,6 +3,7 @@
 Restoring one calls neither the rule nor a schedule, so it does not depend on their code.
 """
 
+import dataclasses
 from typing import Any
 
 from optimcore.arrays.memory import is_writable
@@ -23,6 +24,12 @@ VERSION = 1
 Record = dict[str, Any]
 
 
+def check_version(record: Record) -> None:
+    """Refuse a record that a later release wrote."""
+    if record["version"] > VERSION:
+        raise ValueError("this optimizer was pickled by a newer optimcore; install that one")
+
+
 def of_hyperparameters(hyperparameters: Hyperparameters) -> Record:
     """Return the record's entry for the rule's arguments."""
     names = ("defaults", "given", "current", "labels")
@@ -39,7 +46,7 @@ def restore_hyperparameters(rule: Rule, saved: Record) -> Hyperparameters:
 
 def of_stepper(stepper: Stepper) -> Record:
     """Return all but the rule. The record shares the stepper's arrays."""
-    state, parameters = stepper.current_state(), stepper.parameters
+    state, parameters = stepper.state, stepper.parameters
     fields = OptimizerState._fields
     return {
         "version": VERSION,
@@ -48,6 +55,7 @@ def of_stepper(stepper: Stepper) -> Record:
         "names": parameters.names,
         "ambiguous": parameters.ambiguous,
         "specs": list(map(_described, state.specs)),
+        "outdated": not stepper.is_up_to_date(),
         "hyperparameters": of_hyperparameters(stepper.hyperparameters),
         "options": stepper.options.changed(),
         "state": state.whole()._asdict(),
@@ -63,7 +71,10 @@ def restore_state(record: Record, rule: Rule) -> tuple[FlatState, Hyperparameter
     parameters = Parameters(record["params"], record["grouped"])
     parameters.names, parameters.ambiguous = record["names"], record["ambiguous"]
     hyperparameters = restore_hyperparameters(rule, record["hyperparameters"])
-    function = StepFunction(parameters, hyperparameters.static_args, Options(**record["options"]))
+    static_args = hyperparameters.static_args
+    if record["outdated"]:  # The state has yet to follow an assignment, so it must match none.
+        static_args = dataclasses.replace(static_args, keys=[])
+    function = StepFunction(parameters, static_args, Options(**record["options"]))
     specs = checks.specs_of(checks.checked_parameters(parameters, parameters.data()))
     for position, saved in enumerate(record["specs"]):
         # A parameter that has moved since then gets a spec that fits nothing, and so new state.

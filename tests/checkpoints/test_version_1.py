@@ -16,7 +16,7 @@ STORED = [
     (name, form)
     for name, stored in ARCHIVE["runs"].items()
     for form in resume.READERS
-    if form in stored and not name.startswith("mpi/") and form != "pickle"
+    if form in stored and not name.startswith("mpi/")
 ]
 
 

@@ -16,15 +16,16 @@ from optimcore.params.parameters import Parameters
 
 
 class Aggregator:
-    """Sums gradients over the ranks. At its first sum, a variable takes rank 0's value."""
+    """Sums gradients over the ranks. At its first sum, a variable takes rank 0's value.
 
-    def __init__(self, comm: Any) -> None:
+    Attributes:
+        shared: The variables that have taken it.
+    """
+
+    def __init__(self, comm: Any, shared: list[Any]) -> None:
         self.ranks = Ranks(comm)
-        self._shared: list[Any] = []
+        self.shared = shared
         self._buckets: tuple[list[Any], Buckets] | None = None
-
-    def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_buckets": None}
 
     def summed(self, optimizer: Configurable, pairs: Iterable[Any]) -> list[tuple[Array, Any]]:
         """Return the pairs with their sums. A gradient is `None` only if it is on every rank."""
@@ -40,14 +41,14 @@ class Aggregator:
             known |= invariants.of_parameters(parameters.names, specs) | {"iterations": count}
             known |= invariants.of_rule(hyperparameters, optimizer._options())
             known |= invariants.of_dynamic_args(hyperparameters)
-            variables, shared = parameters.trees[0], set(map(id, self._shared))
+            variables, shared = parameters.trees[0], set(map(id, self.shared))
             new = [i for i, variable in enumerate(variables) if id(variable) not in shared]
             known["the positions of the new variables"] = new
         present = ranks.total([grad is not None for grad in grads])
         if new and present.any():
             ranks.share_cpus()
             take_first_ranks(ranks, parameters, new)
-            self._shared += [variables[position] for position in new]
+            self.shared += [variables[position] for position in new]
         if self._buckets is None or self._buckets[0] != specs:
             self._buckets = specs, Buckets(Messages(ranks), specs, [])
         sums = self._buckets[1].sum(grads, None, 1.0)

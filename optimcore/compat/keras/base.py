@@ -10,14 +10,21 @@ from optimcore.arrays.interrupts import uninterrupted
 from optimcore.arrays.namespace import Array, astype, at_least_float32
 from optimcore.compat.keras import gradients
 from optimcore.compat.keras.configuration import Configurable
+from optimcore.compat.keras.own_state import SubclassState
 from optimcore.compat.keras.slots import COUNTS, WithSlots
+from optimcore.optimizers import record, upgrade
 from optimcore.optimizers.info import StepInfo
 from optimcore.optimizers.optimizer import Optimizer
+from optimcore.optimizers.options import Options
+from optimcore.optimizers.param_groups import ParamGroup
 from optimcore.params.forms import path_of
 from optimcore.params.parameters import Parameters
 from optimcore.transforms.clipping import clip, clip_by_block_norm, clip_by_global_norm
 
 _BY_HAND = "it has its own _resource_apply_dense"
+_INTERNALS = {"_aggregator", "_first_hyperparameters", "_first_iterations", "_first_options"}
+_INTERNALS |= {"_indexed", "_name", "_own", "_positions", "_ranks", "_variables", "_with_slots"}
+"""The attributes that a pickle leaves out. Those of a subclass go in as they are."""
 _CLIPPING = {
     "clipvalue": clip,
     "clipnorm": clip_by_block_norm,
@@ -42,13 +49,8 @@ class OptimizerV2(WithSlots):
     def __init__(self, name: str, **kwargs: Any) -> None:
         if kwargs.get("shard"):
             raise ValueError("a Keras optimizer's slots are whole; to shard, use optimcore.Adam")
-        self._aggregator: Any = None
-        if (comm := kwargs.pop("comm", None)) is not None:
-            from optimcore.compat.keras.aggregation import Aggregator  # It starts MPI.
-
-            self._aggregator = Aggregator(comm)
+        self._aggregate_over(kwargs.pop("comm", None), [])
         super().__init__(name, **kwargs)
-        self._ranks = self._aggregator.ranks if self._aggregator else None
         if self._updates_by_hand():
             options = self._options().changed()
             refused = [k for k, v in options.items() if v and not k.startswith("clip_")]
@@ -58,9 +60,56 @@ class OptimizerV2(WithSlots):
                     f"{', '.join(refused)}; write the rule as a transformation for that"
                 )
 
+    def _aggregate_over(self, comm: Any, shared: list[Any]) -> None:
+        self._aggregator: Any = None
+        if comm is not None:
+            from optimcore.compat.keras.aggregation import Aggregator  # It starts MPI.
+
+            self._aggregator = Aggregator(comm, shared)
+            self._ranks = self._aggregator.ranks
+
+    def __getstate__(self) -> dict[str, Any]:
+        """Add a second record, of what exists before there are variables too."""
+        state = super().__getstate__() if self._variables else vars(self)
+        if self._variables:
+            schedulers = [None if x is self._own else x for x in self._schedulers]
+            state["_optimizer_record"]["schedulers"] = schedulers
+        saved = {
+            "version": record.VERSION,
+            "name": self._name,
+            "variables": self._variables,
+            "first_iterations": self._first_iterations,
+            "with_slots": self._with_slots,
+            "options": self._options().changed(),
+            "hyperparameters": record.of_hyperparameters(self._hyperparameters),
+            "subclass": vars(self._own),
+            "comm": self._aggregator and self._aggregator.ranks.comm,
+            "shared": self._aggregator and self._aggregator.shared,
+        }
+        return {k: v for k, v in state.items() if k not in _INTERNALS} | {"_keras_record": saved}
+
     def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__(state)
-        self._ranks = self._aggregator.ranks if self._aggregator else None
+        if "_keras_record" not in state:
+            state = upgrade.keras_attributes(self, state, ParamGroup)
+        state = dict(state)
+        record.check_version(saved := state.pop("_keras_record"))
+        self._name, self._variables = saved["name"], saved["variables"]
+        self._first_iterations, self._with_slots = saved["first_iterations"], saved["with_slots"]
+        self._positions = {id(variable): i for i, variable in enumerate(self._variables)}
+        self._indexed, self._own = None, SubclassState()
+        vars(self._own).update(saved["subclass"])
+        self._first_options = Options(**saved["options"])
+        rule = self._describe(self._class_rule())
+        self._first_hyperparameters = record.restore_hyperparameters(rule, saved["hyperparameters"])
+        self._aggregate_over(saved["comm"], saved["shared"])
+        if self._variables:
+            schedulers = state["_optimizer_record"]["schedulers"]
+            state["_optimizer_record"]["schedulers"] = [
+                self._own if x is None else x for x in schedulers
+            ]
+            super().__setstate__(state)
+        else:
+            vars(self).update(state)
 
     def _updates_by_hand(self) -> bool:
         return type(self)._resource_apply_dense is not OptimizerV2._resource_apply_dense

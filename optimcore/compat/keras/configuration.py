@@ -24,7 +24,10 @@ _MADE_WITH_VARIABLES = ("_stepper", "_schedulers")
 
 
 class _Polled(NamedTuple):
-    """A function of no arguments, which Keras takes for any hyperparameter, as a schedule."""
+    """A function of no arguments, which Keras takes for any hyperparameter, as a schedule.
+
+    Users' pickles name this class.
+    """
 
     function: Callable[[], Any]
 
@@ -62,6 +65,9 @@ class Configurable(Optimizer):
         for key, value in kwargs.items():
             if key not in _OTHER_OPTIONS and value is not None:
                 setattr(self, key, value)
+
+    def _class_rule(self) -> Any:
+        return type(self)._rule
 
     def _describe(self, rule: Any) -> Rule:
         ours = next(c for c in type(self).__mro__ if c.__module__.startswith("optimcore."))

@@ -30,16 +30,6 @@ class WithSlots(Configurable):
         self._indexed: tuple[FlatState, dict[tuple[Any, str], Array]] | None = None
         self._weights = self._own.weights
 
-    def __getstate__(self) -> dict[str, Any]:
-        return (super().__getstate__() if self._variables else vars(self)) | {"_indexed": None}
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        if state["_variables"]:
-            super().__setstate__(state)
-        else:
-            vars(self).update(state)
-        self._positions = {id(variable): i for i, variable in enumerate(self._variables)}
-
     def build(self, var_list: Any) -> None:
         """Make the slots of these variables now, as loading weights or a checkpoint needs."""
         nest, is_first = as_tree(var_list), not self._variables

@@ -6,6 +6,7 @@ from typing import Any
 from optimcore import tree
 from optimcore.arrays import validation
 from optimcore.arrays.namespace import array_namespace
+from optimcore.optimizers import upgrade
 from optimcore.optimizers.classes.base import PerParameterOptimizer
 from optimcore.optimizers.classes.links import orient, pair
 from optimcore.transforms.adafactor import scale_by_factored_rms
@@ -18,6 +19,8 @@ from optimcore.transforms.numerics import times
 from optimcore.transforms.scaling import scale
 from optimcore.transforms.weight_decay import add_share_of_weights
 from optimcore.tree import Tree
+
+upgrade.serve_old_names(__name__, "_for_each_real_parameter")
 
 
 class Adafactor(PerParameterOptimizer):

@@ -1,5 +1,6 @@
 """Make the files here, by `python -m tests.checkpoints.version_1.record`, with release 0.1.0.
 
+With the argument `records`, and release 0.2.0, it makes the pickles that hold a record instead.
 They stand for users' files: if one no longer loads, mend the reader rather than record it again.
 """
 
@@ -9,6 +10,7 @@ import io
 import json
 import lzma
 import pickle
+import sys
 import tempfile
 from pathlib import Path
 
@@ -78,10 +80,7 @@ def stored_names():
 
 
 def stored_run(spec):
-    run = spec.make()
-    spec.advance(run, spec.before)
-    if spec.change:
-        spec.change(run)
+    run = spec.paused()
     try:
         stored = {"pickle": pickle.dumps(run)}
     except (AttributeError, pickle.PicklingError):  # An argument is a lambda.
@@ -131,16 +130,30 @@ def archive():
     """Return all that is stored. But for the bytes under "pickle", it names nothing of ours."""
     table = {f"table/{case}" for case in one_of_each(CLASSES + FUNCTIONS)}
     names = [name for name in runs.RUNS if name in table or not name.startswith("table/")]
+    groups = runs.in_groups(oc.Optimizer, oc.adam, {"lr": 0.1})()
     return {
         "runs": {name: stored_run(runs.RUNS[name]) for name in names},
         "states": {name: stored_state(case) for name, case in runs.RULES.items()},
         "transformations": {name: stored_rule(case) for name, case in runs.RULES.items()},
         "Param": pickle.dumps(oc.Param([1.0, 2.0], np.ones(2), "w"), protocol=2),
+        "param_groups": pickle.dumps(groups["optimizer"].param_groups),
         "schedules": {str(case): stored_schedule(case.call.make(oc)) for case in SCHEDULES},
     }
 
 
-if __name__ == "__main__":
+NEW_PICKLES = ["16 bits", "held group", "lbfgs", "model", "momentum assigned", "scalars"]
+NEW_PICKLES += ["keras/RMSprop", "keras/subclass", "keras/unbuilt", "neunet/Adam", "subclass"]
+NEW_PICKLES += ["options of a function", "options of a ready rule", "scheduler/SequentialLR"]
+
+
+def new_pickle(name):
+    return pickle.dumps(runs.RUNS[name].paused())
+
+
+if __name__ == "__main__" and sys.argv[1:] == ["records"]:
+    records = {name: new_pickle(name) for name in NEW_PICKLES}
+    (FOLDER / "records.xz").write_bytes(lzma.compress(pickle.dumps(records)))
+elif __name__ == "__main__":
     outcomes = {}
     for name, make in RUNS.items():
         params, optimizer, scheduler = make(0.5, fused=False)

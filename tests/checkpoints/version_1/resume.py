@@ -82,7 +82,11 @@ def from_checkpoint(name, stored):
 
 
 def from_pickle(name, stored):
-    run = pickle.loads(stored["pickle"])
+    from_unpickled(name, pickle.loads(stored["pickle"]))
+
+
+def from_unpickled(name, run):
+    stored = ARCHIVE["runs"][name]
     assert_holds(runs.observe(run), stored["before"])
     if runs.RUNS[name].has_bytecode:
         with pytest.raises(ValueError, match="load_state_dict"):
@@ -94,9 +98,3 @@ def from_pickle(name, stored):
 
 
 READERS = {"pickle": from_pickle, "state_dict": from_state_dict, "checkpoint": from_checkpoint}
-
-
-def resume(name):
-    stored = ARCHIVE["runs"][name]
-    for form in READERS.keys() & stored.keys():
-        READERS[form](name, stored)

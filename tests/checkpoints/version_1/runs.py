@@ -96,6 +96,13 @@ class Run:
         self.make, self.step, self.before, self.change = make, step, before, change
         self.has_bytecode = bytecode
 
+    def paused(self):
+        run = self.make()
+        self.advance(run, self.before)
+        if self.change:
+            self.change(run)
+        return run
+
     def advance(self, run, calls):
         for call in calls:
             self.step(run, call)
@@ -184,6 +191,10 @@ def set_momentum(value):
     return lambda run: run["optimizer"].param_groups[0].update(momentum=value)
 
 
+def empty_the_list(run):
+    run["optimizer"].param_groups[0]["params"].clear()
+
+
 def assign_as_keras(run):
     optimizer = run["optimizer"]
     optimizer.iterations, optimizer.momentum, optimizer.clipvalue = 5, 0.0, 0.5
@@ -194,8 +205,7 @@ def from_table(case):
         params = weights(case.shapes)
         return {"params": params, "optimizer": problem.make_optimizer(case, params, fused=False)}
 
-    arguments = oc.tree.leaves(case.call.keywords(oc), lambda x: hasattr(x, "update"))
-    has_rule = any(hasattr(x, "init") for x in arguments)
+    has_rule = any(hasattr(x, "init") for x in case.call.keywords(oc).values())
     is_ready = isinstance(case, Function) and bool(case.call.args)
     return Run(make, functools.partial(step_on_gradients, case=case), bytecode=is_ready or has_rule)
 
@@ -227,6 +237,7 @@ RUNS = {
     **{f"table/{case}": from_table(case) for case in CLASSES + FUNCTIONS},
     "fused class": Run(on_arrays(oc.AdamW, RATE, dtype="float32", fused=True, clip_norm=1.0)),
     "fused function": Run(on_arrays(oc.Optimizer, oc.adamw, {"lr": RATE}, fused=None)),
+    "fused ready": Run(on_arrays(oc.Optimizer, READY, fused=None), bytecode=True),
     "never stepped class": Run(on_arrays(oc.Adam, 0.1, **ALL_OPTIONS), before=()),
     "never stepped function": Run(on_arrays(oc.Optimizer, oc.lion, {"lr": 0.1}), before=()),
     "never stepped ready": Run(on_arrays(oc.Optimizer, READY), before=(), bytecode=True),
@@ -249,6 +260,7 @@ RUNS = {
     "16 bits": Run(on_objects(oc.AdamW, 0.01, dtypes=HALVES, average_decay=0.5), step_on_objects),
     "complex": Run(on_arrays(oc.Adam, 0.1, dtype="complex128")),
     "Params": Run(on_objects(oc.Adam, 0.1, lazy=True), step_on_objects),
+    "list emptied": Run(on_objects(oc.Adam, 0.1), step_on_objects, change=empty_the_list),
     "scalars": Run(on_scalars, step_on_objects),
     "model": Run(in_model, step_on_objects),
     "subclass": Run(subclassed),
