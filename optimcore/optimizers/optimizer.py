@@ -1,6 +1,7 @@
 """`Optimizer`: any rule, applied in place."""
 
 import contextlib
+import copyreg
 import dataclasses
 import functools
 import warnings
@@ -377,27 +378,47 @@ class Optimizer:
         vars(twin).update(vars(self))
         return twin
 
+    def __init_subclass__(cls, **keywords: Any) -> None:
+        """Let a subclass's `__setstate__` just fill `__dict__`, as most do."""
+        super().__init_subclass__(**keywords)
+        if own := vars(cls).get("__setstate__"):
+
+            def __setstate__(self: Optimizer, state: Any) -> None:
+                own(self, state)
+                self._read_record()
+
+            cls.__setstate__ = __setstate__  # type: ignore[method-assign]
+
     def __getstate__(self) -> dict[str, Any]:
+        return dict(vars(self))
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        self._read_record()
+
+    def __reduce__(self) -> tuple[Any, ...]:
         # The copy would have the average for its weights, and no block to leave.
         self._refuse_while_averaged("copy or pickle")
+        return copyreg.__newobj__, (type(self),), self._with_record(self.__getstate__())  # type: ignore[attr-defined]
+
+    def _with_record(self, attributes: dict[str, Any]) -> dict[str, Any]:
+        """Return the attributes with a record in place of the internals."""
         source = self._hyperparameters.rule.source
         saved = record.of_stepper(self._stepper) | {
             "rule": None if source is self._class_rule() else source,
             "schedulers": self._schedulers,
         }
-        return {k: v for k, v in vars(self).items() if k not in _INTERNALS} | {
-            "_optimizer_record": saved
-        }
+        own = {name: value for name, value in attributes.items() if name not in _INTERNALS}
+        return own | {"_optimizer_record": saved}
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        if "_optimizer_record" not in state:
-            state = upgrade.attributes(self, state, ParamGroup)
-        vars(self).update(state)
-        record.check_version(self._optimizer_record)
-        self._scheduler_references = list(
-            map(weakref.ref, self._optimizer_record.pop("schedulers"))
-        )
-        self._connect(self._optimizer_record.get("options", {}).get("comm"))
+    def _read_record(self) -> None:
+        """Restore all that need not wait for `_stepper`. A second call does nothing."""
+        if "_hyperparameters" in vars(self):  # Only a pickle of 0.1.0 has that attribute.
+            self.__dict__ = upgrade.attributes(self, vars(self), ParamGroup)
+        if "schedulers" in (saved := vars(self).get("_optimizer_record", {})):
+            record.check_version(saved)
+            self._scheduler_references = list(map(weakref.ref, saved.pop("schedulers")))
+            self._connect(saved.get("options", {}).get("comm"))
 
     def _class_rule(self) -> Any:
         """Return the rule that comes with the class, and which a pickle therefore leaves out."""

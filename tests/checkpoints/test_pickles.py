@@ -129,7 +129,7 @@ def test_a_new_pickle_names_no_internals_and_resumes(name):
 
 @pytest.mark.parametrize("optimizer", [oc.SGD(np.ones(2)), keras.SGD()], ids=["SGD", "keras"])
 def test_a_record_of_a_later_release_is_refused(optimizer):
-    state = optimizer.__getstate__()
+    state = optimizer.__reduce__()[2]
     (state.get("_optimizer_record") or state["_keras_record"])["version"] += 1
     with pytest.raises(ValueError, match="newer optimcore"):
         object.__new__(type(optimizer)).__setstate__(state)

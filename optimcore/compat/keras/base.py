@@ -68,12 +68,12 @@ class OptimizerV2(WithSlots):
             self._aggregator = Aggregator(comm, shared)
             self._ranks = self._aggregator.ranks
 
-    def __getstate__(self) -> dict[str, Any]:
+    def _with_record(self, attributes: dict[str, Any]) -> dict[str, Any]:
         """Add a second record, of what exists before there are variables too."""
-        state = super().__getstate__() if self._variables else vars(self)
         if self._variables:
+            attributes = super()._with_record(attributes)
             schedulers = [None if x is self._own else x for x in self._schedulers]
-            state["_optimizer_record"]["schedulers"] = schedulers
+            attributes["_optimizer_record"]["schedulers"] = schedulers
         saved = {
             "version": record.VERSION,
             "name": self._name,
@@ -86,13 +86,15 @@ class OptimizerV2(WithSlots):
             "comm": self._aggregator and self._aggregator.ranks.comm,
             "shared": self._aggregator and self._aggregator.shared,
         }
-        return {k: v for k, v in state.items() if k not in _INTERNALS} | {"_keras_record": saved}
+        own = {name: value for name, value in attributes.items() if name not in _INTERNALS}
+        return own | {"_keras_record": saved}
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        if "_keras_record" not in state:
-            state = upgrade.keras_attributes(self, state, ParamGroup)
-        state = dict(state)
-        record.check_version(saved := state.pop("_keras_record"))
+    def _read_record(self) -> None:
+        if "_hyperparameters" in vars(self):
+            self.__dict__ = upgrade.keras_attributes(self, vars(self), ParamGroup)
+        if (saved := vars(self).pop("_keras_record", None)) is None:
+            return
+        record.check_version(saved)
         self._name, self._variables = saved["name"], saved["variables"]
         self._first_iterations, self._with_slots = saved["first_iterations"], saved["with_slots"]
         self._positions = {id(variable): i for i, variable in enumerate(self._variables)}
@@ -103,13 +105,9 @@ class OptimizerV2(WithSlots):
         self._first_hyperparameters = record.restore_hyperparameters(rule, saved["hyperparameters"])
         self._aggregate_over(saved["comm"], saved["shared"])
         if self._variables:
-            schedulers = state["_optimizer_record"]["schedulers"]
-            state["_optimizer_record"]["schedulers"] = [
-                self._own if x is None else x for x in schedulers
-            ]
-            super().__setstate__(state)
-        else:
-            vars(self).update(state)
+            built = self._optimizer_record
+            built["schedulers"] = [self._own if x is None else x for x in built["schedulers"]]
+            super()._read_record()
 
     def _updates_by_hand(self) -> bool:
         return type(self)._resource_apply_dense is not OptimizerV2._resource_apply_dense

@@ -264,6 +264,7 @@ RUNS = {
     "scalars": Run(on_scalars, step_on_objects),
     "model": Run(in_model, step_on_objects),
     "subclass": Run(subclassed),
+    "own __setstate__": Run(in_groups(user_code.LoggingSGD), step_through_group),
     "held group": Run(in_groups(oc.Adam, 0.1), step_through_group),
     "added group": Run(with_added_group),
     "assigned": Run(in_groups(oc.AdamW, RATE), change=assign),

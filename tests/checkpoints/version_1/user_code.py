@@ -1,5 +1,7 @@
 """A user's own classes and functions. The recorded pickles name them, so they must stay here."""
 
+import sys
+
 import optimcore as oc
 from optimcore.compat import keras
 
@@ -33,6 +35,20 @@ class CountingAdam(oc.AdamW):
         self._calls += 1
         self.lr = 0.1 / self._calls
         super().step(grads)
+
+
+class LoggingSGD(oc.SGD):
+    """It keeps a file out of its pickle in the usual way, without `super()`."""
+
+    def __init__(self, params, **options):
+        super().__init__(params, 0.1, 0.9, **options)
+        self.log = sys.stderr
+
+    def __getstate__(self):
+        return {name: value for name, value in self.__dict__.items() if name != "log"}
+
+    def __setstate__(self, state):
+        self.__dict__.update(state, log=sys.stderr)
 
 
 class KerasMomentum(keras.OptimizerV2):
