@@ -168,17 +168,12 @@ def galore(
     """GaLore: `u = -learning_rate * (scale_by_galore(g) + weight_decay * p)`.
 
     From Zhao et al., 2024, "GaLore: memory-efficient LLM training by gradient low-rank projection".
+    The rate may be a schedule. Arguments not listed below are those of `scale_by_galore` and
+    `add_decayed_weights`.
 
     Args:
-        learning_rate: A number or a schedule.
-        rank: The most directions to keep for each matrix.
-        update_proj_gap: The number of steps from one decomposition to the next.
-        scale: Multiplies the projected updates.
         base_optimizer: The rule for the projections, without a learning rate or a decay of weights.
             The default is `scale_by_adam()`.
-        weight_decay: The decoupled decay of weights.
-        mask: Which parameters decay, as for `masked`.
-        weight_dimension_numbers: What to project, as for `scale_by_galore`.
     """
     return chain(
         scale_by_galore(rank, update_proj_gap, scale, base_optimizer, weight_dimension_numbers),

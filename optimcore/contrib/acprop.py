@@ -85,16 +85,8 @@ def acprop(
     """ACProp: `u = -learning_rate * (scale_by_acprop(g) + weight_decay * p)`.
 
     From Zhuang et al., 2021, "Momentum centering and asynchronous update for adaptive gradient
-    methods".
-
-    Args:
-        learning_rate: A number or a schedule.
-        b1: The decay of the gradients' mean.
-        b2: The decay of their variance.
-        eps: Added to the root of the variance.
-        eps_root: Added to the variance at each step.
-        weight_decay: The decoupled decay.
-        mask: Which parameters decay, as for `masked`.
+    methods". The rate may be a schedule. The other arguments are those of `scale_by_acprop` and
+    `add_decayed_weights`.
     """
     return chain(
         scale_by_acprop(b1, b2, eps, eps_root),

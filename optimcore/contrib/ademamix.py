@@ -118,19 +118,8 @@ def ademamix(
 ) -> GradientTransformationExtraArgs:
     """AdEMAMix: `u = -learning_rate * (scale_by_ademamix(g) + weight_decay * p)`.
 
-    From Pagliardini et al., 2024, "The AdEMAMix optimizer: better, faster, older".
-
-    Args:
-        learning_rate: A number or a schedule.
-        b1: The decay of the fast average.
-        b2: The decay of the second moment.
-        b3: The decay of the slow average: a number or a schedule.
-        alpha: The weight of the slow average: a number or a schedule.
-        eps: Added to the root of the second moment.
-        eps_root: Added under that root.
-        mu_dtype: The dtype of the two averages.
-        weight_decay: The decoupled decay.
-        mask: Which parameters decay, as for `masked`.
+    From Pagliardini et al., 2024, "The AdEMAMix optimizer: better, faster, older". The rate may be
+    a schedule. The other arguments are those of `scale_by_ademamix` and `add_decayed_weights`.
     """
     return chain(
         scale_by_ademamix(b1, b2, b3, alpha, eps, eps_root, mu_dtype),
@@ -201,17 +190,8 @@ def simplified_ademamix(
     """Descend by `u = -learning_rate * (scale_by_simplified_ademamix(g) + weight_decay * p)`.
 
     From Morwani et al., 2025, "Connections between schedule-free optimizers, AdEMAMix, and
-    accelerated SGD variants".
-
-    Args:
-        learning_rate: A number or a schedule.
-        b1: The decay of the gradients' sum.
-        b2: The decay of the second moment.
-        alpha: The weight of the latest gradient: a number or a schedule.
-        eps: Added to the root of the second moment.
-        eps_root: Added under that root.
-        weight_decay: The decoupled decay.
-        mask: Which parameters decay, as for `masked`.
+    accelerated SGD variants". The rate may be a schedule. The other arguments are those of
+    `scale_by_simplified_ademamix` and `add_decayed_weights`.
     """
     return chain(
         scale_by_simplified_ademamix(b1, b2, alpha, eps, eps_root),

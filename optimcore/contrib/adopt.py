@@ -109,17 +109,7 @@ def adopt(
     """ADOPT: `u = -learning_rate * scale_by_adopt(g)`.
 
     From Taniguchi et al., 2024, "ADOPT: modified Adam can converge with any beta2 with the optimal
-    rate".
-
-    Args:
-        learning_rate: A number or a schedule.
-        b1: The decay of the first moment.
-        b2: The decay of the second moment.
-        eps: The least value of the second moment's root.
-        mu_dtype: The dtype of the first moment.
-        nesterov: Whether to use Nesterov's momentum.
-        use_clipping: Whether to clip the normalized gradient.
-        clip_value_fn: Its limit, as a function of the count. By default `t**0.25`.
+    rate". The rate may be a schedule. The other arguments are those of `scale_by_adopt`.
     """
     return chain(
         scale_by_adopt(

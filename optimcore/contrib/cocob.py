@@ -90,12 +90,10 @@ def cocob(
     """COCOB: `u = scale_by_cocob(learning_rate * (g + weight_decay * p))`.
 
     From Orabona and Tommasi, 2017, "Training deep networks without learning rates through coin
-    betting".
+    betting". Arguments not listed below are those of `scale_by_cocob`.
 
     Args:
         learning_rate: A number or a schedule. It weighs the gradients, not the step.
-        alpha: Holds the first bets down.
-        eps: The first bound on the gradients.
         weight_decay: The strength of an L2 penalty.
         mask: Which parameters decay, as for `masked`.
     """

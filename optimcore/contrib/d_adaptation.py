@@ -146,18 +146,14 @@ def prodigy(
     While `s` is zero, `d` stays as it is.
 
     From Mishchenko and Defazio, 2023, "Prodigy: an expeditiously adaptive parameter-free learner".
+    Arguments not listed below are those of `dadapt_adamw`.
 
     Args:
-        learning_rate: A factor on `d`: 1, or a schedule that peaks at 1.
-        betas: The decays `b1` and `b2`.
         beta3: The decay of `r` and `s`. By default `sqrt(b2)`.
         eps: Added, times `d`, to the root of `v`.
-        estim_lr0: The first `d`, which should be too small.
         estim_lr_coef: A factor on each new estimate.
-        weight_decay: The decoupled decay.
         safeguard_warmup: Whether `s` takes `d` in place of `k`, so that a warm-up's small rates do
             not inflate the estimate.
-        weight_decay_mask: Which parameters decay, as for `masked`.
     """
     rate_at = validation.over_time("learning_rate", learning_rate)
     b1, b2 = validation.decay_rates("betas", betas)

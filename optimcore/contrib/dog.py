@@ -123,14 +123,11 @@ def dowg(
     ```
 
     From Khaled et al., 2023, "DoWG unleashed: an efficient universal parameter-free gradient
-    descent method".
+    descent method". Arguments not listed below are those of `dog`.
 
     Args:
-        learning_rate: A number or a schedule.
         init_estim_sq_dist: The first `R`. By default `eps`.
         eps: Added to the root.
-        weight_decay: The strength of an L2 penalty, if any.
-        mask: Which parameters decay, as for `masked`.
     """
     return chain(
         _penalty(weight_decay, mask),

@@ -82,12 +82,10 @@ def madgrad(
     """MADGRAD: `u = scale_by_madgrad(g + weight_decay * p)`.
 
     From Defazio and Jelassi, 2021, "Adaptivity without compromise: a momentumized, adaptive, dual
-    averaged gradient method for stochastic optimization".
+    averaged gradient method for stochastic optimization". Arguments not listed below are those of
+    `scale_by_madgrad`.
 
     Args:
-        learning_rate: A number or a schedule.
-        momentum: The decay of the parameters' moving average.
         weight_decay: The strength of an L2 penalty.
-        eps: Added to the cube root, and to the rate.
     """
     return chain(add_decayed_weights(weight_decay), scale_by_madgrad(learning_rate, momentum, eps))

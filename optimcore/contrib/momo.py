@@ -124,16 +124,14 @@ def momo_adam(
 
     `update` needs the loss, as the keyword `value`.
 
-    From Schaipp et al., 2023, "MoMo: momentum models for adaptive learning rates".
+    From Schaipp et al., 2023, "MoMo: momentum models for adaptive learning rates". Arguments not
+    listed below are those of `momo`.
 
     Args:
         learning_rate: The largest rate: a number or a schedule.
         b1: The decay of `m`, `f` and `c`.
         b2: The decay of the second moment `v`.
         eps: Added to its root.
-        lower_bound: A value that the loss is never below.
-        weight_decay: The decoupled decay.
-        adapt_lower_bound: Whether to estimate a closer bound along the way.
     """
     b1 = validation.decay_rate("b1", b1)
     b2 = validation.decay_rate("b2", b2)

@@ -99,17 +99,12 @@ def adabelief(
     """AdaBelief: `u = -learning_rate * (scale_by_belief(g) + weight_decay * p)`.
 
     From Zhuang et al., 2020, "AdaBelief optimizer: adapting stepsizes by the belief in observed
-    gradients".
+    gradients". The rate may be a schedule. Arguments not listed below are those of
+    `scale_by_belief`.
 
     Args:
-        learning_rate: A number or a schedule.
-        b1: The decay of the first moment.
-        b2: The decay of the variance.
-        eps: Added to the root of the variance.
-        eps_root: Added to the variance at every step.
         weight_decay: A number or a schedule.
         weight_decay_mask: Which parameters decay, as for `masked`.
-        nesterov: Whether to use Nesterov's momentum.
     """
     links = [scale_by_belief(b1, b2, eps, eps_root, nesterov=nesterov)]
     if weight_decay is not None:

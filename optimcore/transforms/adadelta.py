@@ -74,13 +74,12 @@ def adadelta(
 ) -> GradientTransformationExtraArgs:
     """Adadelta: `u = -learning_rate * scale_by_adadelta(g + weight_decay * p)`.
 
-    From Zeiler, 2012, "ADADELTA: an adaptive learning rate method".
+    From Zeiler, 2012, "ADADELTA: an adaptive learning rate method". Arguments not listed below are
+    those of `scale_by_adadelta`.
 
     Args:
         learning_rate: A number or a schedule. `None` is the paper's rate of 1; in optax it would
             go uphill.
-        rho: The decay of the averages.
-        eps: Added under both roots.
         weight_decay: A number or a schedule.
         weight_decay_mask: Which parameters decay, as for `masked`.
     """

@@ -203,11 +203,10 @@ def adafactor(
     ```
 
     From Shazeer and Stern, 2018, "Adafactor: adaptive learning rates with sublinear memory cost".
+    Arguments not listed below are those of `scale_by_factored_rms`.
 
     Args:
         learning_rate: A number or a schedule. `None` is a rate of 1.
-        min_dim_size_to_factor: The least length of both axes of an array that is factored.
-        decay_rate: The exponent that makes the second moment's average lengthen.
         decay_offset: Taken from the count, to start that average anew for fine-tuning.
         multiply_by_parameter_scale: Whether steps are relative to `rms(p)`.
         clipping_threshold: The largest `rms(r)` of an array, or `None` for no limit.
@@ -215,7 +214,6 @@ def adafactor(
         dtype_momentum: The dtype of that average.
         weight_decay_rate: A number or a schedule. The learning rate does not multiply it.
         eps: Added to each square.
-        factored: Whether to factor any array.
         weight_decay_mask: Which parameters decay, as for `masked`.
     """
     offset, eps = _offset("decay_offset", decay_offset), validation.non_negative("eps", eps)

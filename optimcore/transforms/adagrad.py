@@ -66,12 +66,7 @@ def adagrad(
     """Adagrad: `u = -learning_rate * scale_by_rss(g)`.
 
     From Duchi et al., 2011, "Adaptive subgradient methods for online learning and stochastic
-    optimization".
-
-    Args:
-        learning_rate: A number or a schedule.
-        initial_accumulator_value: Where the sum of squares starts.
-        eps: Added under the root.
+    optimization". The rate may be a schedule. The other arguments are those of `scale_by_rss`.
     """
     return chain(
         scale_by_rss(initial_accumulator_value, eps), scale_by_learning_rate(learning_rate)

@@ -136,16 +136,8 @@ def adam(
 ) -> GradientTransformationExtraArgs:
     """Adam: `u = -learning_rate * scale_by_adam(g)`.
 
-    From Kingma and Ba, 2015, "Adam: a method for stochastic optimization".
-
-    Args:
-        learning_rate: A number or a schedule.
-        b1: The decay of the first moment.
-        b2: The decay of the second moment.
-        eps: Added to the root of the second moment.
-        eps_root: Added under that root.
-        mu_dtype: The dtype of the first moment.
-        nesterov: Whether to use Nesterov's momentum.
+    From Kingma and Ba, 2015, "Adam: a method for stochastic optimization". The rate may be a
+    schedule. The other arguments are those of `scale_by_adam`.
     """
     return chain(
         scale_by_adam(b1, b2, eps, eps_root, mu_dtype, nesterov=nesterov),
@@ -168,18 +160,9 @@ def adamw(
 ) -> GradientTransformationExtraArgs:
     """AdamW: `u = -learning_rate * (scale_by_adam(g) + weight_decay * p)`.
 
-    From Loshchilov and Hutter, 2019, "Decoupled weight decay regularization".
-
-    Args:
-        learning_rate: A number or a schedule.
-        b1: The decay of the first moment.
-        b2: The decay of the second moment.
-        eps: Added to the root of the second moment.
-        eps_root: Added under that root.
-        mu_dtype: The dtype of the first moment.
-        weight_decay: A number or a schedule. The class `AdamW` has PyTorch's default, 1e-2.
-        mask: Which parameters decay, as for `masked`.
-        nesterov: Whether to use Nesterov's momentum.
+    From Loshchilov and Hutter, 2019, "Decoupled weight decay regularization". The rate may be a
+    schedule. The other arguments are those of `scale_by_adam` and `add_decayed_weights`. The class
+    `AdamW` has PyTorch's default decay, 1e-2.
     """
     return chain(
         scale_by_adam(b1, b2, eps, eps_root, mu_dtype, nesterov=nesterov),

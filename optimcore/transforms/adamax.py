@@ -72,13 +72,8 @@ def adamax(
 ) -> GradientTransformationExtraArgs:
     """Adamax: `u = -learning_rate * scale_by_adamax(g)`.
 
-    From Kingma and Ba, 2015, "Adam: a method for stochastic optimization".
-
-    Args:
-        learning_rate: A number or a schedule.
-        b1: The decay of the first moment.
-        b2: The decay of the largest magnitude.
-        eps: Keeps that magnitude above zero.
+    From Kingma and Ba, 2015, "Adam: a method for stochastic optimization". The rate may be a
+    schedule. The other arguments are those of `scale_by_adamax`.
     """
     return chain(scale_by_adamax(b1, b2, eps), scale_by_learning_rate(learning_rate))
 
@@ -94,15 +89,9 @@ def adamaxw(
 ) -> GradientTransformationExtraArgs:
     """Adamax with decay: `u = -learning_rate * (scale_by_adamax(g) + weight_decay * p)`.
 
-    The decay is that of Loshchilov and Hutter, 2019, "Decoupled weight decay regularization".
-
-    Args:
-        learning_rate: A number or a schedule.
-        b1: The decay of the first moment.
-        b2: The decay of the largest magnitude.
-        eps: Keeps that magnitude above zero.
-        weight_decay: A number or a schedule.
-        mask: Which parameters decay, as for `masked`.
+    The decay is that of Loshchilov and Hutter, 2019, "Decoupled weight decay regularization". The
+    rate may be a schedule. The other arguments are those of `scale_by_adamax` and
+    `add_decayed_weights`.
     """
     return chain(
         scale_by_adamax(b1, b2, eps),

@@ -113,17 +113,8 @@ def adan(
     """Adan: `u = -learning_rate * (scale_by_adan(g) + weight_decay * p)`.
 
     From Xie et al., 2022, "Adan: adaptive Nesterov momentum algorithm for faster optimizing deep
-    models".
-
-    Args:
-        learning_rate: A number or a schedule.
-        b1: The decay of the gradient's average.
-        b2: The decay of the average of its change.
-        b3: The decay of the second moment.
-        eps: Added to the root of the second moment.
-        eps_root: Added under that root.
-        weight_decay: A number or a schedule.
-        mask: Which parameters decay, as for `masked`.
+    models". The rate may be a schedule. The other arguments are those of `scale_by_adan` and
+    `add_decayed_weights`.
     """
     return chain(
         scale_by_adan(b1, b2, b3, eps, eps_root),

@@ -109,17 +109,8 @@ def amsgrad(
 ) -> GradientTransformationExtraArgs:
     """AMSGrad: `u = -learning_rate * scale_by_amsgrad(g)`.
 
-    From Reddi et al., 2018, "On the convergence of Adam and beyond".
-
-    Args:
-        learning_rate: A number or a schedule.
-        b1: The decay of the first moment.
-        b2: The decay of the second moment.
-        eps: Added to the root of the second moment.
-        eps_root: Added under that root.
-        mu_dtype: The dtype of the first moment.
-        bias_correction_mu: Whether to correct the first moment for its start from zero.
-        bias_correction_nu: Whether to correct the second.
+    From Reddi et al., 2018, "On the convergence of Adam and beyond". The rate may be a schedule.
+    The other arguments are those of `scale_by_amsgrad`.
     """
     return chain(
         scale_by_amsgrad(b1, b2, eps, eps_root, mu_dtype, bias_correction_mu, bias_correction_nu),

@@ -78,10 +78,7 @@ def conditionally_mask(
 ) -> GradientTransformationExtraArgs:
     """Apply `inner` at some steps: `u = inner(g)` if `should_transform_fn(t)`, and else `u = 0`.
 
-    Args:
-        inner: The transformation. Its state rests while it does.
-        should_transform_fn: A `ConditionFn`: a pure function of the step, from 0.
-        forward_extra_args: Whether that function also gets the keywords of `update`.
+    The arguments are those of `conditionally_transform`.
     """
     return _conditional(
         inner, should_transform_fn, forward_extra_args, ConditionallyMaskState, init_moment

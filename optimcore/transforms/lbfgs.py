@@ -149,12 +149,11 @@ def lbfgs(
 
     It is for losses without noise. With a line search, `update` takes the keywords `value`, `grad`
     and `value_and_grad_fn`, which `Optimizer.step(closure)` supplies. From Liu and Nocedal, 1989,
-    "On the limited memory BFGS method for large scale optimization".
+    "On the limited memory BFGS method for large scale optimization". Arguments not listed below are
+    those of `scale_by_lbfgs`.
 
     Args:
         learning_rate: A number or a schedule. `None` stands for 1.
-        memory_size: How many steps to remember.
-        scale_init_precond: Whether to scale the first estimate, as for `scale_by_lbfgs`.
         linesearch: By default `scale_by_zoom_linesearch`, with 20 trials from a step of 1. With
             `None`, `t` is 1.
     """

@@ -97,15 +97,9 @@ def lion(
 ) -> GradientTransformationExtraArgs:
     """Lion: `u = -learning_rate * (scale_by_lion(g) + weight_decay * p)`.
 
-    From Chen et al., 2023, "Symbolic discovery of optimization algorithms".
-
-    Args:
-        learning_rate: A number or a schedule; usually a third to a tenth of Adam's.
-        b1: The share of the moving average in the blend whose sign is taken.
-        b2: The decay of that average.
-        mu_dtype: Its dtype.
-        weight_decay: A number or a schedule.
-        mask: Which parameters decay, as for `masked`.
+    From Chen et al., 2023, "Symbolic discovery of optimization algorithms". The rate may be a
+    schedule, and is usually a third to a tenth of Adam's. The other arguments are those of
+    `scale_by_lion` and `add_decayed_weights`.
     """
     return chain(
         scale_by_lion(b1, b2, mu_dtype),

@@ -103,11 +103,10 @@ def measure_with_ema(
 ) -> GradientTransformationExtraArgs:
     """Smooth a measure for `monitor`: `m = decay * m + (1 - decay) * measure(g)`.
 
+    Arguments not listed below are those of `ema`.
+
     Args:
         measure: A pure function of the updates.
-        decay: The share of the average that a step keeps.
-        debias: Whether to report `m / (1 - decay**t)`, which undoes the start from zero.
-        accumulator_dtype: The dtype of the average.
     """
     average, measured = ema(decay, debias, accumulator_dtype), _widening(measure)
     return chain(

@@ -188,20 +188,16 @@ def muon(
     ```
 
     A matrix has a row for each input; the class `Muon` has PyTorch's layout, the other way round.
-    From Jordan et al., 2024, "Muon: an optimizer for hidden layers in neural networks".
+    From Jordan et al., 2024, "Muon: an optimizer for hidden layers in neural networks". The rate
+    may be a schedule. Arguments not listed below are those of `scale_by_muon`.
 
     Args:
-        learning_rate: A number or a schedule.
         ns_coeffs: As for `scale_by_muon`, or the name `"standard"` or `"dion"`.
-        ns_steps: The number of Newton-Schulz iterations.
-        beta: The decay of Muon's momentum.
         eps: Added to Muon's norm, and to AdamW's root.
         weight_decay: The decay of the matrices.
         weight_decay_mask: Which of them decay, as for `masked`.
         mu_dtype: The dtype of both rules' momentum.
         nesterov: Whether both rules look ahead.
-        adaptive: Whether to multiply by the dual norm.
-        preconditioning: The normalization, as for `scale_by_muon`.
         adam_b1: The decay of AdamW's first moment.
         adam_b2: The decay of its second moment.
         adam_eps_root: Added under its root.

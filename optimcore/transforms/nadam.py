@@ -22,16 +22,8 @@ def nadam(
     """NAdam: `adam` with the numerator `b1 * m / (1 - b1**(t + 1)) + (1 - b1) * g / (1 - b1**t)`.
 
     From Dozat, 2016, "Incorporating Nesterov momentum into Adam". The class `NAdam` also warms its
-    momentum up, as PyTorch's does.
-
-    Args:
-        learning_rate: A number or a schedule.
-        b1: The decay of the first moment.
-        b2: The decay of the second moment.
-        eps: Added to the root of the second moment.
-        eps_root: Added under that root.
-        mu_dtype: The dtype of the first moment.
-        nesterov: Without it, this is `adam`.
+    momentum up, as PyTorch's does. The rate may be a schedule. The other arguments are those of
+    `adam`. Without `nesterov`, this is `adam`.
     """
     return adam(learning_rate, b1, b2, eps, eps_root, mu_dtype, nesterov=nesterov)
 
@@ -51,18 +43,9 @@ def nadamw(
 ) -> GradientTransformationExtraArgs:
     """NAdamW: the step of `nadam`, and beside it `-learning_rate * weight_decay * p`.
 
-    The decay is that of Loshchilov and Hutter, 2019, "Decoupled weight decay regularization".
-
-    Args:
-        learning_rate: A number or a schedule.
-        b1: The decay of the first moment.
-        b2: The decay of the second moment.
-        eps: Added to the root of the second moment.
-        eps_root: Added under that root.
-        mu_dtype: The dtype of the first moment.
-        weight_decay: A number or a schedule.
-        mask: Which parameters decay, as for `masked`.
-        nesterov: Without it, this is `adamw`.
+    The decay is that of Loshchilov and Hutter, 2019, "Decoupled weight decay regularization". The
+    rate may be a schedule. The other arguments are those of `adamw`. Without `nesterov`, this is
+    `adamw`.
     """
     return adamw(
         learning_rate, b1, b2, eps, eps_root, mu_dtype, weight_decay, mask, nesterov=nesterov

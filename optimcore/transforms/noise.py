@@ -76,12 +76,6 @@ def noisy_sgd(
     """Descend with noise: `u = -learning_rate * (g + sqrt(eta / t**gamma) * z)`.
 
     From Neelakantan et al., 2015, "Adding gradient noise improves learning for very deep networks".
-
-    Args:
-        learning_rate: A number or a schedule.
-        eta: The variance of the noise at the first step.
-        gamma: How fast the variance falls.
-        key: An integer that fixes the draws; 0 if none is given.
-        seed: Another name for `key`.
+    The rate may be a schedule. The other arguments are those of `add_noise`.
     """
     return chain(add_noise(eta, gamma, key, seed=seed), scale_by_learning_rate(learning_rate))

@@ -98,15 +98,8 @@ def novograd(
     """NovoGrad: `u = -learning_rate * scale_by_novograd(g)`, with half of Adam's state.
 
     From Ginsburg et al., 2019, "Stochastic gradient methods with layer-wise adaptive moments for
-    training of deep networks".
-
-    Args:
-        learning_rate: A number or a schedule.
-        b1: The decay of the first moment.
-        b2: The decay of the second moment.
-        eps: Added to the root of the second moment.
-        eps_root: Added under that root.
-        weight_decay: The share of the parameters that enters the first moment.
+    training of deep networks". The rate may be a schedule. The other arguments are those of
+    `scale_by_novograd`.
     """
     return chain(
         scale_by_novograd(b1, b2, eps, eps_root, weight_decay),

@@ -65,12 +65,8 @@ def optimistic_gradient_descent(
     """Optimistic descent: `u = -learning_rate * (alpha * g + beta * (g - g_previous))`.
 
     From Mokhtari et al., 2020, "A unified analysis of extra-gradient and optimistic gradient
-    methods for saddle point problems".
-
-    Args:
-        learning_rate: A number or a schedule.
-        alpha: The weight of the gradient.
-        beta: The weight of its change.
+    methods for saddle point problems". The rate may be a schedule. The other arguments are those of
+    `scale_by_optimistic_gradient`.
     """
     return chain(scale_by_optimistic_gradient(alpha, beta), scale_by_learning_rate(learning_rate))
 
@@ -90,18 +86,9 @@ def optimistic_adam_v2(
 ) -> GradientTransformationExtraArgs:
     """Optimistic Adam: `u = -learning_rate * (alpha * a + beta * (a - a_previous))`.
 
-    `a` is `scale_by_adam(g)`. From Daskalakis et al., 2018, "Training GANs with optimism".
-
-    Args:
-        learning_rate: A number or a schedule.
-        alpha: The weight of Adam's direction.
-        beta: The weight of its change.
-        b1: The decay of the first moment.
-        b2: The decay of the second moment.
-        eps: Added to the root of the second moment.
-        eps_root: Added under that root.
-        mu_dtype: The dtype of the first moment.
-        nesterov: Whether to use Nesterov's momentum.
+    `a` is `scale_by_adam(g)`. From Daskalakis et al., 2018, "Training GANs with optimism". The rate
+    may be a schedule. The other arguments are those of `scale_by_optimistic_gradient` and
+    `scale_by_adam`.
     """
     return chain(
         scale_by_adam(b1, b2, eps, eps_root, mu_dtype, nesterov=nesterov),
@@ -124,18 +111,13 @@ def optimistic_adam(
 ) -> GradientTransformationExtraArgs:
     """Optimistic Adam: `u = -learning_rate * a - optimism * (a - a_previous)`.
 
-    This is the older form of `optimistic_adam_v2`, which also takes a schedule.
-    `a` is `scale_by_adam(g)`. From Daskalakis et al., 2018, "Training GANs with optimism".
+    This is the older form of `optimistic_adam_v2`, which also takes a schedule. `a` is
+    `scale_by_adam(g)`. From Daskalakis et al., 2018, "Training GANs with optimism". Arguments not
+    listed below are those of `scale_by_adam`.
 
     Args:
         learning_rate: A number.
         optimism: The weight of the change in `a`. By default it is the learning rate.
-        b1: The decay of the first moment.
-        b2: The decay of the second moment.
-        eps: Added to the root of the second moment.
-        eps_root: Added under that root.
-        mu_dtype: The dtype of the first moment.
-        nesterov: Whether to use Nesterov's momentum.
     """
     if callable(learning_rate):
         raise ValueError(

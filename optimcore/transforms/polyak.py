@@ -77,14 +77,10 @@ def polyak_sgd(
     """SGD with Polyak's step size: `u = scale_by_polyak(-scaling * g)`.
 
     `update` takes the loss as the keyword `value`. From Loizou et al., 2021, "Stochastic Polyak
-    step-size for SGD".
+    step-size for SGD". Arguments not listed below are those of `scale_by_polyak`.
 
     Args:
-        max_learning_rate: The largest step size.
         scaling: A number or a schedule that multiplies the gradient, before its norm is taken.
-        f_min: A lower bound on the loss.
-        eps: Added to the squared norm.
-        variant: `"sps"`, or `"sps+"` to stand still below `f_min`.
     """
     if not callable(scaling):
         scaling = validation.non_negative("scaling", scaling)

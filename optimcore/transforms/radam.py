@@ -104,16 +104,11 @@ def radam(
 ) -> GradientTransformationExtraArgs:
     """RAdam: `u = -learning_rate * scale_by_radam(g)`. It needs no warm-up.
 
-    From Liu et al., 2020, "On the variance of the adaptive learning rate and beyond".
+    From Liu et al., 2020, "On the variance of the adaptive learning rate and beyond". The rate may
+    be a schedule. Arguments not listed below are those of `scale_by_radam`.
 
     Args:
-        learning_rate: A number or a schedule.
-        b1: The decay of the first moment.
-        b2: The decay of the second moment.
-        eps: Added to the root of the second moment.
-        eps_root: Added under that root.
         threshold: About how many steps follow the momentum alone; 4 or more.
-        nesterov: Whether to use Nesterov's momentum.
     """
     return chain(
         scale_by_radam(b1, b2, eps, eps_root, threshold, nesterov=nesterov),

@@ -165,19 +165,14 @@ def rmsprop(
 ) -> GradientTransformationExtraArgs:
     """RMSprop: `u = trace(-learning_rate * scale_by_rms(g))`.
 
-    From Tieleman and Hinton, 2012, "Neural networks for machine learning", lecture 6.5.
+    From Tieleman and Hinton, 2012, "Neural networks for machine learning", lecture 6.5. The rate
+    may be a schedule. Arguments not listed below are those of `scale_by_rms`.
 
     Args:
-        learning_rate: A number or a schedule.
-        decay: The decay of the moments.
-        eps: Keeps the denominator above zero.
-        initial_scale: The first second moment.
-        eps_in_sqrt: Whether `eps` is added under the root, rather than to it.
         centered: Whether to use `scale_by_stddev`.
         momentum: The decay of the trace, if there is to be one. It comes after the rate; in the
             class `RMSprop` it comes before.
         nesterov: Whether to use Nesterov's momentum.
-        bias_correction: Whether to correct the moments for their start from zero.
     """
     normalize = scale_by_stddev if centered else scale_by_rms
     return chain(

@@ -138,14 +138,7 @@ def rprop(
     """Rprop: `u = -scale_by_rprop(g)`. It is for full batches, whose signs are free of noise.
 
     From Riedmiller and Braun, 1993, "A direct adaptive method for faster backpropagation learning:
-    the RPROP algorithm".
-
-    Args:
-        learning_rate: The first step size. Of a schedule, only the first value is used.
-        eta_minus: The factor after a change of sign, below 1.
-        eta_plus: The factor while the sign holds, above 1.
-        min_step_size: The smallest step size.
-        max_step_size: The largest.
+    the RPROP algorithm". The arguments are those of `scale_by_rprop`.
     """
     return chain(
         scale_by_rprop(learning_rate, eta_minus, eta_plus, min_step_size, max_step_size),

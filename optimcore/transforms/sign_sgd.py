@@ -37,10 +37,8 @@ def scale_by_sign() -> GradientTransformation:
 def sign_sgd(learning_rate: ScalarOrSchedule) -> GradientTransformationExtraArgs:
     """Descent along signs: `u = -learning_rate * sign(g)`.
 
-    From Bernstein et al., 2018, "signSGD: compressed optimisation for non-convex problems".
-
-    Args:
-        learning_rate: A number or a schedule.
+    From Bernstein et al., 2018, "signSGD: compressed optimisation for non-convex problems". The
+    rate may be a schedule.
     """
     return chain(scale_by_sign(), scale_by_learning_rate(learning_rate))
 

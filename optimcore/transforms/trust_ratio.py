@@ -75,16 +75,8 @@ def lamb(
     """LAMB: `r = scale_by_adam(g) + weight_decay * p`, `u = -learning_rate * r * |p| / |r|`.
 
     From You et al., 2020, "Large batch optimization for deep learning: training BERT in 76
-    minutes". The norms are those of each array.
-
-    Args:
-        learning_rate: A number or a schedule.
-        b1: The decay of the first moment.
-        b2: The decay of the second moment.
-        eps: Added to the root of the second moment.
-        eps_root: Added under that root.
-        weight_decay: A number or a schedule.
-        mask: Which parameters decay, as for `masked`.
+    minutes". The norms are those of each array. The rate may be a schedule. The other arguments are
+    those of `scale_by_adam` and `add_decayed_weights`.
     """
     return chain(
         scale_by_adam(b1, b2, eps, eps_root),

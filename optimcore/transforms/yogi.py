@@ -81,12 +81,7 @@ def yogi(
 ) -> GradientTransformationExtraArgs:
     """Yogi: `u = -learning_rate * scale_by_yogi(g)`.
 
-    From Zaheer et al., 2018, "Adaptive methods for nonconvex optimization".
-
-    Args:
-        learning_rate: A number or a schedule.
-        b1: The decay of the first moment.
-        b2: How slowly the second moment changes.
-        eps: Added to the root of the second moment.
+    From Zaheer et al., 2018, "Adaptive methods for nonconvex optimization". The rate may be a
+    schedule. The other arguments are those of `scale_by_yogi`.
     """
     return chain(scale_by_yogi(b1, b2, eps), scale_by_learning_rate(learning_rate))
