@@ -3,9 +3,9 @@
 from typing import Any
 
 from optimcore import tree
-from optimcore.arrays import validation
 from optimcore.arrays.control import cond
 from optimcore.transforms.adabelief import ScaleByBeliefState
+from optimcore.transforms.adam import checked_arguments
 from optimcore.transforms.base import (
     GradientTransformation,
     GradientTransformationExtraArgs,
@@ -50,10 +50,7 @@ def scale_by_acprop(
         eps: Added to the root.
         eps_root: Added to `s` at each step.
     """
-    b1 = validation.decay_rate("b1", b1)
-    b2 = validation.decay_rate("b2", b2)
-    eps = validation.non_negative("eps", eps)
-    eps_root = validation.non_negative("eps_root", eps_root)
+    b1, b2, eps, eps_root = checked_arguments(b1, b2, eps, eps_root)
 
     def init(params: Tree) -> ScaleByBeliefState:
         return ScaleByBeliefState(0, init_moment(params), init_magnitude(params))

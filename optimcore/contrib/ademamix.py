@@ -4,7 +4,7 @@ from typing import Any, NamedTuple
 
 from optimcore import tree
 from optimcore.arrays import validation
-from optimcore.arrays.namespace import Scalar, at_least_float32
+from optimcore.arrays.namespace import Scalar
 from optimcore.transforms.base import (
     GradientTransformation,
     GradientTransformationExtraArgs,
@@ -13,13 +13,13 @@ from optimcore.transforms.base import (
 from optimcore.transforms.combining import chain
 from optimcore.transforms.masking import MaskOrFn
 from optimcore.transforms.numerics import (
+    add_scaled,
     bias_correction,
     divide_by_root,
     init_magnitude,
     init_moment,
     moving_average,
     moving_mean_square,
-    times,
 )
 from optimcore.transforms.recipes import recorded
 from optimcore.transforms.scaling import scale_by_learning_rate
@@ -91,16 +91,12 @@ def scale_by_ademamix(
         m1 = moving_average(state.m1, updates, b1)
         m2 = moving_average(state.m2, updates, b3_at(state.count_m2))
         nu = moving_mean_square(state.nu, updates, b2)
-        mix = _mixed(bias_correction(m1, b1, count), alpha_at(state.count_m2), m2)
+        mix = add_scaled(bias_correction(m1, b1, count), alpha_at(state.count_m2), m2)
         updates = divide_by_root(mix, bias_correction(nu, b2, count), eps, eps_root)
         new_state = ScaleByAdemamixState(count, state.count_m2 + 1, m1, m2, nu)
         return updates, tree.cast_like(new_state, state)
 
     return GradientTransformation(init, update)
-
-
-def _mixed(first: Tree, weight: Scalar, second: Tree) -> Tree:
-    return tree.map(lambda x, y: at_least_float32(x) + times(weight, y), first, second)
 
 
 @recorded
@@ -167,9 +163,9 @@ def scale_by_simplified_ademamix(
         updates: Tree, state: ScaleBySimplifiedAdEMAMixState, params: Tree = None
     ) -> tuple[Tree, Any]:
         t = state.t + 1
-        m = _mixed(updates, b1, state.m)
+        m = add_scaled(updates, b1, state.m)
         n = moving_mean_square(state.n, updates, b2)
-        mix = _mixed(m, alpha_at(state.t), updates)
+        mix = add_scaled(m, alpha_at(state.t), updates)
         updates = divide_by_root(mix, bias_correction(n, b2, t), eps, eps_root)
         return updates, tree.cast_like(ScaleBySimplifiedAdEMAMixState(t, m, n), state)
 

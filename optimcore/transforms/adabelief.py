@@ -3,9 +3,8 @@
 from typing import NamedTuple
 
 from optimcore import tree
-from optimcore.arrays import validation
 from optimcore.arrays.namespace import Scalar, at_least_float32
-from optimcore.transforms.adam import corrected_momentum
+from optimcore.transforms.adam import checked_arguments, corrected_momentum
 from optimcore.transforms.base import (
     GradientTransformation,
     GradientTransformationExtraArgs,
@@ -62,10 +61,7 @@ def scale_by_belief(
         eps_root: Added to `s` at every step.
         nesterov: Whether to look ahead, as in `scale_by_adam`.
     """
-    b1 = validation.decay_rate("b1", b1)
-    b2 = validation.decay_rate("b2", b2)
-    eps = validation.non_negative("eps", eps)
-    eps_root = validation.non_negative("eps_root", eps_root)
+    b1, b2, eps, eps_root = checked_arguments(b1, b2, eps, eps_root)
 
     def init(params: Tree) -> ScaleByBeliefState:
         return ScaleByBeliefState(0, init_moment(params), init_magnitude(params))

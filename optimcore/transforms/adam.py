@@ -77,10 +77,7 @@ def scale_by_adam(
         momentum_decay: If given, that numerator warms its momentum up as PyTorch's does: `b1`
             becomes `b1 * (1 - 0.5 * 0.96**(momentum_decay * t))`, and its powers become products.
     """
-    b1 = validation.decay_rate("b1", b1)
-    b2 = validation.decay_rate("b2", b2)
-    eps = validation.non_negative("eps", eps)
-    eps_root = validation.non_negative("eps_root", eps_root)
+    b1, b2, eps, eps_root = checked_arguments(b1, b2, eps, eps_root)
     if momentum_decay is not None:
         momentum_decay = validation.non_negative("momentum_decay", momentum_decay)
         if not nesterov:
@@ -107,6 +104,13 @@ def scale_by_adam(
         return updates, state._replace(count=count, mu=mu, nu=nu)
 
     return GradientTransformation(init, update)
+
+
+def checked_arguments(b1: float, b2: float, eps: float, eps_root: float) -> tuple[Scalar, ...]:
+    """Check the arguments that Adam shares with its relatives."""
+    b1, b2 = validation.decay_rate("b1", b1), validation.decay_rate("b2", b2)
+    eps = validation.non_negative("eps", eps)
+    return b1, b2, eps, validation.non_negative("eps_root", eps_root)
 
 
 def corrected_momentum(mu: Tree, grads: Tree, b1: Scalar, count: Scalar, nesterov: bool) -> Tree:

@@ -3,8 +3,8 @@
 from typing import Any, NamedTuple
 
 from optimcore import tree
-from optimcore.arrays import validation
 from optimcore.arrays.namespace import Scalar, array_namespace
+from optimcore.transforms.adam import checked_arguments
 from optimcore.transforms.base import (
     GradientTransformation,
     GradientTransformationExtraArgs,
@@ -65,10 +65,7 @@ def scale_by_amsgrad(
         correct_after_max: Whether to keep the maximum of the raw `v` and correct that, as PyTorch
             does.
     """
-    b1 = validation.decay_rate("b1", b1)
-    b2 = validation.decay_rate("b2", b2)
-    eps = validation.non_negative("eps", eps)
-    eps_root = validation.non_negative("eps_root", eps_root)
+    b1, b2, eps, eps_root = checked_arguments(b1, b2, eps, eps_root)
 
     def init(params: Tree) -> ScaleByAmsgradState:
         mu = init_moment(params, mu_dtype)

@@ -5,7 +5,8 @@ from typing import Any, NamedTuple, Protocol, TypeAlias, TypeVar
 
 from optimcore import tree
 from optimcore.arrays.namespace import Array, Scalar, astype, is_number
-from optimcore.transforms.recipes import describe, recipe_of, recorded
+from optimcore.transforms.recipes import describe, recipe_of
+from optimcore.transforms.recipes import recorded as recorded
 from optimcore.tree import Tree
 
 Schedule: TypeAlias = Callable[[Scalar], Scalar]
@@ -81,6 +82,15 @@ ClipState = ScaleByTrustRatioState = ScaleState = EmptyState
 def init_empty_state(params: Tree) -> EmptyState:
     """The `init` of a rule that remembers nothing."""
     return EmptyState()
+
+
+def without_state(function: Callable[[Tree, Tree], Tree]) -> GradientTransformation:
+    """Return the rule `u = function(g, p)`. Unlike `stateless`, it leaves 16-bit arrays narrow."""
+
+    def update(updates: Tree, state: EmptyState, params: Tree = None) -> tuple[Tree, EmptyState]:
+        return function(updates, params), state
+
+    return GradientTransformation(init_empty_state, update)
 
 
 @recorded

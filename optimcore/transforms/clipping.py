@@ -13,7 +13,12 @@ from optimcore.arrays.namespace import (
     at_least_float32,
     is_number,
 )
-from optimcore.transforms.base import EmptyState, GradientTransformation, init_empty_state
+from optimcore.transforms.base import (
+    EmptyState,
+    GradientTransformation,
+    init_empty_state,
+    without_state,
+)
 from optimcore.transforms.recipes import recorded
 from optimcore.tree import Tree
 from optimcore.tree.norms import wide_norm
@@ -49,11 +54,9 @@ def clip_by_global_norm(max_norm: float) -> GradientTransformation:
         max_norm: The largest norm.
     """
     max_norm = validation.positive("max_norm", max_norm)
-
-    def update(updates: Tree, state: EmptyState, params: Tree = None) -> tuple[Tree, EmptyState]:
-        return scale_to_norm(updates, wide_norm(updates), max_norm), state
-
-    return GradientTransformation(init_empty_state, update)
+    return without_state(
+        lambda updates, params: scale_to_norm(updates, wide_norm(updates), max_norm)
+    )
 
 
 @recorded
@@ -66,11 +69,11 @@ def clip_by_block_norm(max_norm: float) -> GradientTransformation:
         max_norm: The largest norm of an array.
     """
     max_norm = validation.positive("max_norm", max_norm)
-
-    def update(updates: Tree, state: EmptyState, params: Tree = None) -> tuple[Tree, EmptyState]:
-        return trees.map(lambda g: scale_to_norm(g, wide_norm(g), max_norm), updates), state
-
-    return GradientTransformation(init_empty_state, update)
+    return without_state(
+        lambda updates, params: trees.map(
+            lambda g: scale_to_norm(g, wide_norm(g), max_norm), updates
+        )
+    )
 
 
 @recorded
@@ -88,10 +91,7 @@ def clip_by_block_rms(threshold: float) -> GradientTransformation:
         size = 1 if is_number(g) else max(math.prod(g.shape), 1)
         return scale_to_norm(g, wide_norm(g) / math.sqrt(size), threshold)
 
-    def update(updates: Tree, state: EmptyState, params: Tree = None) -> tuple[Tree, EmptyState]:
-        return trees.map(clipped, updates), state
-
-    return GradientTransformation(init_empty_state, update)
+    return without_state(lambda updates, params: trees.map(clipped, updates))
 
 
 def scale_to_norm(tree: Tree, norm: Scalar, max_norm: Scalar) -> Tree:

@@ -17,7 +17,7 @@ from optimcore.arrays.namespace import (
     at_least_float32,
     is_complex,
 )
-from optimcore.transforms.base import GradientTransformationExtraArgs, apply_updates
+from optimcore.transforms.base import GradientTransformationExtraArgs, apply_updates, marked
 from optimcore.transforms.lbfgs import Secant, two_loop_recursion
 from optimcore.transforms.line import require_keywords, trial_of, try_step
 from optimcore.transforms.numerics import coordinate_zeros, dot, init_moment, stacked_zeros
@@ -28,6 +28,7 @@ from optimcore.tree import Tree
 _LEAST_CURVATURE = 1e-10
 
 
+@marked(evaluates_loss=True)
 class LBFGSState(NamedTuple):
     """What `LBFGS` remembers, mostly under PyTorch's names.
 
@@ -54,9 +55,6 @@ class LBFGSState(NamedTuple):
     old_stps: Tree
     old_dirs: Tree
     ro: Array
-
-
-LBFGSState.evaluates_loss = True  # type: ignore[attr-defined]
 
 
 def lbfgs_rule(

@@ -9,10 +9,9 @@ import numpy as np
 from optimcore import tree
 from optimcore.arrays.namespace import PYTHON_NUMBERS, at_least_float32
 from optimcore.transforms.base import (
-    EmptyState,
     GradientTransformation,
     GradientTransformationExtraArgs,
-    init_empty_state,
+    without_state,
 )
 from optimcore.transforms.combining import chain, wrapped
 from optimcore.transforms.momentum import ema
@@ -124,11 +123,7 @@ def _widening(measure: Measure) -> Measure:
 
 def _as_rule(measure: Measure) -> GradientTransformation:
     measure = _widening(measure)
-
-    def update(updates: Tree, state: EmptyState, params: Tree = None) -> tuple[Tree, EmptyState]:
-        return measure(updates), state
-
-    return GradientTransformation(init_empty_state, update)
+    return without_state(lambda updates, params: measure(updates))
 
 
 def _blank(value: Any) -> Any:

@@ -11,11 +11,10 @@ from optimcore.arrays import validation
 from optimcore.arrays.namespace import Array, Scalar, array_namespace, device_of, is_complex
 from optimcore.transforms.adam import adamw
 from optimcore.transforms.base import (
-    EmptyState,
     GradientTransformation,
     GradientTransformationExtraArgs,
     ScalarOrSchedule,
-    init_empty_state,
+    without_state,
 )
 from optimcore.transforms.combining import chain
 from optimcore.transforms.masking import MaskOrFn
@@ -153,10 +152,7 @@ def scale_by_shape(numbers: Any, consistent_rms: float | None) -> GradientTransf
             return times(math.sqrt(max(1, outputs / max(inputs, 1))), x)
         return times(consistent_rms * math.sqrt(max(inputs, outputs)), x)
 
-    def update(updates: Tree, state: EmptyState, params: Tree = None) -> tuple[Tree, EmptyState]:
-        return map_with_axes(resized, numbers, updates), state
-
-    return GradientTransformation(init_empty_state, update)
+    return without_state(lambda updates, params: map_with_axes(resized, numbers, updates))
 
 
 @recorded

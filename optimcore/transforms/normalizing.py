@@ -11,6 +11,7 @@ from optimcore.transforms.base import (
     GradientTransformation,
     init_empty_state,
     require_params,
+    without_state,
 )
 from optimcore.transforms.numerics import shape_of, times
 from optimcore.transforms.recipes import recorded
@@ -95,7 +96,4 @@ def centralize() -> GradientTransformation:
         g = at_least_float32(g)
         return g - array_namespace(g).mean(g, axis=tuple(range(1, len(shape))), keepdims=True)
 
-    def update(updates: Tree, state: EmptyState, params: Tree = None) -> tuple[Tree, EmptyState]:
-        return tree.map(centered, updates), state
-
-    return GradientTransformation(init_empty_state, update)
+    return without_state(lambda updates, params: tree.map(centered, updates))

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 from optimcore import tree
 from optimcore.arrays import validation
 from optimcore.arrays.namespace import Scalar, array_namespace
+from optimcore.transforms.adam import checked_arguments
 from optimcore.transforms.base import (
     EmptyState,
     GradientTransformation,
@@ -62,10 +63,7 @@ def scale_by_novograd(
         weight_decay: The share of `p` that enters `m`.
         mu_dtype: The dtype of `m`.
     """
-    b1 = validation.decay_rate("b1", b1)
-    b2 = validation.decay_rate("b2", b2)
-    eps = validation.non_negative("eps", eps)
-    eps_root = validation.non_negative("eps_root", eps_root)
+    b1, b2, eps, eps_root = checked_arguments(b1, b2, eps, eps_root)
     weights = add_share_of_weights(validation.non_negative("weight_decay", weight_decay))
 
     def init(params: Tree) -> ScaleByNovogradState:

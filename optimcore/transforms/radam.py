@@ -4,7 +4,7 @@ from optimcore import tree
 from optimcore.arrays import validation
 from optimcore.arrays.control import cond
 from optimcore.arrays.namespace import array_namespace
-from optimcore.transforms.adam import ScaleByAdamState, corrected_momentum
+from optimcore.transforms.adam import ScaleByAdamState, checked_arguments, corrected_momentum
 from optimcore.transforms.base import (
     GradientTransformation,
     GradientTransformationExtraArgs,
@@ -57,10 +57,7 @@ def scale_by_radam(
         eps_before_correction: Whether to add `eps` to the root of the raw second moment and correct
             the sum, as PyTorch does.
     """
-    b1 = validation.decay_rate("b1", b1)
-    b2 = validation.decay_rate("b2", b2)
-    eps = validation.non_negative("eps", eps)
-    eps_root = validation.non_negative("eps_root", eps_root)
+    b1, b2, eps, eps_root = checked_arguments(b1, b2, eps, eps_root)
     threshold = validation.real("threshold", threshold, "a number, 4 or more", lambda x: x >= 4)
 
     def init(params: Tree) -> ScaleByAdamState:

@@ -4,18 +4,16 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple
 
-from optimcore import tree
 from optimcore.arrays import validation
 from optimcore.arrays.control import call
 from optimcore.arrays.namespace import Scalar
 from optimcore.transforms.base import (
-    EmptyState,
     GradientTransformation,
     ScalarOrSchedule,
     Schedule,
-    init_empty_state,
+    without_state,
 )
-from optimcore.transforms.numerics import times
+from optimcore.transforms.numerics import scaled
 from optimcore.transforms.recipes import recorded
 from optimcore.tree import Tree
 
@@ -29,11 +27,7 @@ class ScaleByScheduleState(NamedTuple):
 @recorded
 def identity() -> GradientTransformation:
     """Leave the updates as they are: `u = g`."""
-
-    def update(updates: Tree, state: Any, params: Tree = None) -> tuple[Tree, Any]:
-        return updates, state
-
-    return GradientTransformation(init_empty_state, update)
+    return without_state(lambda updates, params: updates)
 
 
 @recorded
@@ -44,11 +38,7 @@ def scale(step_size: float) -> GradientTransformation:
         step_size: The factor. Updates are added to the parameters, so descent needs it negative.
     """
     step_size = validation.real("step_size", step_size)
-
-    def update(updates: Tree, state: EmptyState, params: Tree = None) -> tuple[Tree, EmptyState]:
-        return tree.map(lambda g: times(step_size, g), updates), state
-
-    return GradientTransformation(init_empty_state, update)
+    return without_state(lambda updates, params: scaled(step_size, updates))
 
 
 @recorded
@@ -88,26 +78,16 @@ def scale_by_learning_rate(
 
 def scale_by_count(factor_at: Callable[[Scalar], Scalar]) -> GradientTransformation:
     """Multiply by `factor_at(t)`. Unlike a schedule, the function is traced with the rule."""
-
-    def update(
-        updates: Tree, state: ScaleByScheduleState, params: Tree = None
-    ) -> tuple[Tree, ScaleByScheduleState]:
-        factor = factor_at(state.count)
-        return tree.map(lambda g: times(factor, g), updates), ScaleByScheduleState(state.count + 1)
-
-    return GradientTransformation(_init_count, update)
+    return _counting(lambda updates, count: scaled(factor_at(count), updates))
 
 
 def count_steps() -> GradientTransformation:
     """Count the updates, and leave them as they are."""
-
-    def update(
-        updates: Tree, state: ScaleByScheduleState, params: Tree = None
-    ) -> tuple[Tree, ScaleByScheduleState]:
-        return updates, ScaleByScheduleState(state.count + 1)
-
-    return GradientTransformation(_init_count, update)
+    return _counting(lambda updates, count: updates)
 
 
-def _init_count(params: Tree) -> ScaleByScheduleState:
-    return ScaleByScheduleState(0)
+def _counting(function: Callable[[Tree, Scalar], Tree]) -> GradientTransformation:
+    def update(updates: Tree, state: ScaleByScheduleState, params: Tree = None) -> tuple[Tree, Any]:
+        return function(updates, state.count), ScaleByScheduleState(state.count + 1)
+
+    return GradientTransformation(lambda params: ScaleByScheduleState(0), update)

@@ -6,18 +6,16 @@ from optimcore import tree
 from optimcore.arrays import validation
 from optimcore.arrays.namespace import at_least_float32
 from optimcore.transforms.base import (
-    EmptyState,
     GradientTransformation,
     GradientTransformationExtraArgs,
     ScalarOrSchedule,
-    init_empty_state,
+    without_state,
 )
 from optimcore.transforms.combining import chain
 from optimcore.transforms.lion import sign
 from optimcore.transforms.momentum import ema
 from optimcore.transforms.recipes import recorded
 from optimcore.transforms.scaling import scale_by_learning_rate
-from optimcore.tree import Tree
 
 
 @recorded
@@ -26,11 +24,9 @@ def scale_by_sign() -> GradientTransformation:
 
     From Bernstein et al., 2018, "signSGD: compressed optimisation for non-convex problems".
     """
-
-    def update(updates: Tree, state: EmptyState, params: Tree = None) -> tuple[Tree, EmptyState]:
-        return tree.map(lambda g: sign(at_least_float32(g)), updates), state
-
-    return GradientTransformation(init_empty_state, update)
+    return without_state(
+        lambda updates, params: tree.map(lambda g: sign(at_least_float32(g)), updates)
+    )
 
 
 @recorded

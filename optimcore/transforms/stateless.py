@@ -4,7 +4,10 @@ from collections.abc import Callable
 
 from optimcore import tree
 from optimcore.arrays.namespace import Array, at_least_float32
-from optimcore.transforms.base import EmptyState, GradientTransformation, init_empty_state
+from optimcore.transforms.base import (
+    GradientTransformation,
+    without_state,
+)
 from optimcore.transforms.recipes import recorded
 from optimcore.tree import Tree
 
@@ -18,11 +21,7 @@ def stateless(f: Callable[[Tree, Tree], Tree]) -> GradientTransformation:
             It gets 16-bit arrays as float32.
     """
     _check_function(f)
-
-    def update(updates: Tree, state: EmptyState, params: Tree = None) -> tuple[Tree, EmptyState]:
-        return f(*tree.map(at_least_float32, (updates, params))), state
-
-    return GradientTransformation(init_empty_state, update)
+    return without_state(lambda updates, params: f(*tree.map(at_least_float32, (updates, params))))
 
 
 @recorded
@@ -46,11 +45,7 @@ def stateless_with_tree_map(f: Callable[[Array, Array], Array]) -> GradientTrans
 @recorded
 def set_to_zero() -> GradientTransformation:
     """Drop the updates, whatever they are: `u = 0`. Under `partition`, this freezes parameters."""
-
-    def update(updates: Tree, state: EmptyState, params: Tree = None) -> tuple[Tree, EmptyState]:
-        return tree.zeros_like(updates), state
-
-    return GradientTransformation(init_empty_state, update)
+    return without_state(lambda updates, params: tree.zeros_like(updates))
 
 
 def _check_function(f: object) -> None:

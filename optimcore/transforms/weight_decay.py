@@ -10,8 +10,8 @@ from optimcore.arrays.namespace import Array, Scalar, array_namespace, is_known_
 from optimcore.transforms.base import (
     GradientTransformation,
     ScalarOrSchedule,
-    init_empty_state,
     require_params,
+    without_state,
 )
 from optimcore.transforms.masking import MaskOrFn, masked
 from optimcore.transforms.numerics import times
@@ -54,10 +54,7 @@ def add_decayed_weights(
 def add_share_of_weights(share: Any, cautious: bool = False) -> GradientTransformation:
     """Add `share * p`, for a share of either sign, or a function of the count that is traced."""
     if not callable(share):
-        return GradientTransformation(
-            init_empty_state,
-            lambda updates, state, params=None: (_add(updates, params, share, cautious), state),
-        )
+        return without_state(lambda updates, params: _add(updates, params, share, cautious))
 
     def update(updates: Tree, state: WeightDecaySchedule, params: Tree = None) -> tuple[Tree, Any]:
         updates = _add(updates, params, share(state.count), cautious)

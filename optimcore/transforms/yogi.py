@@ -3,7 +3,7 @@
 from optimcore import tree
 from optimcore.arrays import validation
 from optimcore.arrays.namespace import Array
-from optimcore.transforms.adam import ScaleByAdamState
+from optimcore.transforms.adam import ScaleByAdamState, checked_arguments
 from optimcore.transforms.base import (
     GradientTransformation,
     GradientTransformationExtraArgs,
@@ -50,10 +50,7 @@ def scale_by_yogi(
         eps_root: Added under the root.
         initial_accumulator_value: The first `v`.
     """
-    b1 = validation.decay_rate("b1", b1)
-    b2 = validation.decay_rate("b2", b2)
-    eps = validation.non_negative("eps", eps)
-    eps_root = validation.non_negative("eps_root", eps_root)
+    b1, b2, eps, eps_root = checked_arguments(b1, b2, eps, eps_root)
     start = validation.non_negative("initial_accumulator_value", initial_accumulator_value)
 
     def init(params: Tree) -> ScaleByAdamState:
