@@ -96,16 +96,8 @@ def dpsgd(
 ) -> GradientTransformationExtraArgs:
     """DP-SGD: `u = sgd(differentially_private_aggregate(g))`, with a gradient for each example.
 
-    From Abadi et al., 2016, "Deep learning with differential privacy".
-
-    Args:
-        learning_rate: A number or a schedule.
-        l2_norm_clip: The largest norm of one example's gradient.
-        noise_multiplier: The noise's standard deviation, over `l2_norm_clip`.
-        key: An integer that fixes the draws. Keep it secret.
-        momentum: The decay of the momentum, if any.
-        nesterov: Whether to use Nesterov's momentum.
-        seed: Another name for `key`.
+    From Abadi et al., 2016, "Deep learning with differential privacy". The arguments are those of
+    `sgd` and `differentially_private_aggregate`. Keep `key` secret.
     """
     if momentum is not None:
         momentum = validation.non_negative("momentum", momentum)

@@ -128,15 +128,13 @@ def schedule_free_sgd(
 ) -> GradientTransformationExtraArgs:
     """`schedule_free` with `z = z - learning_rate * (g + weight_decay * p)`.
 
-    From Defazio et al., 2024, "The road less scheduled".
+    From Defazio et al., 2024, "The road less scheduled". Arguments not listed below are those of
+    `schedule_free`.
 
     Args:
         learning_rate: The rate after the warm-up.
         warmup_steps: The length of a linear warm-up from 0, if any.
-        b1: Takes the place of momentum.
         weight_decay: The strength of an L2 penalty, if any.
-        weight_lr_power: The higher, the less the warm-up counts in the average.
-        state_dtype: The dtype of `z`.
     """
     rate = _warmed_up(learning_rate, warmup_steps)
     base = sgd(rate)
@@ -163,17 +161,13 @@ def schedule_free_adamw(
     z = z - learning_rate * (g / (sqrt(v / (1 - b2**t)) + eps) + weight_decay * p)
     ```
 
-    From Defazio et al., 2024, "The road less scheduled".
+    From Defazio et al., 2024, "The road less scheduled". Arguments not listed below are those of
+    `schedule_free_sgd`.
 
     Args:
-        learning_rate: The rate after the warm-up.
-        warmup_steps: The length of a linear warm-up from 0, if any.
-        b1: Takes the place of momentum.
         b2: The decay of `v`.
         eps: Added to the root.
         weight_decay: The decoupled decay.
-        weight_lr_power: The higher, the less the warm-up counts in the average.
-        state_dtype: The dtype of `z`.
     """
     rate = _warmed_up(learning_rate, warmup_steps)
     base = chain(

@@ -62,14 +62,8 @@ def cosine_onecycle_schedule(
     """Rise to a peak, then fall almost to 0, each along half a cosine wave.
 
     A variant of the cycle of Smith and Topin, 2019, "Super-convergence: very fast training of
-    neural networks using large learning rates".
-
-    Args:
-        transition_steps: The length of the cycle.
-        peak_value: The highest value.
-        pct_start: The share of the cycle after which the value is at its peak.
-        div_factor: The peak divided by the first value.
-        final_div_factor: The first value divided by the last.
+    neural networks using large learning rates". The arguments are those of
+    `linear_onecycle_schedule`.
     """
     steps = validation.non_negative("transition_steps", transition_steps)
     first, peak, last = _levels(peak_value, div_factor, final_div_factor)
@@ -82,9 +76,7 @@ def sgdr_schedule(cosine_kwargs: Iterable[Mapping[str, Any]]) -> Schedule:
     """Follow several `warmup_cosine_decay_schedule`s, each beginning where the last one ends.
 
     From Loshchilov and Hutter, 2017, "SGDR: stochastic gradient descent with warm restarts".
-
-    Args:
-        cosine_kwargs: For each cycle, a dict of arguments for `warmup_cosine_decay_schedule`.
+    `cosine_kwargs` holds a dict of arguments for each cycle.
     """
     cycles = list(cosine_kwargs)
     if not cycles or not all(isinstance(cycle, Mapping) for cycle in cycles):

@@ -80,15 +80,13 @@ def warmup_exponential_decay_schedule(
 ) -> Schedule:
     """Rise in a straight line to a peak, then fall as `exponential_decay` does.
 
+    Arguments not listed below are those of `exponential_decay`.
+
     Args:
         init_value: The first value.
         peak_value: The value at the end of the warm-up.
         warmup_steps: The length of the warm-up, which may be 0.
-        transition_steps: The number of steps in which the value then changes by `decay_rate`.
-        decay_rate: The factor.
         transition_begin: The number of steps at the peak before the decay begins.
-        staircase: Whether the value falls in jumps, one every `transition_steps`.
-        end_value: The value at which the decay stops.
     """
     peak_value = validation.real("peak_value", peak_value)
     warmup = validation.non_negative("warmup_steps", warmup_steps)

@@ -36,11 +36,7 @@ class Polynomial(Recorded):
 
 @recorded
 def constant_schedule(value: float) -> Schedule:
-    """Give the same value at every step.
-
-    Args:
-        value: The value.
-    """
+    """Give the same `value` at every step."""
     return Constant(validation.real("value", value))
 
 
@@ -77,12 +73,5 @@ def polynomial_schedule(
 def linear_schedule(
     init_value: float, end_value: float, transition_steps: int, transition_begin: int = 0
 ) -> Schedule:
-    """Go from one value to another in a straight line: `polynomial_schedule` with a power of 1.
-
-    Args:
-        init_value: The value until the transition begins.
-        end_value: The value once it has ended.
-        transition_steps: Its length. With 0 the value jumps to `end_value`.
-        transition_begin: The step at which it begins.
-    """
+    """Go from one value to another in a straight line: `polynomial_schedule` with a power of 1."""
     return polynomial_schedule(init_value, end_value, 1, transition_steps, transition_begin)

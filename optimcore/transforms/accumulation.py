@@ -39,9 +39,6 @@ def apply_every(k: int = 1) -> GradientTransformation:
     """Hold updates back: `u` is the sum of the last `k` at every `k`-th step, and 0 in between.
 
     Later links of a chain still run at every step; `MultiSteps` makes them wait.
-
-    Args:
-        k: The length of a window.
     """
     k = validation.whole("k", k, 1)
 

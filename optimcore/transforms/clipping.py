@@ -29,11 +29,7 @@ _SMALLEST_WHOLE_FACTOR = 2.0**-100
 
 @recorded
 def clip(max_delta: float) -> GradientTransformation:
-    """Limit each element: `u = min(max(g, -max_delta), max_delta)`. NaN stays NaN.
-
-    Args:
-        max_delta: The largest magnitude.
-    """
+    """Limit each element: `u = min(max(g, -max_delta), max_delta)`. NaN stays NaN."""
     max_delta = validation.real("max_delta", max_delta, "a number, 0 or more", lambda x: x >= 0)
 
     def update(updates: Tree, state: EmptyState, params: Tree = None) -> tuple[Tree, EmptyState]:
@@ -49,9 +45,6 @@ def clip_by_global_norm(max_norm: float) -> GradientTransformation:
     """Shrink all updates together: `u = g * min(1, max_norm / global_norm(g))`.
 
     From Pascanu et al., 2013, "On the difficulty of training recurrent neural networks".
-
-    Args:
-        max_norm: The largest norm.
     """
     max_norm = validation.positive("max_norm", max_norm)
     return without_state(
@@ -64,9 +57,6 @@ def clip_by_block_norm(max_norm: float) -> GradientTransformation:
     """Shrink each array by itself: `u = g * min(1, max_norm / norm(g))`.
 
     This is what Keras calls `clipnorm`.
-
-    Args:
-        max_norm: The largest norm of an array.
     """
     max_norm = validation.positive("max_norm", max_norm)
     return without_state(
@@ -81,9 +71,6 @@ def clip_by_block_rms(threshold: float) -> GradientTransformation:
     """Shrink each array by itself: `u = g / max(1, sqrt(mean(|g|**2)) / threshold)`.
 
     From Shazeer and Stern, 2018, "Adafactor: adaptive learning rates with sublinear memory cost".
-
-    Args:
-        threshold: The largest root mean square of an array.
     """
     threshold = validation.positive("threshold", threshold)
 

@@ -31,8 +31,7 @@ def wrapped(name: str, inner: Any) -> GradientTransformationExtraArgs:
 def chain(*args: GradientTransformation) -> GradientTransformationExtraArgs:
     """Apply transformations in order, each to the updates of the one before.
 
-    Args:
-        *args: The transformations. The chain's state is the tuple of their states.
+    The chain's state is the tuple of their states.
     """
     links = [wrapped(f"argument {position} of chain", link) for position, link in enumerate(args)]
 
@@ -60,8 +59,7 @@ def chain(*args: GradientTransformation) -> GradientTransformationExtraArgs:
 def named_chain(*args: tuple[str, GradientTransformation]) -> GradientTransformationExtraArgs:
     """Apply transformations in order, as `chain` does, and keep their states by name.
 
-    Args:
-        *args: Pairs of a name and a transformation. The state is an ordered dict.
+    Each argument is a pair of a name and a transformation. The state is an ordered dict.
     """
     links: dict[str, GradientTransformation] = {}
     for position, pair in enumerate(args):

@@ -89,12 +89,7 @@ def conditionally_mask(
 def maybe_update(
     inner: GradientTransformation, should_update_fn: Callable[[Scalar], Scalar]
 ) -> GradientTransformationExtraArgs:
-    """The older name of `conditionally_transform`.
-
-    Args:
-        inner: The transformation.
-        should_update_fn: A pure function of the step, from 0.
-    """
+    """The older name of `conditionally_transform`, whose condition it calls `should_update_fn`."""
     return conditionally_transform(inner, should_update_fn)
 
 

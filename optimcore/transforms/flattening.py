@@ -22,14 +22,11 @@ from optimcore.tree import Tree
 
 @recorded
 def flatten(inner: GradientTransformation) -> GradientTransformationExtraArgs:
-    """Join all the arrays into one vector, apply `inner`, and cut the result up again.
+    """Join all the arrays into one vector, apply `inner` to it, and cut the result up again.
 
     What `inner` does to each array, such as a trust ratio, then spans the whole tree. It saves
     calls in eager code; a fused step needs no such help, and is only slowed by the copies. The
     state belongs to no one parameter, so it takes a missing gradient as zeros.
-
-    Args:
-        inner: Gets one array with one axis.
     """
     inner = wrapped("inner", inner)
 

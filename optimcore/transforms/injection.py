@@ -44,11 +44,7 @@ class WrappedScheduleState(NamedTuple):
 
 @recorded
 class WrappedSchedule(Recorded):
-    """A plain schedule as a `StatefulSchedule`, whose state is the count.
-
-    Args:
-        schedule_fn: Any pure Python function of the count.
-    """
+    """Any pure Python function of the count as a `StatefulSchedule`, whose state is the count."""
 
     def __init__(self, schedule_fn: Schedule) -> None:
         self.schedule_fn = schedule_fn

@@ -23,8 +23,7 @@ from optimcore.tree.norms import wide_norm
 def scale_by_param_block_norm(min_scale: float = 1e-3) -> GradientTransformation:
     """Multiply by each parameter's norm: `u = g * max(norm(p), min_scale)`.
 
-    Args:
-        min_scale: The least factor, which lets a parameter leave zero.
+    `min_scale` lets a parameter leave zero.
     """
     return _scale_by_size(wide_norm, min_scale, "scale_by_param_block_norm")
 
@@ -34,9 +33,7 @@ def scale_by_param_block_rms(min_scale: float = 1e-3) -> GradientTransformation:
     """Multiply by each parameter's typical size: `u = g * max(sqrt(mean(|p|**2)), min_scale)`.
 
     From Shazeer and Stern, 2018, "Adafactor: adaptive learning rates with sublinear memory cost".
-
-    Args:
-        min_scale: The least factor, which lets a parameter leave zero.
+    `min_scale` lets a parameter leave zero.
     """
     return _scale_by_size(_root_mean_square, min_scale, "scale_by_param_block_rms")
 

@@ -94,10 +94,8 @@ def _check_labels(labels: Tree, values: Tree, known: list[Hashable]) -> None:
 def freeze(mask: MaskOrFn) -> GradientTransformationExtraArgs:
     """Hold some parameters still: `u = 0` where `mask` is true, and `u = g` elsewhere.
 
-    Put it last in a chain, or a later weight decay or momentum moves them all the same.
-
-    Args:
-        mask: Which parameters are frozen, as for `masked`.
+    Put it last in a chain, or a later weight decay or momentum moves them all the same. `mask` is
+    as for `masked`.
     """
     return masked(set_to_zero(), mask)
 
@@ -108,11 +106,8 @@ def selective_transform(
 ) -> GradientTransformationExtraArgs:
     """Train some parameters: `u = 0` where `freeze_mask` is true, and `optimizer(g)` elsewhere.
 
-    Unlike a chain that ends in `freeze`, this keeps no state for the frozen ones.
-
-    Args:
-        optimizer: The transformation for the parameters that train.
-        freeze_mask: Which parameters are frozen, as for `masked`.
+    Unlike a chain that ends in `freeze`, this keeps no state for the frozen ones. `freeze_mask` is
+    a mask as for `masked`.
     """
 
     def labels(values: Tree) -> Tree:

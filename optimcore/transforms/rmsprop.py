@@ -105,14 +105,8 @@ def scale_by_stddev(
     u = g / sqrt(v - |m|**2 + eps)
     ```
 
-    From Graves, 2013, "Generating sequences with recurrent neural networks".
-
-    Args:
-        decay: The decay of `m` and `v`.
-        eps: Keeps the denominator above zero.
-        initial_scale: The first `v`.
-        eps_in_sqrt: If false, `eps` is added to the root, as in PyTorch.
-        bias_correction: Whether to divide `m` and `v` by `1 - decay**t`.
+    From Graves, 2013, "Generating sequences with recurrent neural networks". The arguments are
+    those of `scale_by_rms`; `decay` and `bias_correction` apply to `m` too.
     """
     decay, epsilons, initial_scale = _checked(
         decay, eps, initial_scale, eps_in_sqrt, bias_correction

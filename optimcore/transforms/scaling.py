@@ -34,8 +34,7 @@ def identity() -> GradientTransformation:
 def scale(step_size: float) -> GradientTransformation:
     """Multiply by a constant: `u = step_size * g`.
 
-    Args:
-        step_size: The factor. Updates are added to the parameters, so descent needs it negative.
+    Updates are added to the parameters, so descent needs `step_size` negative.
     """
     step_size = validation.real("step_size", step_size)
     return without_state(lambda updates, params: scaled(step_size, updates))
@@ -45,8 +44,7 @@ def scale(step_size: float) -> GradientTransformation:
 def scale_by_schedule(step_size_fn: Schedule) -> GradientTransformation:
     """Multiply by a schedule's value: `u = step_size_fn(t) * g`, with `t` from 0.
 
-    Args:
-        step_size_fn: Any pure Python function of the count.
+    `step_size_fn` may be any pure Python function of the count.
     """
     if not callable(step_size_fn):
         raise TypeError(

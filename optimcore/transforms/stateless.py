@@ -16,9 +16,8 @@ from optimcore.tree import Tree
 def stateless(f: Callable[[Tree, Tree], Tree]) -> GradientTransformation:
     """Make a rule of a function of trees: `u = f(g, p)`.
 
-    Args:
-        f: A pure function of the updates and the parameters, which are `None` if not given.
-            It gets 16-bit arrays as float32.
+    `f` must be pure. It gets `None` for `p` if no parameters are given, and 16-bit arrays as
+    float32.
     """
     _check_function(f)
     return without_state(lambda updates, params: f(*tree.map(at_least_float32, (updates, params))))
@@ -28,9 +27,8 @@ def stateless(f: Callable[[Tree, Tree], Tree]) -> GradientTransformation:
 def stateless_with_tree_map(f: Callable[[Array, Array], Array]) -> GradientTransformation:
     """Make a rule of a function of arrays: `u = f(g, p)` for each leaf.
 
-    Args:
-        f: A pure function of one update and its parameter, which is `None` if not given.
-            It gets 16-bit arrays as float32.
+    As for `stateless`, `f` must be pure, and gets `None` for `p` if no parameters are given, and
+    16-bit arrays as float32.
     """
     _check_function(f)
 

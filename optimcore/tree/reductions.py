@@ -22,9 +22,7 @@ def size(tree: Tree) -> int:
 def sum(tree: Tree, associative_reduction: bool = False) -> Scalar:
     """Return the sum of all elements, or 0 if there are none.
 
-    Args:
-        tree: The arrays.
-        associative_reduction: Ignored: the leaves' sums are always added in pairs.
+    `associative_reduction` is ignored: the leaves' sums are always added in pairs.
     """
     return _reduce("sum", operator.add, map(at_least_float32, tree), 0)
 
@@ -55,7 +53,6 @@ def norm(tree: Tree, ord: float | str | None = None, squared: bool = False) -> S
     """Return the norm of all elements, as of one vector. Squares do not overflow on the way.
 
     Args:
-        tree: The arrays.
         ord: 1, 2 (also `None`) or infinity (also `"inf"` or `"infinity"`).
         squared: Whether to return the square of the norm.
     """
@@ -73,12 +70,7 @@ def allclose(
 ) -> Scalar:
     """Return whether `|a - b| <= atol + rtol * |b|` everywhere. An infinity is close to itself.
 
-    Args:
-        a: A tree.
-        b: The tree to compare it with.
-        rtol: The relative tolerance.
-        atol: The absolute tolerance.
-        equal_nan: Whether NaN is close to NaN.
+    With `equal_nan`, NaN is close to NaN.
     """
     xp = array_namespace(a, b)
 
