@@ -1,54 +1,12 @@
 """The functions of `optimcore.tree`, under optax's longer and older names."""
 
 import math
+from typing import TYPE_CHECKING
 
 from optimcore import tree as trees
 from optimcore.arrays.namespace import Scalar
 from optimcore.tree import Tree
-from optimcore.tree.states import NamedTupleKey
-
-__all__ = [
-    "NamedTupleKey",
-    "tree_add",
-    "tree_add_scalar_mul",
-    "tree_add_scale",
-    "tree_allclose",
-    "tree_batch_shape",
-    "tree_bias_correction",
-    "tree_cast",
-    "tree_cast_like",
-    "tree_clip",
-    "tree_conj",
-    "tree_div",
-    "tree_dtype",
-    "tree_full_like",
-    "tree_get",
-    "tree_get_all_with_path",
-    "tree_l1_norm",
-    "tree_l2_norm",
-    "tree_linf_norm",
-    "tree_map_params",
-    "tree_max",
-    "tree_min",
-    "tree_mul",
-    "tree_norm",
-    "tree_ones_like",
-    "tree_random_like",
-    "tree_real",
-    "tree_scalar_mul",
-    "tree_scale",
-    "tree_set",
-    "tree_size",
-    "tree_split_key_like",
-    "tree_sub",
-    "tree_sum",
-    "tree_update_infinity_moment",
-    "tree_update_moment",
-    "tree_update_moment_per_elem_norm",
-    "tree_vdot",
-    "tree_where",
-    "tree_zeros_like",
-]
+from optimcore.tree.states import NamedTupleKey as NamedTupleKey
 
 tree_add = trees.add
 tree_add_scale = trees.add_scale
@@ -102,3 +60,7 @@ def tree_l2_norm(tree: Tree, squared: bool = False) -> Scalar:
 def tree_linf_norm(tree: Tree, squared: bool = False) -> Scalar:
     """Return the largest magnitude of an element, or its square."""
     return trees.norm(tree, math.inf, squared)
+
+
+if not TYPE_CHECKING:  # A type checker cannot read a computed list, and needs none.
+    __all__ = ["NamedTupleKey", *(name for name in dir() if name.startswith("tree_"))]

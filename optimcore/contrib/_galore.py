@@ -73,7 +73,7 @@ def scale_by_galore(
     rank = validation.whole("rank", rank, minimum=1)
     update_proj_gap = validation.whole("update_proj_gap", update_proj_gap, minimum=1)
     scale = validation.non_negative("scale", scale)
-    base = scale_by_adam() if base_optimizer is None else base_optimizer
+    inner = scale_by_adam() if base_optimizer is None else base_optimizer
 
     def each(function: Any, values: Tree, *rest: Tree) -> Tree:
         def with_view(axes: Any, x: Array, *others: Array) -> Array:
@@ -100,7 +100,7 @@ def scale_by_galore(
         return place_of(param).zeros(shape, param.dtype)
 
     def init(params: Tree) -> GaLoreState:
-        return GaLoreState(0, base.init(each(no_projection, params)), each(no_basis, params))
+        return GaLoreState(0, inner.init(each(no_projection, params)), each(no_basis, params))
 
     def update(updates: Tree, state: GaLoreState, params: Tree = None) -> tuple[Tree, GaLoreState]:
         def refreshed(view: MatrixView | None, g: Array, basis: Array) -> Array:
@@ -119,7 +119,9 @@ def scale_by_galore(
             lambda: each(refreshed, updates, state.projector),
             lambda: state.projector,
         )
-        small, base_state = base.update(each(projected, updates, bases), state.base_optimizer_state)
+        small, base_state = inner.update(
+            each(projected, updates, bases), state.base_optimizer_state
+        )
         return each(restored, updates, bases, small), GaLoreState(
             state.count + 1, base_state, bases
         )

@@ -66,7 +66,7 @@ def mechanize(
         s_init: The first scale, which should be too small.
         num_betas: The number of tuners.
     """
-    base = wrapped("base_optimizer", base_optimizer)
+    inner = wrapped("base_optimizer", base_optimizer)
     weight_decay = validation.non_negative("weight_decay", weight_decay)
     eps = validation.non_negative("eps", eps)
     s_init = validation.positive("s_init", s_init)
@@ -75,14 +75,14 @@ def mechanize(
 
     def init(params: Tree) -> MechanicState:
         r, m, v, s = (init_scalar(params, x, (num_betas,)) for x in (0.0, 0.0, 0.0, s_init))
-        return MechanicState(base.init(params), 0, r, m, v, s, copied(params))
+        return MechanicState(inner.init(params), 0, r, m, v, s, copied(params))
 
     def update(
         updates: Tree, state: MechanicState, params: Tree = None, **extra_args: Any
     ) -> tuple[Tree, MechanicState]:
         require_params(params, "mechanize")
         xp = array_namespace(state.s)
-        step, base_state = base.update(updates, state.base_optimizer_state, params, **extra_args)
+        step, base_state = inner.update(updates, state.base_optimizer_state, params, **extra_args)
         x0 = cond(state.count == 0, lambda: copied(params), lambda: state.x0)
 
         # The sum of the steps is not stored: the parameters and the last scale give it back.

@@ -14,11 +14,11 @@ from optimcore.transforms.base import (
     marked,
 )
 from optimcore.transforms.combining import chain
-from optimcore.transforms.momentum import trace
+from optimcore.transforms.momentum import optional_momentum
 from optimcore.transforms.numerics import times
 from optimcore.transforms.per_example import per_example_global_norm_clip
 from optimcore.transforms.recipes import recorded
-from optimcore.transforms.scaling import identity, scale_by_learning_rate
+from optimcore.transforms.scaling import scale_by_learning_rate
 from optimcore.tree import Tree
 
 
@@ -99,10 +99,8 @@ def dpsgd(
     From Abadi et al., 2016, "Deep learning with differential privacy". The arguments are those of
     `sgd` and `differentially_private_aggregate`. Keep `key` secret.
     """
-    if momentum is not None:
-        momentum = validation.non_negative("momentum", momentum)
     return chain(
         differentially_private_aggregate(l2_norm_clip, noise_multiplier, key, seed=seed),
-        identity() if momentum is None else trace(momentum, nesterov),
+        optional_momentum(momentum, nesterov),
         scale_by_learning_rate(learning_rate),
     )

@@ -18,8 +18,8 @@ from optimcore.transforms.base import (
     GradientTransformation,
     GradientTransformationExtraArgs,
     apply_updates,
-    init_empty_state,
     require_params,
+    without_state,
 )
 from optimcore.transforms.combining import wrapped
 from optimcore.transforms.numerics import copied, difference, scaled
@@ -43,16 +43,16 @@ class SAMState(NamedTuple):
 def normalize() -> GradientTransformation:
     """Scale all updates together to length 1: `u = g / global_norm(g)`. Zeros stay zeros."""
 
-    def update(updates: Tree, state: EmptyState, params: Tree = None) -> tuple[Tree, EmptyState]:
+    def update(updates: Tree, params: Tree) -> Tree:
         norm = wide_norm(updates)
         norm = array_namespace(updates).where(norm == 0, 1.0, norm)
 
         def divided(g: Array) -> Array:
             return g / (norm if is_number(g) else astype(norm, g.dtype))
 
-        return tree.map(divided, tree.map(at_least_float32, updates)), state
+        return tree.map(divided, tree.map(at_least_float32, updates))
 
-    return GradientTransformation(init_empty_state, update)
+    return without_state(update)
 
 
 @recorded

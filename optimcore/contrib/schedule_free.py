@@ -69,7 +69,7 @@ def schedule_free(
         weight_lr_power: The higher, the less the steps of a warm-up count in the average.
         state_dtype: The dtype of `z`.
     """
-    base = wrapped("base_optimizer", base_optimizer)
+    inner = wrapped("base_optimizer", base_optimizer)
     rate_at = validation.over_time("learning_rate", learning_rate)
     b1 = validation.real("b1", b1, "a number in (0, 1]", lambda x: 0 < x <= 1)
     weight_lr_power = validation.non_negative("weight_lr_power", weight_lr_power)
@@ -78,13 +78,13 @@ def schedule_free(
         z = copied(params)
         if state_dtype is not None:
             z = tree.cast_like(z, init_moment(params, state_dtype))
-        return ScheduleFreeState(b1, 0.0, 1, 0.0, base.init(params), z)
+        return ScheduleFreeState(b1, 0.0, 1, 0.0, inner.init(params), z)
 
     def update(
         updates: Tree, state: ScheduleFreeState, params: Tree = None, **extra_args: Any
     ) -> tuple[Tree, ScheduleFreeState]:
         require_params(params, "schedule_free")
-        step, base_state = base.update(updates, state.base_optimizer_state, params, **extra_args)
+        step, base_state = inner.update(updates, state.base_optimizer_state, params, **extra_args)
         z = apply_updates(state.z, step)
         max_lr = array_namespace(updates).maximum(state.max_lr, rate_at(state.step_count))
         weight = max_lr**weight_lr_power
@@ -137,10 +137,10 @@ def schedule_free_sgd(
         weight_decay: The strength of an L2 penalty, if any.
     """
     rate = _warmed_up(learning_rate, warmup_steps)
-    base = sgd(rate)
+    inner = sgd(rate)
     if weight_decay is not None:
-        base = chain(add_decayed_weights(weight_decay), base)
-    return schedule_free(base, rate, b1, weight_lr_power, state_dtype)
+        inner = chain(add_decayed_weights(weight_decay), inner)
+    return schedule_free(inner, rate, b1, weight_lr_power, state_dtype)
 
 
 @recorded
@@ -170,12 +170,12 @@ def schedule_free_adamw(
         weight_decay: The decoupled decay.
     """
     rate = _warmed_up(learning_rate, warmup_steps)
-    base = chain(
+    inner = chain(
         scale_by_rms(validation.decay_rate("b2", b2), eps, eps_in_sqrt=False, bias_correction=True),
         add_decayed_weights(weight_decay),
         scale_by_learning_rate(rate),
     )
-    return schedule_free(base, rate, b1, weight_lr_power, state_dtype)
+    return schedule_free(inner, rate, b1, weight_lr_power, state_dtype)
 
 
 def _warmed_up(learning_rate: float, warmup_steps: int | None) -> ScalarOrSchedule:

@@ -14,9 +14,7 @@ from optimcore.arrays.namespace import (
     is_number,
 )
 from optimcore.transforms.base import (
-    EmptyState,
     GradientTransformation,
-    init_empty_state,
     without_state,
 )
 from optimcore.transforms.recipes import recorded
@@ -32,12 +30,12 @@ def clip(max_delta: float) -> GradientTransformation:
     """Limit each element: `u = min(max(g, -max_delta), max_delta)`. NaN stays NaN."""
     max_delta = validation.real("max_delta", max_delta, "a number, 0 or more", lambda x: x >= 0)
 
-    def update(updates: Tree, state: EmptyState, params: Tree = None) -> tuple[Tree, EmptyState]:
+    def update(updates: Tree, params: Tree) -> Tree:
         xp = array_namespace(updates)
         lowest = -max_delta
-        return trees.map(lambda g: xp.minimum(xp.maximum(g, lowest), max_delta), updates), state
+        return trees.map(lambda g: xp.minimum(xp.maximum(g, lowest), max_delta), updates)
 
-    return GradientTransformation(init_empty_state, update)
+    return without_state(update)
 
 
 @recorded
@@ -47,9 +45,7 @@ def clip_by_global_norm(max_norm: float) -> GradientTransformation:
     From Pascanu et al., 2013, "On the difficulty of training recurrent neural networks".
     """
     max_norm = validation.positive("max_norm", max_norm)
-    return without_state(
-        lambda updates, params: scale_to_norm(updates, wide_norm(updates), max_norm)
-    )
+    return without_state(lambda g, p: scale_to_norm(g, wide_norm(g), max_norm))
 
 
 @recorded
@@ -59,11 +55,11 @@ def clip_by_block_norm(max_norm: float) -> GradientTransformation:
     This is what Keras calls `clipnorm`.
     """
     max_norm = validation.positive("max_norm", max_norm)
-    return without_state(
-        lambda updates, params: trees.map(
-            lambda g: scale_to_norm(g, wide_norm(g), max_norm), updates
-        )
-    )
+
+    def clipped(g: Array) -> Array:
+        return scale_to_norm(g, wide_norm(g), max_norm)
+
+    return without_state(lambda updates, params: trees.map(clipped, updates))
 
 
 @recorded

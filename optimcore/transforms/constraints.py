@@ -7,8 +7,8 @@ from optimcore.arrays.namespace import Array, Scalar, array_namespace, at_least_
 from optimcore.transforms.base import (
     EmptyState,
     GradientTransformation,
-    init_empty_state,
     require_params,
+    without_state,
 )
 from optimcore.transforms.recipes import recorded
 from optimcore.tree import Tree
@@ -33,11 +33,11 @@ def keep_params_nonnegative() -> GradientTransformation:
         g, p = at_least_float32(g), at_least_float32(p)
         return array_namespace(g, p).where(p + g < 0, -p, g)
 
-    def update(updates: Tree, state: EmptyState, params: Tree = None) -> tuple[Tree, EmptyState]:
+    def update(updates: Tree, params: Tree) -> Tree:
         require_params(params, "keep_params_nonnegative")
-        return tree.map(stopped, updates, params), state
+        return tree.map(stopped, updates, params)
 
-    return GradientTransformation(init_empty_state, update)
+    return without_state(update)
 
 
 @recorded

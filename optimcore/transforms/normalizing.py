@@ -7,9 +7,7 @@ from optimcore import tree
 from optimcore.arrays import validation
 from optimcore.arrays.namespace import Array, Scalar, array_namespace, at_least_float32
 from optimcore.transforms.base import (
-    EmptyState,
     GradientTransformation,
-    init_empty_state,
     require_params,
     without_state,
 )
@@ -47,13 +45,13 @@ def _scale_by_size(
 ) -> GradientTransformation:
     min_scale = validation.non_negative("min_scale", min_scale)
 
-    def update(updates: Tree, state: EmptyState, params: Tree = None) -> tuple[Tree, EmptyState]:
+    def update(updates: Tree, params: Tree) -> Tree:
         require_params(params, name)
         xp = array_namespace(updates)
         factors = tree.map(lambda p: xp.maximum(size(p), min_scale), params)
-        return tree.map(lambda g, factor: times(factor, g), updates, factors), state
+        return tree.map(lambda g, factor: times(factor, g), updates, factors)
 
-    return GradientTransformation(init_empty_state, update)
+    return without_state(update)
 
 
 @recorded
@@ -69,13 +67,13 @@ def normalize_by_update_norm(
     scale_factor = validation.real("scale_factor", scale_factor)
     eps = validation.non_negative("eps", eps)
 
-    def update(updates: Tree, state: EmptyState, params: Tree = None) -> tuple[Tree, EmptyState]:
+    def update(updates: Tree, params: Tree) -> Tree:
         xp = array_namespace(updates)
         divisor = wide_norm(updates) + eps
         factor = scale_factor / xp.where(divisor == 0, 1.0, divisor)
-        return tree.map(lambda g: times(factor, g), updates), state
+        return tree.map(lambda g: times(factor, g), updates)
 
-    return GradientTransformation(init_empty_state, update)
+    return without_state(update)
 
 
 @recorded

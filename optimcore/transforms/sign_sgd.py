@@ -24,9 +24,7 @@ def scale_by_sign() -> GradientTransformation:
 
     From Bernstein et al., 2018, "signSGD: compressed optimisation for non-convex problems".
     """
-    return without_state(
-        lambda updates, params: tree.map(lambda g: sign(at_least_float32(g)), updates)
-    )
+    return without_state(lambda g, p: tree.map(lambda x: sign(at_least_float32(x)), g))
 
 
 @recorded

@@ -20,7 +20,7 @@ def stateless(f: Callable[[Tree, Tree], Tree]) -> GradientTransformation:
     float32.
     """
     _check_function(f)
-    return without_state(lambda updates, params: f(*tree.map(at_least_float32, (updates, params))))
+    return without_state(lambda g, p: f(*tree.map(at_least_float32, (g, p))))
 
 
 @recorded

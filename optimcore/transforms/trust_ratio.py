@@ -8,12 +8,11 @@ from optimcore.arrays.control import call
 from optimcore.arrays.namespace import Array, Scalar, array_namespace, is_known_zero
 from optimcore.transforms.adam import scale_by_adam
 from optimcore.transforms.base import (
-    EmptyState,
     GradientTransformation,
     GradientTransformationExtraArgs,
     ScalarOrSchedule,
-    init_empty_state,
     require_params,
+    without_state,
 )
 from optimcore.transforms.combining import chain
 from optimcore.transforms.masking import MaskOrFn, masked
@@ -44,7 +43,7 @@ def scale_by_trust_ratio(
     trust_coefficient = validation.non_negative("trust_coefficient", trust_coefficient)
     eps = validation.non_negative("eps", eps)
 
-    def update(updates: Tree, state: EmptyState, params: Tree = None) -> tuple[Tree, EmptyState]:
+    def update(updates: Tree, params: Tree) -> Tree:
         require_params(params, "scale_by_trust_ratio")
         xp = array_namespace(updates)
 
@@ -57,9 +56,9 @@ def scale_by_trust_ratio(
             trusted = xp.where(undefined, 1.0, trust_coefficient * param_norm)
             return times(trusted / xp.where(undefined, 1.0, update_norm + eps), g)
 
-        return tree.map(scaled, updates, params), state
+        return tree.map(scaled, updates, params)
 
-    return GradientTransformation(init_empty_state, update)
+    return without_state(update)
 
 
 @recorded

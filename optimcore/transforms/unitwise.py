@@ -13,10 +13,9 @@ from optimcore.arrays.namespace import (
     widest_float,
 )
 from optimcore.transforms.base import (
-    EmptyState,
     GradientTransformation,
-    init_empty_state,
     require_params,
+    without_state,
 )
 from optimcore.transforms.numerics import abs_square, times
 from optimcore.transforms.recipes import recorded
@@ -93,8 +92,8 @@ def adaptive_grad_clip(
         limit = clipping * array_namespace(p).maximum(_wide_unit_norms(p, axis), eps)
         return unitwise_clip(_wide_unit_norms(g, axis), limit, g)
 
-    def update(updates: Tree, state: EmptyState, params: Tree = None) -> tuple[Tree, EmptyState]:
+    def update(updates: Tree, params: Tree) -> Tree:
         require_params(params, "adaptive_grad_clip")
-        return tree.map(clipped, updates, params), state
+        return tree.map(clipped, updates, params)
 
-    return GradientTransformation(init_empty_state, update)
+    return without_state(update)
