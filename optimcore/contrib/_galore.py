@@ -3,28 +3,11 @@
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from optimcore.arrays import validation
-from optimcore.arrays.control import call, cond
-from optimcore.arrays.memory import place_of
+from optimcore.arrays import control, memory, validation
 from optimcore.arrays.namespace import Array, Scalar, array_namespace, astype, at_least_float32
+from optimcore.transforms import base, combining, masking, matrices, scaling
 from optimcore.transforms.adam import scale_by_adam
-from optimcore.transforms.base import (
-    GradientTransformation,
-    GradientTransformationExtraArgs,
-    ScalarOrSchedule,
-)
-from optimcore.transforms.combining import chain
-from optimcore.transforms.masking import MaskOrFn
-from optimcore.transforms.matrices import (
-    MatrixView,
-    adjoint,
-    finite_part,
-    map_with_axes,
-    matrix_view,
-)
 from optimcore.transforms.numerics import init_moment, times
-from optimcore.transforms.recipes import recorded
-from optimcore.transforms.scaling import scale_by_learning_rate
 from optimcore.transforms.weight_decay import add_decayed_weights
 from optimcore.tree import Tree
 
@@ -44,14 +27,14 @@ class GaLoreState(NamedTuple):
     projector: Tree
 
 
-@recorded
+@base.recorded
 def scale_by_galore(
     rank: int = 128,
     update_proj_gap: int = 200,
     scale: float = 1.0,
-    base_optimizer: GradientTransformation | None = None,
+    base_optimizer: base.GradientTransformation | None = None,
     weight_dimension_numbers: Any = None,
-) -> GradientTransformation:
+) -> base.GradientTransformation:
     """Run a rule on the leading singular directions of each gradient: `u = scale * P base(P' g)`.
 
     `P` has the first left singular vectors of a recent `g`. A wide matrix is projected from the
@@ -85,36 +68,36 @@ def scale_by_galore(
             view = _whole_view(x, axes) if is_projected else None
             return function(view, at_least_float32(x), *others)
 
-        return map_with_axes(with_view, weight_dimension_numbers, values, *rest)
+        return matrices.map_with_axes(with_view, weight_dimension_numbers, values, *rest)
 
-    def no_basis(view: MatrixView | None, param: Array) -> Array:
+    def no_basis(view: matrices.MatrixView | None, param: Array) -> Array:
         shape = (0, 0) if view is None else (max(view.shape[1:]), min(rank, *view.shape[1:]))
-        return place_of(param).zeros(shape, param.dtype)
+        return memory.place_of(param).zeros(shape, param.dtype)
 
-    def no_projection(view: MatrixView | None, param: Array) -> Array:
+    def no_projection(view: matrices.MatrixView | None, param: Array) -> Array:
         if view is None:
             return init_moment(param)
         _, rows, columns = view.shape
         kept = min(rank, rows, columns)
         shape = (kept, columns) if _is_tall(view) else (rows, kept)
-        return place_of(param).zeros(shape, param.dtype)
+        return memory.place_of(param).zeros(shape, param.dtype)
 
     def init(params: Tree) -> GaLoreState:
         return GaLoreState(0, inner.init(each(no_projection, params)), each(no_basis, params))
 
     def update(updates: Tree, state: GaLoreState, params: Tree = None) -> tuple[Tree, GaLoreState]:
-        def refreshed(view: MatrixView | None, g: Array, basis: Array) -> Array:
+        def refreshed(view: matrices.MatrixView | None, g: Array, basis: Array) -> Array:
             if view is None or 0 in view.shape:
                 return basis
-            return astype(call(_leading_vectors, g, view, rank), basis.dtype)
+            return astype(control.call(_leading_vectors, g, view, rank), basis.dtype)
 
-        def restored(view: MatrixView | None, g: Array, basis: Array, u: Array) -> Array:
-            return u if view is None else times(scale, call(_expand, u, basis, view))
+        def restored(view: matrices.MatrixView | None, g: Array, basis: Array, u: Array) -> Array:
+            return u if view is None else times(scale, control.call(_expand, u, basis, view))
 
-        def projected(view: MatrixView | None, g: Array, basis: Array) -> Array:
-            return g if view is None else call(_project, g, basis, view)
+        def projected(view: matrices.MatrixView | None, g: Array, basis: Array) -> Array:
+            return g if view is None else control.call(_project, g, basis, view)
 
-        bases = cond(
+        bases = control.cond(
             state.count % update_proj_gap == 0,
             lambda: each(refreshed, updates, state.projector),
             lambda: state.projector,
@@ -126,47 +109,47 @@ def scale_by_galore(
             state.count + 1, base_state, bases
         )
 
-    return GradientTransformation(init, update)
+    return base.GradientTransformation(init, update)
 
 
-def _whole_view(x: Array, axes: GaLoreDimensionNumbers) -> MatrixView:
-    view = matrix_view(x.shape, axes)
+def _whole_view(x: Array, axes: GaLoreDimensionNumbers) -> matrices.MatrixView:
+    view = matrices.matrix_view(x.shape, axes)
     if sum(1 if isinstance(side, int) else len(side) for side in axes) != x.ndim:
         raise ValueError(f"{axes} must name every axis of the shape {view.original}")
     return view
 
 
-def _is_tall(view: MatrixView) -> bool:
+def _is_tall(view: matrices.MatrixView) -> bool:
     return view.shape[1] >= view.shape[2]
 
 
-def _leading_vectors(g: Array, view: MatrixView, rank: int) -> Array:
-    matrix = finite_part(view.fold(g)[0, ...])
+def _leading_vectors(g: Array, view: matrices.MatrixView, rank: int) -> Array:
+    matrix = matrices.finite_part(view.fold(g)[0, ...])
     left, _, right = array_namespace(g).linalg.svd(matrix, full_matrices=False)
-    vectors = left if _is_tall(view) else adjoint(right)
+    vectors = left if _is_tall(view) else matrices.adjoint(right)
     return vectors[:, : min(rank, vectors.shape[1])]
 
 
-def _project(g: Array, basis: Array, view: MatrixView) -> Array:
+def _project(g: Array, basis: Array, view: matrices.MatrixView) -> Array:
     matrix = view.fold(g)[0, ...]
-    return adjoint(basis) @ matrix if _is_tall(view) else matrix @ basis
+    return matrices.adjoint(basis) @ matrix if _is_tall(view) else matrix @ basis
 
 
-def _expand(u: Array, basis: Array, view: MatrixView) -> Array:
-    return view.unfold(basis @ u if _is_tall(view) else u @ adjoint(basis))
+def _expand(u: Array, basis: Array, view: matrices.MatrixView) -> Array:
+    return view.unfold(basis @ u if _is_tall(view) else u @ matrices.adjoint(basis))
 
 
-@recorded
+@base.recorded
 def galore(
-    learning_rate: ScalarOrSchedule,
+    learning_rate: base.ScalarOrSchedule,
     rank: int = 128,
     update_proj_gap: int = 200,
     scale: float = 1.0,
-    base_optimizer: GradientTransformation | None = None,
+    base_optimizer: base.GradientTransformation | None = None,
     weight_decay: float = 0.0,
-    mask: MaskOrFn = None,
+    mask: masking.MaskOrFn = None,
     weight_dimension_numbers: Any = None,
-) -> GradientTransformationExtraArgs:
+) -> base.GradientTransformationExtraArgs:
     """GaLore: `u = -learning_rate * (scale_by_galore(g) + weight_decay * p)`.
 
     From Zhao et al., 2024, "GaLore: memory-efficient LLM training by gradient low-rank projection".
@@ -177,8 +160,8 @@ def galore(
         base_optimizer: The rule for the projections, without a learning rate or a decay of weights.
             The default is `scale_by_adam()`.
     """
-    return chain(
+    return combining.chain(
         scale_by_galore(rank, update_proj_gap, scale, base_optimizer, weight_dimension_numbers),
         add_decayed_weights(weight_decay, mask),
-        scale_by_learning_rate(learning_rate),
+        scaling.scale_by_learning_rate(learning_rate),
     )

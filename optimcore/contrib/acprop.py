@@ -4,35 +4,17 @@ from typing import Any
 
 from optimcore import tree
 from optimcore.arrays.control import cond
+from optimcore.transforms import base, combining, masking, numerics, scaling
 from optimcore.transforms.adabelief import ScaleByBeliefState
 from optimcore.transforms.adam import checked_arguments
-from optimcore.transforms.base import (
-    GradientTransformation,
-    GradientTransformationExtraArgs,
-    ScalarOrSchedule,
-)
-from optimcore.transforms.combining import chain
-from optimcore.transforms.masking import MaskOrFn
-from optimcore.transforms.numerics import (
-    bias_correction,
-    difference,
-    divide_by_root,
-    init_magnitude,
-    init_moment,
-    moving_average,
-    moving_mean_square,
-    scaled,
-)
-from optimcore.transforms.recipes import recorded
-from optimcore.transforms.scaling import scale_by_learning_rate
 from optimcore.transforms.weight_decay import add_decayed_weights
 from optimcore.tree import Tree
 
 
-@recorded
+@base.recorded
 def scale_by_acprop(
     b1: float = 0.9, b2: float = 0.999, eps: float = 1e-16, eps_root: float = 1e-16
-) -> GradientTransformation:
+) -> base.GradientTransformation:
     """Divide by the spread that the gradients had until the last step.
 
     ```
@@ -53,40 +35,42 @@ def scale_by_acprop(
     b1, b2, eps, eps_root = checked_arguments(b1, b2, eps, eps_root)
 
     def init(params: Tree) -> ScaleByBeliefState:
-        return ScaleByBeliefState(0, init_moment(params), init_magnitude(params))
+        return ScaleByBeliefState(0, numerics.init_moment(params), numerics.init_magnitude(params))
 
     def update(updates: Tree, state: ScaleByBeliefState, params: Tree = None) -> tuple[Tree, Any]:
         direction = cond(
             state.count == 0,
-            lambda: scaled(1 / (1 + eps), updates),
-            lambda: divide_by_root(updates, bias_correction(state.nu, b2, state.count), eps, 0.0),
+            lambda: numerics.scaled(1 / (1 + eps), updates),
+            lambda: numerics.divide_by_root(
+                updates, numerics.bias_correction(state.nu, b2, state.count), eps, 0.0
+            ),
         )
-        nu = moving_mean_square(state.nu, difference(updates, state.mu), b2)
+        nu = numerics.moving_mean_square(state.nu, numerics.difference(updates, state.mu), b2)
         nu = tree.map(lambda s: s + eps_root, nu)
-        mu = moving_average(state.mu, updates, b1)
+        mu = numerics.moving_average(state.mu, updates, b1)
         return direction, tree.cast_like(ScaleByBeliefState(state.count + 1, mu, nu), state)
 
-    return GradientTransformation(init, update)
+    return base.GradientTransformation(init, update)
 
 
-@recorded
+@base.recorded
 def acprop(
-    learning_rate: ScalarOrSchedule,
+    learning_rate: base.ScalarOrSchedule,
     b1: float = 0.9,
     b2: float = 0.999,
     eps: float = 1e-16,
     eps_root: float = 1e-16,
     weight_decay: float = 0.0,
-    mask: MaskOrFn = None,
-) -> GradientTransformationExtraArgs:
+    mask: masking.MaskOrFn = None,
+) -> base.GradientTransformationExtraArgs:
     """ACProp: `u = -learning_rate * (scale_by_acprop(g) + weight_decay * p)`.
 
     From Zhuang et al., 2021, "Momentum centering and asynchronous update for adaptive gradient
     methods". The rate may be a schedule. The other arguments are those of `scale_by_acprop` and
     `add_decayed_weights`.
     """
-    return chain(
+    return combining.chain(
         scale_by_acprop(b1, b2, eps, eps_root),
         add_decayed_weights(weight_decay, mask),
-        scale_by_learning_rate(learning_rate),
+        scaling.scale_by_learning_rate(learning_rate),
     )

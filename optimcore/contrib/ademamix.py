@@ -5,24 +5,7 @@ from typing import Any, NamedTuple
 from optimcore import tree
 from optimcore.arrays import validation
 from optimcore.arrays.namespace import Scalar
-from optimcore.transforms.base import (
-    GradientTransformation,
-    GradientTransformationExtraArgs,
-    ScalarOrSchedule,
-)
-from optimcore.transforms.combining import chain
-from optimcore.transforms.masking import MaskOrFn
-from optimcore.transforms.numerics import (
-    add_scaled,
-    bias_correction,
-    divide_by_root,
-    init_magnitude,
-    init_moment,
-    moving_average,
-    moving_mean_square,
-)
-from optimcore.transforms.recipes import recorded
-from optimcore.transforms.scaling import scale_by_learning_rate
+from optimcore.transforms import base, combining, masking, numerics, scaling
 from optimcore.transforms.weight_decay import add_decayed_weights
 from optimcore.tree import Tree
 
@@ -45,16 +28,16 @@ class ScaleBySimplifiedAdEMAMixState(NamedTuple):
     n: Tree
 
 
-@recorded
+@base.recorded
 def scale_by_ademamix(
     b1: float = 0.9,
     b2: float = 0.999,
-    b3: ScalarOrSchedule = 0.9999,
-    alpha: ScalarOrSchedule = 6.0,
+    b3: base.ScalarOrSchedule = 0.9999,
+    alpha: base.ScalarOrSchedule = 6.0,
     eps: float = 1e-8,
     eps_root: float = 0.0,
     mu_dtype: Any = None,
-) -> GradientTransformation:
+) -> base.GradientTransformation:
     """Divide a mix of a fast and a slow average by the root of the second moment.
 
     ```
@@ -83,55 +66,59 @@ def scale_by_ademamix(
     eps_root = validation.non_negative("eps_root", eps_root)
 
     def init(params: Tree) -> ScaleByAdemamixState:
-        m1, m2 = init_moment(params, mu_dtype), init_moment(params, mu_dtype)
-        return ScaleByAdemamixState(0, 0, m1, m2, init_magnitude(params))
+        m1, m2 = numerics.init_moment(params, mu_dtype), numerics.init_moment(params, mu_dtype)
+        return ScaleByAdemamixState(0, 0, m1, m2, numerics.init_magnitude(params))
 
     def update(updates: Tree, state: ScaleByAdemamixState, params: Tree = None) -> tuple[Tree, Any]:
         count = state.count + 1
-        m1 = moving_average(state.m1, updates, b1)
-        m2 = moving_average(state.m2, updates, b3_at(state.count_m2))
-        nu = moving_mean_square(state.nu, updates, b2)
-        mix = add_scaled(bias_correction(m1, b1, count), alpha_at(state.count_m2), m2)
-        updates = divide_by_root(mix, bias_correction(nu, b2, count), eps, eps_root)
+        m1 = numerics.moving_average(state.m1, updates, b1)
+        m2 = numerics.moving_average(state.m2, updates, b3_at(state.count_m2))
+        nu = numerics.moving_mean_square(state.nu, updates, b2)
+        mix = numerics.add_scaled(
+            numerics.bias_correction(m1, b1, count), alpha_at(state.count_m2), m2
+        )
+        updates = numerics.divide_by_root(
+            mix, numerics.bias_correction(nu, b2, count), eps, eps_root
+        )
         new_state = ScaleByAdemamixState(count, state.count_m2 + 1, m1, m2, nu)
         return updates, tree.cast_like(new_state, state)
 
-    return GradientTransformation(init, update)
+    return base.GradientTransformation(init, update)
 
 
-@recorded
+@base.recorded
 def ademamix(
-    learning_rate: ScalarOrSchedule,
+    learning_rate: base.ScalarOrSchedule,
     b1: float = 0.9,
     b2: float = 0.999,
-    b3: ScalarOrSchedule = 0.9999,
-    alpha: ScalarOrSchedule = 5.0,
+    b3: base.ScalarOrSchedule = 0.9999,
+    alpha: base.ScalarOrSchedule = 5.0,
     eps: float = 1e-8,
     eps_root: float = 0.0,
     mu_dtype: Any = None,
     weight_decay: float = 0.0,
-    mask: MaskOrFn = None,
-) -> GradientTransformationExtraArgs:
+    mask: masking.MaskOrFn = None,
+) -> base.GradientTransformationExtraArgs:
     """AdEMAMix: `u = -learning_rate * (scale_by_ademamix(g) + weight_decay * p)`.
 
     From Pagliardini et al., 2024, "The AdEMAMix optimizer: better, faster, older". The rate may be
     a schedule. The other arguments are those of `scale_by_ademamix` and `add_decayed_weights`.
     """
-    return chain(
+    return combining.chain(
         scale_by_ademamix(b1, b2, b3, alpha, eps, eps_root, mu_dtype),
         add_decayed_weights(weight_decay, mask),
-        scale_by_learning_rate(learning_rate),
+        scaling.scale_by_learning_rate(learning_rate),
     )
 
 
-@recorded
+@base.recorded
 def scale_by_simplified_ademamix(
     b1: float = 0.99,
     b2: float = 0.95,
-    alpha: ScalarOrSchedule = 0.0,
+    alpha: base.ScalarOrSchedule = 0.0,
     eps: float = 1e-8,
     eps_root: float = 0.0,
-) -> GradientTransformation:
+) -> base.GradientTransformation:
     """Mix the gradient itself with one slow sum, in place of AdEMAMix's two averages.
 
     ```
@@ -157,40 +144,42 @@ def scale_by_simplified_ademamix(
     eps_root = validation.non_negative("eps_root", eps_root)
 
     def init(params: Tree) -> ScaleBySimplifiedAdEMAMixState:
-        return ScaleBySimplifiedAdEMAMixState(0, init_moment(params), init_magnitude(params))
+        return ScaleBySimplifiedAdEMAMixState(
+            0, numerics.init_moment(params), numerics.init_magnitude(params)
+        )
 
     def update(
         updates: Tree, state: ScaleBySimplifiedAdEMAMixState, params: Tree = None
     ) -> tuple[Tree, Any]:
         t = state.t + 1
-        m = add_scaled(updates, b1, state.m)
-        n = moving_mean_square(state.n, updates, b2)
-        mix = add_scaled(m, alpha_at(state.t), updates)
-        updates = divide_by_root(mix, bias_correction(n, b2, t), eps, eps_root)
+        m = numerics.add_scaled(updates, b1, state.m)
+        n = numerics.moving_mean_square(state.n, updates, b2)
+        mix = numerics.add_scaled(m, alpha_at(state.t), updates)
+        updates = numerics.divide_by_root(mix, numerics.bias_correction(n, b2, t), eps, eps_root)
         return updates, tree.cast_like(ScaleBySimplifiedAdEMAMixState(t, m, n), state)
 
-    return GradientTransformation(init, update)
+    return base.GradientTransformation(init, update)
 
 
-@recorded
+@base.recorded
 def simplified_ademamix(
-    learning_rate: ScalarOrSchedule,
+    learning_rate: base.ScalarOrSchedule,
     b1: float = 0.99,
     b2: float = 0.95,
-    alpha: ScalarOrSchedule = 0.0,
+    alpha: base.ScalarOrSchedule = 0.0,
     eps: float = 1e-8,
     eps_root: float = 0.0,
     weight_decay: float = 0.0,
-    mask: MaskOrFn = None,
-) -> GradientTransformationExtraArgs:
+    mask: masking.MaskOrFn = None,
+) -> base.GradientTransformationExtraArgs:
     """Descend by `u = -learning_rate * (scale_by_simplified_ademamix(g) + weight_decay * p)`.
 
     From Morwani et al., 2025, "Connections between schedule-free optimizers, AdEMAMix, and
     accelerated SGD variants". The rate may be a schedule. The other arguments are those of
     `scale_by_simplified_ademamix` and `add_decayed_weights`.
     """
-    return chain(
+    return combining.chain(
         scale_by_simplified_ademamix(b1, b2, alpha, eps, eps_root),
         add_decayed_weights(weight_decay, mask),
-        scale_by_learning_rate(learning_rate),
+        scaling.scale_by_learning_rate(learning_rate),
     )

@@ -6,24 +6,9 @@ from typing import Any
 from optimcore import tree
 from optimcore.arrays import validation
 from optimcore.arrays.namespace import Scalar, array_namespace, at_least_float32
+from optimcore.transforms import base, clipping, combining, numerics, scaling
 from optimcore.transforms.adam import ScaleByAdamState
-from optimcore.transforms.base import (
-    EmptyState,
-    GradientTransformation,
-    GradientTransformationExtraArgs,
-    ScalarOrSchedule,
-)
-from optimcore.transforms.clipping import clip
-from optimcore.transforms.combining import chain
 from optimcore.transforms.complex import require_real
-from optimcore.transforms.numerics import (
-    init_magnitude,
-    init_moment,
-    moving_average,
-    moving_mean_square,
-)
-from optimcore.transforms.recipes import recorded
-from optimcore.transforms.scaling import scale_by_learning_rate
 from optimcore.tree import Tree
 
 
@@ -31,7 +16,7 @@ def _fourth_root(count: Scalar) -> Scalar:
     return count**0.25
 
 
-@recorded
+@base.recorded
 def scale_by_adopt(
     b1: float = 0.9,
     b2: float = 0.9999,
@@ -41,7 +26,7 @@ def scale_by_adopt(
     nesterov: bool = False,
     use_clipping: bool = True,
     clip_value_fn: Callable[[Scalar], Scalar] = _fourth_root,
-) -> GradientTransformation:
+) -> base.GradientTransformation:
     """Average the gradients after dividing them by the root of the earlier second moment.
 
     ```
@@ -74,7 +59,9 @@ def scale_by_adopt(
     def init(params: Tree) -> ScaleByAdamState:
         if use_clipping:
             require_real(params, "ADOPT with use_clipping")
-        return ScaleByAdamState(0, init_moment(params, mu_dtype), init_magnitude(params))
+        return ScaleByAdamState(
+            0, numerics.init_moment(params, mu_dtype), numerics.init_magnitude(params)
+        )
 
     def update(updates: Tree, state: ScaleByAdamState, params: Tree = None) -> tuple[Tree, Any]:
         xp = array_namespace(updates)
@@ -82,21 +69,21 @@ def scale_by_adopt(
             lambda g, v: at_least_float32(g) / xp.maximum(xp.sqrt(v), eps), updates, state.nu
         )
         if use_clipping:
-            clipped, _ = clip(limit_at(state.count)).update(normalized, EmptyState())
+            clipped, _ = clipping.clip(limit_at(state.count)).update(normalized, base.EmptyState())
             normalized = tree.cast_like(clipped, normalized)
         has_begun = state.count > 0
         momentum = xp.where(has_begun, b1, 1.0)
-        mu = moving_average(state.mu, normalized, momentum)
-        nu = moving_mean_square(state.nu, updates, xp.where(has_begun, b2, 0.0))
-        updates = moving_average(mu, normalized, momentum) if nesterov else mu
+        mu = numerics.moving_average(state.mu, normalized, momentum)
+        nu = numerics.moving_mean_square(state.nu, updates, xp.where(has_begun, b2, 0.0))
+        updates = numerics.moving_average(mu, normalized, momentum) if nesterov else mu
         return updates, tree.cast_like(ScaleByAdamState(state.count + 1, mu, nu), state)
 
-    return GradientTransformation(init, update)
+    return base.GradientTransformation(init, update)
 
 
-@recorded
+@base.recorded
 def adopt(
-    learning_rate: ScalarOrSchedule,
+    learning_rate: base.ScalarOrSchedule,
     b1: float = 0.9,
     b2: float = 0.9999,
     eps: float = 1e-6,
@@ -105,13 +92,13 @@ def adopt(
     nesterov: bool = False,
     use_clipping: bool = True,
     clip_value_fn: Callable[[Scalar], Scalar] = _fourth_root,
-) -> GradientTransformationExtraArgs:
+) -> base.GradientTransformationExtraArgs:
     """ADOPT: `u = -learning_rate * scale_by_adopt(g)`.
 
     From Taniguchi et al., 2024, "ADOPT: modified Adam can converge with any beta2 with the optimal
     rate". The rate may be a schedule. The other arguments are those of `scale_by_adopt`.
     """
-    return chain(
+    return combining.chain(
         scale_by_adopt(
             b1,
             b2,
@@ -121,5 +108,5 @@ def adopt(
             use_clipping=use_clipping,
             clip_value_fn=clip_value_fn,
         ),
-        scale_by_learning_rate(learning_rate),
+        scaling.scale_by_learning_rate(learning_rate),
     )

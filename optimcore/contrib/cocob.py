@@ -5,18 +5,9 @@ from typing import NamedTuple
 from optimcore import tree
 from optimcore.arrays import validation
 from optimcore.arrays.namespace import Array, array_namespace, at_least_float32
-from optimcore.transforms.base import (
-    GradientTransformation,
-    GradientTransformationExtraArgs,
-    ScalarOrSchedule,
-    require_params,
-)
-from optimcore.transforms.combining import chain
+from optimcore.transforms import base, combining, masking, scaling
 from optimcore.transforms.complex import require_real
-from optimcore.transforms.masking import MaskOrFn
 from optimcore.transforms.numerics import copied, difference, init_magnitude, init_moment, times
-from optimcore.transforms.recipes import recorded
-from optimcore.transforms.scaling import scale_by_learning_rate
 from optimcore.transforms.weight_decay import add_decayed_weights
 from optimcore.tree import Tree
 
@@ -31,8 +22,8 @@ class COCOBState(NamedTuple):
     reward: Tree
 
 
-@recorded
-def scale_by_cocob(alpha: float = 100.0, eps: float = 1e-8) -> GradientTransformation:
+@base.recorded
+def scale_by_cocob(alpha: float = 100.0, eps: float = 1e-8) -> base.GradientTransformation:
     """Step to where a coin-betting strategy puts each coordinate. The result is a step of descent.
 
     ```
@@ -59,7 +50,7 @@ def scale_by_cocob(alpha: float = 100.0, eps: float = 1e-8) -> GradientTransform
         return COCOBState(copied(params), sums, init_magnitude(params, eps), magnitudes, reward)
 
     def update(updates: Tree, state: COCOBState, params: Tree = None) -> tuple[Tree, COCOBState]:
-        require_params(params, "COCOB")
+        base.require_params(params, "COCOB")
         xp = array_namespace(updates)
         grads = tree.map(at_least_float32, updates)
         moved = difference(params, state.init_particles)
@@ -76,17 +67,17 @@ def scale_by_cocob(alpha: float = 100.0, eps: float = 1e-8) -> GradientTransform
         new_state = COCOBState(state.init_particles, outcomes, largest, total, reward)
         return updates, tree.cast_like(new_state, state)
 
-    return GradientTransformation(init, update)
+    return base.GradientTransformation(init, update)
 
 
-@recorded
+@base.recorded
 def cocob(
-    learning_rate: ScalarOrSchedule = 1.0,
+    learning_rate: base.ScalarOrSchedule = 1.0,
     alpha: float = 100.0,
     eps: float = 1e-8,
     weight_decay: float = 0.0,
-    mask: MaskOrFn = None,
-) -> GradientTransformationExtraArgs:
+    mask: masking.MaskOrFn = None,
+) -> base.GradientTransformationExtraArgs:
     """COCOB: `u = scale_by_cocob(learning_rate * (g + weight_decay * p))`.
 
     From Orabona and Tommasi, 2017, "Training deep networks without learning rates through coin
@@ -97,8 +88,8 @@ def cocob(
         weight_decay: The strength of an L2 penalty.
         mask: Which parameters decay, as for `masked`.
     """
-    return chain(
+    return combining.chain(
         add_decayed_weights(weight_decay, mask),
-        scale_by_learning_rate(learning_rate, flip_sign=False),
+        scaling.scale_by_learning_rate(learning_rate, flip_sign=False),
         scale_by_cocob(alpha, eps),
     )

@@ -4,9 +4,7 @@ from typing import Any, NamedTuple
 
 from optimcore import tree
 from optimcore.arrays.namespace import Array, array_namespace, astype, is_complex
-from optimcore.transforms.base import GradientTransformation, GradientTransformationExtraArgs
-from optimcore.transforms.combining import wrapped
-from optimcore.transforms.recipes import recorded
+from optimcore.transforms import base, combining
 from optimcore.tree import Tree
 
 
@@ -23,15 +21,17 @@ class SplitRealAndImaginaryState(NamedTuple):
     inner_state: Any
 
 
-@recorded
-def split_real_and_imaginary(inner: GradientTransformation) -> GradientTransformationExtraArgs:
+@base.recorded
+def split_real_and_imaginary(
+    inner: base.GradientTransformation,
+) -> base.GradientTransformationExtraArgs:
     """Treat each complex array as two real ones: `u = inner(real(g)) + 1j * inner(imag(g))`.
 
     Args:
         inner: Gets one tree, with a pair in place of each complex leaf, and the other leaves as
             they are.
     """
-    inner = wrapped("inner", inner)
+    inner = combining.wrapped("inner", inner)
 
     def init(params: Tree) -> SplitRealAndImaginaryState:
         return SplitRealAndImaginaryState(inner.init(tree.map(_split, params)))
@@ -43,7 +43,7 @@ def split_real_and_imaginary(inner: GradientTransformation) -> GradientTransform
         parts, inner_state = inner.update(grads, state.inner_state, params, **extra_args)
         return tree.map(_joined, updates, parts), SplitRealAndImaginaryState(inner_state)
 
-    return GradientTransformationExtraArgs(init, update)
+    return base.GradientTransformationExtraArgs(init, update)
 
 
 def _split(x: Array) -> Any:

@@ -6,12 +6,7 @@ from typing import Any, NamedTuple
 from optimcore import tree
 from optimcore.arrays import validation
 from optimcore.arrays.namespace import Array, Scalar, array_namespace
-from optimcore.transforms.base import (
-    GradientTransformationExtraArgs,
-    ScalarOrSchedule,
-    require_params,
-)
-from optimcore.transforms.masking import MaskOrFn
+from optimcore.transforms import base, masking
 from optimcore.transforms.numerics import (
     copied,
     difference,
@@ -26,7 +21,6 @@ from optimcore.transforms.numerics import (
     scaled,
     times,
 )
-from optimcore.transforms.recipes import recorded
 from optimcore.transforms.weight_decay import add_decayed_weights
 from optimcore.tree import Tree
 
@@ -54,15 +48,15 @@ class ProdigyState(NamedTuple):
     count: Scalar
 
 
-@recorded
+@base.recorded
 def dadapt_adamw(
-    learning_rate: ScalarOrSchedule = 1.0,
+    learning_rate: base.ScalarOrSchedule = 1.0,
     betas: tuple[float, float] = (0.9, 0.999),
     eps: float = 1e-8,
     estim_lr0: float = 1e-6,
     weight_decay: float = 0.0,
-    weight_decay_mask: MaskOrFn = None,
-) -> GradientTransformationExtraArgs:
+    weight_decay_mask: masking.MaskOrFn = None,
+) -> base.GradientTransformationExtraArgs:
     """AdamW that finds its own rate `d`, from how well each gradient agrees with the earlier ones.
 
     ```
@@ -100,7 +94,7 @@ def dadapt_adamw(
     def update(
         updates: Tree, state: DAdaptAdamWState, params: Tree = None, **extra_args: Any
     ) -> tuple[Tree, DAdaptAdamWState]:
-        require_params(params, "dadapt_adamw")
+        base.require_params(params, "dadapt_adamw")
         xp = array_namespace(updates)
         count, b3 = state.count + 1, xp.sqrt(b2)
         rate = times(rate_at(state.count) * _correction(b1, b2, count), state.estim_lr)
@@ -116,12 +110,12 @@ def dadapt_adamw(
         new_state = DAdaptAdamWState(mu, nu, grad_sum, estimate, numerator, count)
         return scaled(-1.0, ascent), tree.cast_like(new_state, state)
 
-    return GradientTransformationExtraArgs(init, update)
+    return base.GradientTransformationExtraArgs(init, update)
 
 
-@recorded
+@base.recorded
 def prodigy(
-    learning_rate: ScalarOrSchedule = 1.0,
+    learning_rate: base.ScalarOrSchedule = 1.0,
     betas: tuple[float, float] = (0.9, 0.999),
     beta3: float | None = None,
     eps: float = 1e-8,
@@ -129,8 +123,8 @@ def prodigy(
     estim_lr_coef: float = 1.0,
     weight_decay: float = 0.0,
     safeguard_warmup: bool = False,
-    weight_decay_mask: MaskOrFn = None,
-) -> GradientTransformationExtraArgs:
+    weight_decay_mask: masking.MaskOrFn = None,
+) -> base.GradientTransformationExtraArgs:
     """AdamW that finds its own rate `d`, from how far the parameters have come downhill.
 
     ```
@@ -171,7 +165,7 @@ def prodigy(
     def update(
         updates: Tree, state: ProdigyState, params: Tree = None, **extra_args: Any
     ) -> tuple[Tree, ProdigyState]:
-        require_params(params, "prodigy")
+        base.require_params(params, "prodigy")
         xp = array_namespace(updates)
         count, d = state.count + 1, state.estim_lr
         rate = times(rate_at(state.count) * _correction(b1, b2, count), d)
@@ -187,7 +181,7 @@ def prodigy(
         new_state = ProdigyState(mu, nu, grad_sum, state.params0, d, numerator, count)
         return scaled(-rate, add_decay(direction, params)), tree.cast_like(new_state, state)
 
-    return GradientTransformationExtraArgs(init, update)
+    return base.GradientTransformationExtraArgs(init, update)
 
 
 def _correction(b1: Scalar, b2: Scalar, count: Scalar) -> Scalar:
@@ -195,7 +189,7 @@ def _correction(b1: Scalar, b2: Scalar, count: Scalar) -> Scalar:
     return array_namespace(b2, count).sqrt(1 - b2**count) / (1 - b1**count)
 
 
-def _decay(weight_decay: Scalar, mask: MaskOrFn) -> Callable[[Tree, Tree], Tree]:
+def _decay(weight_decay: Scalar, mask: masking.MaskOrFn) -> Callable[[Tree, Tree], Tree]:
     """Return `add_decayed_weights` as a function; a constant decay has nothing to remember."""
     decay = add_decayed_weights(validation.non_negative("weight_decay", weight_decay), mask)
     return lambda updates, params: decay.update(updates, decay.init(params), params)[0]

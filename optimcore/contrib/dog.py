@@ -5,17 +5,8 @@ from typing import Literal, NamedTuple
 from optimcore import tree
 from optimcore.arrays import validation
 from optimcore.arrays.namespace import Array, Scalar, array_namespace
-from optimcore.transforms.base import (
-    GradientTransformation,
-    GradientTransformationExtraArgs,
-    ScalarOrSchedule,
-    require_params,
-)
-from optimcore.transforms.combining import chain
-from optimcore.transforms.masking import MaskOrFn
+from optimcore.transforms import base, combining, masking, scaling
 from optimcore.transforms.numerics import copied, difference, init_scalar, ratio, scaled
-from optimcore.transforms.recipes import recorded
-from optimcore.transforms.scaling import identity, scale_by_learning_rate
 from optimcore.transforms.weight_decay import add_decayed_weights
 from optimcore.tree import Tree
 from optimcore.tree.norms import global_norm
@@ -40,14 +31,14 @@ class DoWGState(NamedTuple):
     estim_sq_dist: Array
 
 
-@recorded
+@base.recorded
 def dog(
-    learning_rate: ScalarOrSchedule = 1.0,
+    learning_rate: base.ScalarOrSchedule = 1.0,
     init_step: InitStep = ("heuristic", 1e-6),
     eps: float = 1e-8,
     weight_decay: float | None = None,
-    mask: MaskOrFn = None,
-) -> GradientTransformationExtraArgs:
+    mask: masking.MaskOrFn = None,
+) -> base.GradientTransformationExtraArgs:
     """Distance over gradients.
 
     ```
@@ -67,14 +58,14 @@ def dog(
         weight_decay: The strength of an L2 penalty, if any.
         mask: Which parameters decay, as for `masked`.
     """
-    return chain(
+    return combining.chain(
         _penalty(weight_decay, mask),
         _scale_by_dog(init_step, eps),
-        scale_by_learning_rate(learning_rate),
+        scaling.scale_by_learning_rate(learning_rate),
     )
 
 
-def _scale_by_dog(init_step: InitStep, eps: float) -> GradientTransformation:
+def _scale_by_dog(init_step: InitStep, eps: float) -> base.GradientTransformation:
     is_pair = isinstance(init_step, tuple | list) and len(init_step) == 2
     if not is_pair or init_step[0] not in ("distance", "learning_rate", "heuristic"):
         raise ValueError(
@@ -92,7 +83,7 @@ def _scale_by_dog(init_step: InitStep, eps: float) -> GradientTransformation:
         return DoGState(True, start, init_scalar(params, distance), init_scalar(params))
 
     def update(updates: Tree, state: DoGState, params: Tree = None) -> tuple[Tree, DoGState]:
-        require_params(params, "dog")
+        base.require_params(params, "dog")
         xp = array_namespace(updates)
         distance = xp.sqrt(tree.norm(difference(params, state.init_params), squared=True))
         farthest = xp.maximum(state.max_dist, distance)
@@ -103,17 +94,17 @@ def _scale_by_dog(init_step: InitStep, eps: float) -> GradientTransformation:
         new_state = DoGState(False, state.init_params, farthest, total)
         return scaled(rate, updates), tree.cast_like(new_state, state)
 
-    return GradientTransformation(init, update)
+    return base.GradientTransformation(init, update)
 
 
-@recorded
+@base.recorded
 def dowg(
-    learning_rate: ScalarOrSchedule = 1.0,
+    learning_rate: base.ScalarOrSchedule = 1.0,
     init_estim_sq_dist: float | None = None,
     eps: float = 1e-4,
     weight_decay: float | None = None,
-    mask: MaskOrFn = None,
-) -> GradientTransformationExtraArgs:
+    mask: masking.MaskOrFn = None,
+) -> base.GradientTransformationExtraArgs:
     """Distance over weighted gradients.
 
     ```
@@ -129,14 +120,14 @@ def dowg(
         init_estim_sq_dist: The first `R`. By default `eps`.
         eps: Added to the root.
     """
-    return chain(
+    return combining.chain(
         _penalty(weight_decay, mask),
         _scale_by_dowg(init_estim_sq_dist, eps),
-        scale_by_learning_rate(learning_rate),
+        scaling.scale_by_learning_rate(learning_rate),
     )
 
 
-def _scale_by_dowg(first: float | None, eps: float) -> GradientTransformation:
+def _scale_by_dowg(first: float | None, eps: float) -> base.GradientTransformation:
     eps = validation.non_negative("eps", eps)
     first = eps if first is None else validation.positive("init_estim_sq_dist", first)
 
@@ -144,7 +135,7 @@ def _scale_by_dowg(first: float | None, eps: float) -> GradientTransformation:
         return DoWGState(copied(params), init_scalar(params), init_scalar(params, first))
 
     def update(updates: Tree, state: DoWGState, params: Tree = None) -> tuple[Tree, DoWGState]:
-        require_params(params, "dowg")
+        base.require_params(params, "dowg")
         xp = array_namespace(updates)
         distance = tree.norm(difference(params, state.init_params), squared=True)
         farthest = xp.maximum(state.estim_sq_dist, distance)
@@ -152,8 +143,8 @@ def _scale_by_dowg(first: float | None, eps: float) -> GradientTransformation:
         updates = scaled(ratio(farthest, xp.sqrt(total) + eps), updates)
         return updates, tree.cast_like(DoWGState(state.init_params, total, farthest), state)
 
-    return GradientTransformation(init, update)
+    return base.GradientTransformation(init, update)
 
 
-def _penalty(weight_decay: float | None, mask: MaskOrFn) -> GradientTransformation:
-    return identity() if weight_decay is None else add_decayed_weights(weight_decay, mask)
+def _penalty(weight_decay: float | None, mask: masking.MaskOrFn) -> base.GradientTransformation:
+    return scaling.identity() if weight_decay is None else add_decayed_weights(weight_decay, mask)

@@ -5,16 +5,10 @@ from typing import Any, NamedTuple
 from optimcore import tree
 from optimcore.arrays import validation
 from optimcore.arrays.namespace import Scalar, array_namespace
-from optimcore.transforms.base import (
-    GradientTransformation,
-    GradientTransformationExtraArgs,
-    ScalarOrSchedule,
-    require_params,
-)
+from optimcore.transforms import base
 from optimcore.transforms.combining import chain
 from optimcore.transforms.complex import require_real
 from optimcore.transforms.numerics import abs_square, copied, difference, init_moment, scaled, times
-from optimcore.transforms.recipes import recorded
 from optimcore.transforms.weight_decay import add_decayed_weights
 from optimcore.tree import Tree
 
@@ -28,10 +22,10 @@ class MadgradState(NamedTuple):
     x0: Tree
 
 
-@recorded
+@base.recorded
 def scale_by_madgrad(
-    learning_rate: ScalarOrSchedule, momentum: float = 0.9, eps: float = 1e-6
-) -> GradientTransformation:
+    learning_rate: base.ScalarOrSchedule, momentum: float = 0.9, eps: float = 1e-6
+) -> base.GradientTransformation:
     """Move towards the point that all gradients so far lead to. The result is a step of descent.
 
     ```
@@ -58,7 +52,7 @@ def scale_by_madgrad(
         return MadgradState(0, init_moment(params), init_moment(params), copied(params))
 
     def update(updates: Tree, state: MadgradState, params: Tree = None) -> tuple[Tree, Any]:
-        require_params(params, "MADGRAD")
+        base.require_params(params, "MADGRAD")
         count = state.count + 1
         weight = (rate_at(state.count) + eps) * array_namespace(updates).sqrt(count)
         sums = tree.map(lambda s, g: s + times(weight, g), state.s, updates)
@@ -69,16 +63,16 @@ def scale_by_madgrad(
         updates = scaled(1 - momentum, difference(target, params))
         return updates, tree.cast_like(MadgradState(count, squares, sums, state.x0), state)
 
-    return GradientTransformation(init, update)
+    return base.GradientTransformation(init, update)
 
 
-@recorded
+@base.recorded
 def madgrad(
-    learning_rate: ScalarOrSchedule,
+    learning_rate: base.ScalarOrSchedule,
     momentum: float = 0.9,
     weight_decay: float = 0.0,
     eps: float = 1e-6,
-) -> GradientTransformationExtraArgs:
+) -> base.GradientTransformationExtraArgs:
     """MADGRAD: `u = scale_by_madgrad(g + weight_decay * p)`.
 
     From Defazio and Jelassi, 2021, "Adaptivity without compromise: a momentumized, adaptive, dual

@@ -3,24 +3,9 @@
 from typing import Any, NamedTuple
 
 from optimcore import tree
-from optimcore.arrays import validation
-from optimcore.arrays.control import cond
+from optimcore.arrays import control, validation
 from optimcore.arrays.namespace import Array, Scalar, array_namespace, at_least_float32, device_of
-from optimcore.transforms.base import (
-    GradientTransformation,
-    GradientTransformationExtraArgs,
-    require_params,
-)
-from optimcore.transforms.combining import wrapped
-from optimcore.transforms.numerics import (
-    copied,
-    difference,
-    init_scalar,
-    pairwise_dot,
-    ratio,
-    scaled,
-)
-from optimcore.transforms.recipes import recorded
+from optimcore.transforms import base, combining, numerics
 from optimcore.tree import Tree
 
 
@@ -36,14 +21,14 @@ class MechanicState(NamedTuple):
     x0: Tree
 
 
-@recorded
+@base.recorded
 def mechanize(
-    base_optimizer: GradientTransformation,
+    base_optimizer: base.GradientTransformation,
     weight_decay: float = 1e-2,
     eps: float = 1e-8,
     s_init: float = 1e-6,
     num_betas: int = 6,
-) -> GradientTransformationExtraArgs:
+) -> base.GradientTransformationExtraArgs:
     """Tune the learning rate of an optimizer as it runs.
 
     With `D` the sum of that optimizer's steps, the parameters are `p0 + sum(s) * D`. Each entry of
@@ -66,7 +51,7 @@ def mechanize(
         s_init: The first scale, which should be too small.
         num_betas: The number of tuners.
     """
-    inner = wrapped("base_optimizer", base_optimizer)
+    inner = combining.wrapped("base_optimizer", base_optimizer)
     weight_decay = validation.non_negative("weight_decay", weight_decay)
     eps = validation.non_negative("eps", eps)
     s_init = validation.positive("s_init", s_init)
@@ -74,23 +59,25 @@ def mechanize(
     decays = [1 - 0.1**power for power in range(1, num_betas + 1)]
 
     def init(params: Tree) -> MechanicState:
-        r, m, v, s = (init_scalar(params, x, (num_betas,)) for x in (0.0, 0.0, 0.0, s_init))
-        return MechanicState(inner.init(params), 0, r, m, v, s, copied(params))
+        r, m, v, s = (
+            numerics.init_scalar(params, x, (num_betas,)) for x in (0.0, 0.0, 0.0, s_init)
+        )
+        return MechanicState(inner.init(params), 0, r, m, v, s, numerics.copied(params))
 
     def update(
         updates: Tree, state: MechanicState, params: Tree = None, **extra_args: Any
     ) -> tuple[Tree, MechanicState]:
-        require_params(params, "mechanize")
+        base.require_params(params, "mechanize")
         xp = array_namespace(state.s)
         step, base_state = inner.update(updates, state.base_optimizer_state, params, **extra_args)
-        x0 = cond(state.count == 0, lambda: copied(params), lambda: state.x0)
+        x0 = control.cond(state.count == 0, lambda: numerics.copied(params), lambda: state.x0)
 
         # The sum of the steps is not stored: the parameters and the last scale give it back.
-        scale, moved = xp.sum(state.s), difference(params, x0)
-        steps = scaled(1 / (scale + eps), moved)
+        scale, moved = xp.sum(state.s), numerics.difference(params, x0)
+        steps = numerics.scaled(1 / (scale + eps), moved)
         grad_norm, param_norm = (xp.sqrt(tree.norm(x, squared=True)) for x in (updates, params))
-        decay = weight_decay * scale * ratio(grad_norm, param_norm + eps)
-        h = -(pairwise_dot(steps, updates) + decay * pairwise_dot(steps, params))
+        decay = weight_decay * scale * numerics.ratio(grad_norm, param_norm + eps)
+        h = -(numerics.pairwise_dot(steps, updates) + decay * numerics.pairwise_dot(steps, params))
 
         b = xp.asarray(decays, dtype=state.s.dtype, device=device_of(state.s))
         r = b * state.r + xp.minimum(xp.maximum(h, -state.m), state.m) * state.s
@@ -100,7 +87,7 @@ def mechanize(
 
         steps = tree.map(lambda total, latest: total + at_least_float32(latest), steps, step)
         r, m, v, s = tree.cast_like((r, m, v, s), (state.r, state.m, state.v, state.s))
-        updates = difference(scaled(xp.sum(s), steps), moved)
+        updates = numerics.difference(numerics.scaled(xp.sum(s), steps), moved)
         return updates, MechanicState(base_state, state.count + 1, r, m, v, s, x0)
 
-    return GradientTransformationExtraArgs(init, update)
+    return base.GradientTransformationExtraArgs(init, update)

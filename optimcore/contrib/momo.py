@@ -5,11 +5,7 @@ from typing import Any, NamedTuple
 from optimcore import tree
 from optimcore.arrays import validation
 from optimcore.arrays.namespace import Array, Scalar, array_namespace
-from optimcore.transforms.base import (
-    GradientTransformationExtraArgs,
-    ScalarOrSchedule,
-    require_params,
-)
+from optimcore.transforms import base
 from optimcore.transforms.numerics import (
     bias_correction,
     divide_by_root,
@@ -22,7 +18,6 @@ from optimcore.transforms.numerics import (
     ratio,
     times,
 )
-from optimcore.transforms.recipes import recorded
 from optimcore.tree import Tree
 
 # Below this squared norm of the averaged gradient, the model is flat and gives no step.
@@ -50,14 +45,14 @@ class MomoAdamState(NamedTuple):
     count: Scalar
 
 
-@recorded
+@base.recorded
 def momo(
-    learning_rate: ScalarOrSchedule = 1.0,
+    learning_rate: base.ScalarOrSchedule = 1.0,
     beta: float = 0.9,
     lower_bound: float = 0.0,
     weight_decay: float = 0.0,
     adapt_lower_bound: bool = False,
-) -> GradientTransformationExtraArgs:
+) -> base.GradientTransformationExtraArgs:
     """Momentum that never steps past where a linear model of the loss meets its lower bound.
 
     `m`, `f` and `c` are moving averages of `g`, the loss and `dot(g, p)`, which begin at their
@@ -93,25 +88,25 @@ def momo(
         value: Any = None,
         **extra_args: Any,
     ) -> tuple[Tree, MomoState]:
-        require_params(params, "momo")
+        base.require_params(params, "momo")
         validation.require_value(value, "momo")
         decay = array_namespace(updates).where(state.count == 0, 0.0, beta)
         state = _averaged(state, updates, params, value, decay)
         return model.step(state, params, state.exp_avg, correction=1.0)
 
-    return GradientTransformationExtraArgs(init, update)
+    return base.GradientTransformationExtraArgs(init, update)
 
 
-@recorded
+@base.recorded
 def momo_adam(
-    learning_rate: ScalarOrSchedule = 1e-2,
+    learning_rate: base.ScalarOrSchedule = 1e-2,
     b1: float = 0.9,
     b2: float = 0.999,
     eps: float = 1e-8,
     lower_bound: float = 0.0,
     weight_decay: float = 0.0,
     adapt_lower_bound: bool = False,
-) -> GradientTransformationExtraArgs:
+) -> base.GradientTransformationExtraArgs:
     """`momo` along Adam's direction.
 
     The averages begin at 0. With `w = 1 - b1**t` and `k = 1 + learning_rate * weight_decay`:
@@ -149,7 +144,7 @@ def momo_adam(
         value: Any = None,
         **extra_args: Any,
     ) -> tuple[Tree, MomoAdamState]:
-        require_params(params, "momo_adam")
+        base.require_params(params, "momo_adam")
         validation.require_value(value, "momo_adam")
         count = state.count + 1
         nu = tree.cast_like(moving_mean_square(state.exp_avg_sq, updates, b2), state.exp_avg_sq)
@@ -157,7 +152,7 @@ def momo_adam(
         direction = divide_by_root(state.exp_avg, bias_correction(nu, b2, count), eps, 0.0)
         return model.step(state, params, direction, correction=1 - b1**count)
 
-    return GradientTransformationExtraArgs(init, update)
+    return base.GradientTransformationExtraArgs(init, update)
 
 
 def _averaged(state: Any, grads: Tree, params: Tree, value: Scalar, decay: Scalar) -> Any:
@@ -171,7 +166,11 @@ class _Model:
     """The truncated linear model of the loss, which both rules step on."""
 
     def __init__(
-        self, learning_rate: ScalarOrSchedule, lower_bound: float, weight_decay: float, adapts: bool
+        self,
+        learning_rate: base.ScalarOrSchedule,
+        lower_bound: float,
+        weight_decay: float,
+        adapts: bool,
     ) -> None:
         self.rate_at = validation.over_time("learning_rate", learning_rate)
         self.lower_bound = validation.real("lower_bound", lower_bound)

@@ -4,12 +4,9 @@ import math
 from typing import Any, NamedTuple
 
 from optimcore import tree
-from optimcore.arrays import validation
-from optimcore.arrays.control import cond
+from optimcore.arrays import control, validation
 from optimcore.arrays.namespace import Array, Scalar, array_namespace, is_known_zero
-from optimcore.transforms.base import GradientTransformationExtraArgs
-from optimcore.transforms.numerics import init_scalar, scaled
-from optimcore.transforms.recipes import recorded
+from optimcore.transforms import base, numerics
 from optimcore.tree import Tree
 
 
@@ -24,7 +21,7 @@ class ReduceLROnPlateauState(NamedTuple):
     avg_value: Array
 
 
-@recorded
+@base.recorded
 def reduce_on_plateau(
     factor: float = 0.1,
     patience: int = 10,
@@ -33,7 +30,7 @@ def reduce_on_plateau(
     cooldown: int = 0,
     accumulation_size: int = 1,
     min_scale: float = 0.0,
-) -> GradientTransformationExtraArgs:
+) -> base.GradientTransformationExtraArgs:
     """Multiply the updates by a scale, which starts at 1 and shrinks when the loss stalls.
 
     A check finds progress if `loss < (1 - rtol) * best - atol`. After `patience` checks in a row
@@ -60,12 +57,12 @@ def reduce_on_plateau(
     min_scale = validation.non_negative("min_scale", min_scale)
 
     def init(params: Tree) -> ReduceLROnPlateauState:
-        best, mean = init_scalar(params, math.inf), init_scalar(params)
+        best, mean = numerics.init_scalar(params, math.inf), numerics.init_scalar(params)
         return ReduceLROnPlateauState(1.0, best, 0, 0, 0, mean)
 
     def check(state: ReduceLROnPlateauState) -> ReduceLROnPlateauState:
         xp = array_namespace(state)
-        best, stalled = cond(
+        best, stalled = control.cond(
             state.avg_value < (1 - rtol) * state.best_value - atol,
             lambda: (state.avg_value, 0),
             lambda: (state.best_value, state.plateau_count + 1),
@@ -93,7 +90,7 @@ def reduce_on_plateau(
         count = state.count + 1
         mean = (state.count * state.avg_value + value) / count
         window = state._replace(count=count, avg_value=tree.cast_like(mean, state.avg_value))
-        state = cond(count >= accumulation_size, lambda: check(window), lambda: window)
-        return scaled(state.scale, updates), state
+        state = control.cond(count >= accumulation_size, lambda: check(window), lambda: window)
+        return numerics.scaled(state.scale, updates), state
 
-    return GradientTransformationExtraArgs(init, update)
+    return base.GradientTransformationExtraArgs(init, update)

@@ -4,25 +4,17 @@ import warnings
 from typing import NamedTuple
 
 from optimcore import tree
-from optimcore.arrays import validation
+from optimcore.arrays import randomness, validation
 from optimcore.arrays.namespace import Scalar, at_least_float32
-from optimcore.arrays.randomness import check_key, draw_like
-from optimcore.transforms.base import (
-    GradientTransformation,
-    GradientTransformationExtraArgs,
-    ScalarOrSchedule,
-    marked,
-)
-from optimcore.transforms.combining import chain
+from optimcore.transforms import base, combining, numerics, scaling
 from optimcore.transforms.momentum import optional_momentum
-from optimcore.transforms.numerics import times
 from optimcore.transforms.per_example import per_example_global_norm_clip
-from optimcore.transforms.recipes import recorded
-from optimcore.transforms.scaling import scale_by_learning_rate
 from optimcore.tree import Tree
 
 
-@marked(functional_only="its gradients have one more axis than the parameters, for the examples")
+@base.marked(
+    functional_only="its gradients have one more axis than the parameters, for the examples"
+)
 class DifferentiallyPrivateAggregateState(NamedTuple):
     """The key, and the number of draws so far."""
 
@@ -30,10 +22,10 @@ class DifferentiallyPrivateAggregateState(NamedTuple):
     count: Scalar
 
 
-@recorded
+@base.recorded
 def differentially_private_aggregate(
     l2_norm_clip: float, noise_multiplier: float, key: int | None = None, *, seed: int | None = None
-) -> GradientTransformation:
+) -> base.GradientTransformation:
     """Average the examples' gradients so that no one example shows in the result.
 
     ```
@@ -61,7 +53,7 @@ def differentially_private_aggregate(
             "without a key, anyone can predict the noise; pass a secret one", stacklevel=3
         )
         key = 0
-    key = check_key("key", key) if seed is None else check_key("seed", seed)
+    key = randomness.check_key("key", key) if seed is None else randomness.check_key("seed", seed)
 
     def init(params: Tree) -> DifferentiallyPrivateAggregateState:
         return DifferentiallyPrivateAggregateState(key, 0)
@@ -70,22 +62,22 @@ def differentially_private_aggregate(
         updates: Tree, state: DifferentiallyPrivateAggregateState, params: Tree = None
     ) -> tuple[Tree, DifferentiallyPrivateAggregateState]:
         total, _ = per_example_global_norm_clip(tree.map(at_least_float32, updates), l2_norm_clip)
-        noise = draw_like(total, state.rng_key, state.count)
+        noise = randomness.draw_like(total, state.rng_key, state.count)
         if any(g.shape[0] == 0 for g in tree.leaves(updates)):
             raise ValueError(
                 "the gradients hold no examples, so they have no mean; skip this batch"
             )
         mean = tree.map(
-            lambda s, z, g: (s + times(deviation, z)) / g.shape[0], total, noise, updates
+            lambda s, z, g: (s + numerics.times(deviation, z)) / g.shape[0], total, noise, updates
         )
         return mean, state._replace(count=state.count + 1)
 
-    return GradientTransformation(init, update)
+    return base.GradientTransformation(init, update)
 
 
-@recorded
+@base.recorded
 def dpsgd(
-    learning_rate: ScalarOrSchedule,
+    learning_rate: base.ScalarOrSchedule,
     l2_norm_clip: float,
     noise_multiplier: float,
     key: int | None = None,
@@ -93,14 +85,14 @@ def dpsgd(
     nesterov: bool = False,
     *,
     seed: int | None = None,
-) -> GradientTransformationExtraArgs:
+) -> base.GradientTransformationExtraArgs:
     """DP-SGD: `u = sgd(differentially_private_aggregate(g))`, with a gradient for each example.
 
     From Abadi et al., 2016, "Deep learning with differential privacy". The arguments are those of
     `sgd` and `differentially_private_aggregate`. Keep `key` secret.
     """
-    return chain(
+    return combining.chain(
         differentially_private_aggregate(l2_norm_clip, noise_multiplier, key, seed=seed),
         optional_momentum(momentum, nesterov),
-        scale_by_learning_rate(learning_rate),
+        scaling.scale_by_learning_rate(learning_rate),
     )

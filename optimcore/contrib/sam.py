@@ -3,31 +3,13 @@
 from typing import Any, NamedTuple
 
 from optimcore import tree
-from optimcore.arrays import validation
-from optimcore.arrays.control import cond
-from optimcore.arrays.namespace import (
-    Array,
-    Scalar,
-    array_namespace,
-    astype,
-    at_least_float32,
-    is_number,
-)
-from optimcore.transforms.base import (
-    EmptyState,
-    GradientTransformation,
-    GradientTransformationExtraArgs,
-    apply_updates,
-    require_params,
-    without_state,
-)
-from optimcore.transforms.combining import wrapped
-from optimcore.transforms.numerics import copied, difference, scaled
-from optimcore.transforms.recipes import recorded
+from optimcore.arrays import control, namespace, validation
+from optimcore.arrays.namespace import Array, Scalar, array_namespace
+from optimcore.transforms import base, combining, numerics
 from optimcore.tree import Tree
 from optimcore.tree.norms import wide_norm
 
-NormalizeState = EmptyState
+NormalizeState = base.EmptyState
 
 
 class SAMState(NamedTuple):
@@ -39,8 +21,8 @@ class SAMState(NamedTuple):
     cache: Tree
 
 
-@recorded
-def normalize() -> GradientTransformation:
+@base.recorded
+def normalize() -> base.GradientTransformation:
     """Scale all updates together to length 1: `u = g / global_norm(g)`. Zeros stay zeros."""
 
     def update(updates: Tree, params: Tree) -> Tree:
@@ -48,22 +30,22 @@ def normalize() -> GradientTransformation:
         norm = array_namespace(updates).where(norm == 0, 1.0, norm)
 
         def divided(g: Array) -> Array:
-            return g / (norm if is_number(g) else astype(norm, g.dtype))
+            return g / (norm if namespace.is_number(g) else namespace.astype(norm, g.dtype))
 
-        return tree.map(divided, tree.map(at_least_float32, updates))
+        return tree.map(divided, tree.map(namespace.at_least_float32, updates))
 
-    return without_state(update)
+    return base.without_state(update)
 
 
-@recorded
+@base.recorded
 def sam(
-    optimizer: GradientTransformation,
-    adv_optimizer: GradientTransformation,
+    optimizer: base.GradientTransformation,
+    adv_optimizer: base.GradientTransformation,
     sync_period: int = 2,
     reset_state: bool = True,
     opaque_mode: bool = False,
     batch_axis_name: str | None = None,
-) -> GradientTransformationExtraArgs:
+) -> base.GradientTransformationExtraArgs:
     """Climb for a few steps, then descend from where the climb began, by the gradient at its end.
 
     ```
@@ -87,8 +69,8 @@ def sam(
             `grad_fn(q, i)` returns the gradient at `q`, after climb number `i`, from 0.
         batch_axis_name: Must be `None`. To average over devices, do so in `grad_fn`.
     """
-    outer = wrapped("optimizer", optimizer)
-    adversary = wrapped("adv_optimizer", adv_optimizer)
+    outer = combining.wrapped("optimizer", optimizer)
+    adversary = combining.wrapped("adv_optimizer", adv_optimizer)
     sync_period = validation.whole("sync_period", sync_period, minimum=1)
     if batch_axis_name is not None:
         raise ValueError(
@@ -97,12 +79,12 @@ def sam(
         )
 
     def init(params: Tree) -> SAMState:
-        cache = None if opaque_mode else copied(params)
+        cache = None if opaque_mode else numerics.copied(params)
         return SAMState(0, outer.init(params), adversary.init(params), cache)
 
     def climb(grads: Tree, adv_state: Any, params: Tree, **extra_args: Any) -> tuple[Tree, Any]:
         step, adv_state = adversary.update(grads, adv_state, params, **extra_args)
-        return scaled(-1.0, step), adv_state
+        return numerics.scaled(-1.0, step), adv_state
 
     def descend(grads: Tree, state: SAMState, start: Tree, **extra_args: Any) -> tuple[Tree, Any]:
         step, opt_state = outer.update(grads, state.opt_state, start, **extra_args)
@@ -112,9 +94,9 @@ def sam(
     def one_step(
         updates: Tree, state: SAMState, params: Tree = None, **extra_args: Any
     ) -> tuple[Tree, SAMState]:
-        require_params(params, "sam")
+        base.require_params(params, "sam")
         place = state.steps_since_sync
-        start = cond(place == 0, lambda: copied(params), lambda: state.cache)
+        start = control.cond(place == 0, lambda: numerics.copied(params), lambda: state.cache)
         state = state._replace(cache=start)
 
         def go_on() -> tuple[Tree, SAMState]:
@@ -123,14 +105,14 @@ def sam(
 
         def finish() -> tuple[Tree, SAMState]:
             step, new_state = descend(updates, state, start, **extra_args)
-            return apply_updates(difference(start, params), step), new_state
+            return base.apply_updates(numerics.difference(start, params), step), new_state
 
-        return cond(place >= sync_period - 1, finish, go_on)
+        return control.cond(place >= sync_period - 1, finish, go_on)
 
     def whole_cycle(
         updates: Tree, state: SAMState, params: Tree = None, **extra_args: Any
     ) -> tuple[Tree, SAMState]:
-        require_params(params, "sam")
+        base.require_params(params, "sam")
         grad_fn = extra_args.get("grad_fn")
         if grad_fn is None:
             raise ValueError(
@@ -140,8 +122,8 @@ def sam(
         point, adv_state = params, state.adv_state
         for index in range(sync_period - 1):
             step, adv_state = climb(updates, adv_state, point, **extra_args)
-            point = apply_updates(point, step)
+            point = base.apply_updates(point, step)
             updates = grad_fn(point, index)
         return descend(updates, state._replace(adv_state=adv_state), params, **extra_args)
 
-    return GradientTransformationExtraArgs(init, whole_cycle if opaque_mode else one_step)
+    return base.GradientTransformationExtraArgs(init, whole_cycle if opaque_mode else one_step)

@@ -6,26 +6,8 @@ from optimcore import tree
 from optimcore.arrays import validation
 from optimcore.arrays.namespace import Scalar, array_namespace
 from optimcore.schedules.polynomial import linear_schedule
-from optimcore.transforms.base import (
-    GradientTransformation,
-    GradientTransformationExtraArgs,
-    ScalarOrSchedule,
-    apply_updates,
-    require_params,
-)
-from optimcore.transforms.combining import chain, wrapped
-from optimcore.transforms.momentum import sgd
-from optimcore.transforms.numerics import (
-    copied,
-    difference,
-    init_moment,
-    moving_average,
-    ratio,
-    scaled,
-)
-from optimcore.transforms.recipes import recorded
+from optimcore.transforms import base, combining, momentum, numerics, scaling
 from optimcore.transforms.rmsprop import scale_by_rms
-from optimcore.transforms.scaling import scale_by_learning_rate
 from optimcore.transforms.weight_decay import add_decayed_weights
 from optimcore.tree import Tree
 
@@ -41,14 +23,14 @@ class ScheduleFreeState(NamedTuple):
     z: Tree
 
 
-@recorded
+@base.recorded
 def schedule_free(
-    base_optimizer: GradientTransformation,
-    learning_rate: ScalarOrSchedule,
+    base_optimizer: base.GradientTransformation,
+    learning_rate: base.ScalarOrSchedule,
     b1: float = 0.9,
     weight_lr_power: float = 2.0,
     state_dtype: Any = None,
-) -> GradientTransformationExtraArgs:
+) -> base.GradientTransformationExtraArgs:
     """Let an optimizer move `z`, average it into `x`, and take gradients at a point between them.
 
     ```
@@ -69,37 +51,41 @@ def schedule_free(
         weight_lr_power: The higher, the less the steps of a warm-up count in the average.
         state_dtype: The dtype of `z`.
     """
-    inner = wrapped("base_optimizer", base_optimizer)
+    inner = combining.wrapped("base_optimizer", base_optimizer)
     rate_at = validation.over_time("learning_rate", learning_rate)
     b1 = validation.real("b1", b1, "a number in (0, 1]", lambda x: 0 < x <= 1)
     weight_lr_power = validation.non_negative("weight_lr_power", weight_lr_power)
 
     def init(params: Tree) -> ScheduleFreeState:
-        z = copied(params)
+        z = numerics.copied(params)
         if state_dtype is not None:
-            z = tree.cast_like(z, init_moment(params, state_dtype))
+            z = tree.cast_like(z, numerics.init_moment(params, state_dtype))
         return ScheduleFreeState(b1, 0.0, 1, 0.0, inner.init(params), z)
 
     def update(
         updates: Tree, state: ScheduleFreeState, params: Tree = None, **extra_args: Any
     ) -> tuple[Tree, ScheduleFreeState]:
-        require_params(params, "schedule_free")
+        base.require_params(params, "schedule_free")
         step, base_state = inner.update(updates, state.base_optimizer_state, params, **extra_args)
-        z = apply_updates(state.z, step)
+        z = base.apply_updates(state.z, step)
         max_lr = array_namespace(updates).maximum(state.max_lr, rate_at(state.step_count))
         weight = max_lr**weight_lr_power
         weight_sum = state.weight_sum + weight
-        x = moving_average(_average(state, params), z, 1 - ratio(weight, weight_sum))
-        updates = difference(moving_average(x, z, b1), params)
+        x = numerics.moving_average(
+            _average(state, params), z, 1 - numerics.ratio(weight, weight_sum)
+        )
+        updates = numerics.difference(numerics.moving_average(x, z, b1), params)
         return updates, ScheduleFreeState(
             b1, weight_sum, state.step_count + 1, max_lr, base_state, z
         )
 
-    return GradientTransformationExtraArgs(init, update)
+    return base.GradientTransformationExtraArgs(init, update)
 
 
 def _average(state: ScheduleFreeState, params: Tree) -> Tree:
-    return scaled(1 / state.b1, difference(params, scaled(1 - state.b1, state.z)))
+    return numerics.scaled(
+        1 / state.b1, numerics.difference(params, numerics.scaled(1 - state.b1, state.z))
+    )
 
 
 def schedule_free_eval_params(state: ScheduleFreeState, params: Tree) -> Tree:
@@ -117,7 +103,7 @@ def schedule_free_eval_params(state: ScheduleFreeState, params: Tree) -> Tree:
     return tree.cast_like(_average(state, params), params)
 
 
-@recorded
+@base.recorded
 def schedule_free_sgd(
     learning_rate: float = 1.0,
     warmup_steps: int | None = None,
@@ -125,7 +111,7 @@ def schedule_free_sgd(
     weight_decay: float | None = None,
     weight_lr_power: float = 2.0,
     state_dtype: Any = None,
-) -> GradientTransformationExtraArgs:
+) -> base.GradientTransformationExtraArgs:
     """`schedule_free` with `z = z - learning_rate * (g + weight_decay * p)`.
 
     From Defazio et al., 2024, "The road less scheduled". Arguments not listed below are those of
@@ -137,13 +123,13 @@ def schedule_free_sgd(
         weight_decay: The strength of an L2 penalty, if any.
     """
     rate = _warmed_up(learning_rate, warmup_steps)
-    inner = sgd(rate)
+    inner = momentum.sgd(rate)
     if weight_decay is not None:
-        inner = chain(add_decayed_weights(weight_decay), inner)
+        inner = combining.chain(add_decayed_weights(weight_decay), inner)
     return schedule_free(inner, rate, b1, weight_lr_power, state_dtype)
 
 
-@recorded
+@base.recorded
 def schedule_free_adamw(
     learning_rate: float = 0.0025,
     warmup_steps: int | None = None,
@@ -153,7 +139,7 @@ def schedule_free_adamw(
     weight_decay: float = 0.0,
     weight_lr_power: float = 2.0,
     state_dtype: Any = None,
-) -> GradientTransformationExtraArgs:
+) -> base.GradientTransformationExtraArgs:
     """`schedule_free` around AdamW without its first moment.
 
     ```
@@ -170,15 +156,15 @@ def schedule_free_adamw(
         weight_decay: The decoupled decay.
     """
     rate = _warmed_up(learning_rate, warmup_steps)
-    inner = chain(
+    inner = combining.chain(
         scale_by_rms(validation.decay_rate("b2", b2), eps, eps_in_sqrt=False, bias_correction=True),
         add_decayed_weights(weight_decay),
-        scale_by_learning_rate(rate),
+        scaling.scale_by_learning_rate(rate),
     )
     return schedule_free(inner, rate, b1, weight_lr_power, state_dtype)
 
 
-def _warmed_up(learning_rate: float, warmup_steps: int | None) -> ScalarOrSchedule:
+def _warmed_up(learning_rate: float, warmup_steps: int | None) -> base.ScalarOrSchedule:
     if warmup_steps is None:
         return learning_rate
     peak = validation.non_negative("learning_rate", learning_rate)

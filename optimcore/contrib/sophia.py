@@ -9,20 +9,8 @@ from optimcore.arrays import validation
 from optimcore.arrays.control import cond
 from optimcore.arrays.namespace import Scalar, array_namespace, at_least_float32
 from optimcore.arrays.randomness import check_key, draw_like
-from optimcore.transforms.base import (
-    EmptyState,
-    GradientTransformation,
-    GradientTransformationExtraArgs,
-    ScalarOrSchedule,
-    require_params,
-)
-from optimcore.transforms.clipping import clip
-from optimcore.transforms.combining import chain, wrapped
+from optimcore.transforms import base, clipping, combining, masking, numerics, scaling
 from optimcore.transforms.complex import require_real
-from optimcore.transforms.masking import MaskOrFn
-from optimcore.transforms.numerics import bias_correction, init_moment, moving_average, times
-from optimcore.transforms.recipes import recorded
-from optimcore.transforms.scaling import scale_by_learning_rate
 from optimcore.transforms.weight_decay import add_decayed_weights
 from optimcore.tree import Tree
 
@@ -43,10 +31,10 @@ class SophiaState(NamedTuple):
     hessian_fn_state: Any
 
 
-@recorded
+@base.recorded
 def hutchinson_estimator_diag_hessian(
     random_seed: int | None = None,
-) -> GradientTransformationExtraArgs:
+) -> base.GradientTransformationExtraArgs:
     """Replace the updates by an unbiased estimate of the Hessian's diagonal: `u = z * (H @ z)`.
 
     `z` holds random signs. `update` needs the keyword `hvp_fn`: `hvp_fn(params, z)` returns
@@ -67,7 +55,7 @@ def hutchinson_estimator_diag_hessian(
         hvp_fn: Callable[[Tree, Tree], Tree] | None = None,
         **extra_args: Any,
     ) -> tuple[Tree, HutchinsonState]:
-        require_params(params, "Hutchinson's estimator")
+        base.require_params(params, "Hutchinson's estimator")
         if hvp_fn is None:
             raise ValueError(
                 "Hutchinson's estimator needs hvp_fn, as optimcore does not differentiate: call "
@@ -78,28 +66,28 @@ def hutchinson_estimator_diag_hessian(
         estimate = tree.map(lambda z, h: z * at_least_float32(h), signs, hvp_fn(params, signs))
         return estimate, HutchinsonState(state.key, state.count + 1)
 
-    return GradientTransformationExtraArgs(lambda params: HutchinsonState(key, 0), update)
+    return base.GradientTransformationExtraArgs(lambda params: HutchinsonState(key, 0), update)
 
 
 _HUTCHINSON = hutchinson_estimator_diag_hessian()
 
 
-@recorded
+@base.recorded
 def sophia(
-    learning_rate: ScalarOrSchedule,
+    learning_rate: base.ScalarOrSchedule,
     b1: float = 0.965,
     b2: float = 0.99,
     eps: float = 1e-8,
     weight_decay: float = 1e-4,
-    weight_decay_mask: MaskOrFn = None,
+    weight_decay_mask: masking.MaskOrFn = None,
     gamma: float = 0.01,
     clip_threshold: float | None = 1.0,
     update_interval: int = 10,
-    hessian_diagonal_fn: GradientTransformation = _HUTCHINSON,
+    hessian_diagonal_fn: base.GradientTransformation = _HUTCHINSON,
     mu_dtype: Any = None,
     verbose: bool = False,
     print_win_rate_every_n_steps: int = 0,
-) -> GradientTransformationExtraArgs:
+) -> base.GradientTransformationExtraArgs:
     """Sophia: a clipped Newton step for each coordinate.
 
     ```
@@ -137,40 +125,40 @@ def sophia(
     if clip_threshold is not None:
         clip_threshold = validation.positive("clip_threshold", clip_threshold)
     update_interval = validation.whole("update_interval", update_interval, minimum=1)
-    estimator = wrapped("hessian_diagonal_fn", hessian_diagonal_fn)
+    estimator = combining.wrapped("hessian_diagonal_fn", hessian_diagonal_fn)
     print_interval = validation.whole("print_win_rate_every_n_steps", print_win_rate_every_n_steps)
 
     def init(params: Tree) -> SophiaState:
         require_real(params, "Sophia")
-        mu, nu = init_moment(params, mu_dtype), init_moment(params)
+        mu, nu = numerics.init_moment(params, mu_dtype), numerics.init_moment(params)
         return SophiaState(0, mu, nu, estimator.init(params))
 
     def update(
         updates: Tree, state: SophiaState, params: Tree = None, **extra_args: Any
     ) -> tuple[Tree, SophiaState]:
-        require_params(params, "Sophia")
+        base.require_params(params, "Sophia")
         xp = array_namespace(updates)
         count = state.count + 1
-        mu = moving_average(state.mu, updates, b1)
-        curvature = tree.map(lambda h: xp.maximum(times(gamma, h), eps), state.nu)
-        direction = tree.map(lambda m, h: m / h, bias_correction(mu, b1, count), curvature)
+        mu = numerics.moving_average(state.mu, updates, b1)
+        curvature = tree.map(lambda h: xp.maximum(numerics.times(gamma, h), eps), state.nu)
+        direction = tree.map(lambda m, h: m / h, numerics.bias_correction(mu, b1, count), curvature)
         if clip_threshold is not None:
             if verbose and count % max(print_interval, 1) == 0:
                 print(f"Sophia's win rate: {_share_within(direction, clip_threshold):.4f}")
-            direction, _ = clip(clip_threshold).update(direction, EmptyState())
+            direction, _ = clipping.clip(clip_threshold).update(direction, base.EmptyState())
 
         def estimate() -> tuple[Tree, Any]:
             diagonal, own = estimator.update(updates, state.hessian_fn_state, params, **extra_args)
-            return tree.cast_like(moving_average(state.nu, diagonal, b2), state.nu), own
+            return tree.cast_like(numerics.moving_average(state.nu, diagonal, b2), state.nu), own
 
         is_due = state.count % update_interval == 0
         nu, own = cond(is_due, estimate, lambda: (state.nu, state.hessian_fn_state))
         return direction, SophiaState(count, tree.cast_like(mu, state.mu), nu, own)
 
-    return chain(
-        GradientTransformationExtraArgs(init, update),
+    return combining.chain(
+        base.GradientTransformationExtraArgs(init, update),
         add_decayed_weights(weight_decay, weight_decay_mask),
-        scale_by_learning_rate(learning_rate),
+        scaling.scale_by_learning_rate(learning_rate),
     )
 
 

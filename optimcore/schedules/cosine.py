@@ -8,7 +8,7 @@ from optimcore.arrays.namespace import Scalar, array_namespace
 from optimcore.schedules.joining import join_schedules
 from optimcore.schedules.phase import progress
 from optimcore.schedules.polynomial import linear_schedule
-from optimcore.transforms.base import Schedule
+from optimcore.transforms import base
 from optimcore.transforms.recipes import Recorded, recorded
 
 
@@ -31,7 +31,7 @@ class CosineDecay(Recorded):
 @recorded
 def cosine_decay_schedule(
     init_value: float, decay_steps: int, alpha: float = 0.0, exponent: float = 1.0
-) -> Schedule:
+) -> base.Schedule:
     """Decay as `init_value * ((1 - alpha) * ((1 + cos(pi * x)) / 2)**exponent + alpha)`.
 
     `x` is `count / decay_steps`, and at most 1. From Loshchilov and Hutter, 2017, "SGDR: stochastic
@@ -60,7 +60,7 @@ def warmup_cosine_decay_schedule(
     decay_steps: int,
     end_value: float = 0.0,
     exponent: float = 1.0,
-) -> Schedule:
+) -> base.Schedule:
     """Rise in a straight line to a peak, then fall as `cosine_decay_schedule` does.
 
     The warm-up is from Goyal et al., 2017, "Accurate, large minibatch SGD: training ImageNet in 1

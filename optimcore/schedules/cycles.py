@@ -8,8 +8,7 @@ from optimcore.arrays import validation
 from optimcore.schedules.cosine import warmup_cosine_decay_schedule
 from optimcore.schedules.joining import join_schedules
 from optimcore.schedules.piecewise import CURVES, through
-from optimcore.transforms.base import Schedule
-from optimcore.transforms.recipes import recorded
+from optimcore.transforms import base
 
 
 def _levels(peak_value: float, div_factor: float, final_div_factor: float) -> tuple[float, ...]:
@@ -19,7 +18,7 @@ def _levels(peak_value: float, div_factor: float, final_div_factor: float) -> tu
     return first, peak, first / validation.positive("final_div_factor", final_div_factor)
 
 
-@recorded
+@base.recorded
 def linear_onecycle_schedule(
     transition_steps: int,
     peak_value: float,
@@ -27,7 +26,7 @@ def linear_onecycle_schedule(
     pct_final: float = 0.85,
     div_factor: float = 25.0,
     final_div_factor: float = 1e4,
-) -> Schedule:
+) -> base.Schedule:
     """Rise to a peak, return to the first value, then fall almost to 0, in three straight lines.
 
     From Smith and Topin, 2019, "Super-convergence: very fast training of neural networks using
@@ -51,14 +50,14 @@ def linear_onecycle_schedule(
     return through(knots, CURVES["linear"])
 
 
-@recorded
+@base.recorded
 def cosine_onecycle_schedule(
     transition_steps: int,
     peak_value: float,
     pct_start: float = 0.3,
     div_factor: float = 25.0,
     final_div_factor: float = 1e4,
-) -> Schedule:
+) -> base.Schedule:
     """Rise to a peak, then fall almost to 0, each along half a cosine wave.
 
     A variant of the cycle of Smith and Topin, 2019, "Super-convergence: very fast training of
@@ -71,8 +70,8 @@ def cosine_onecycle_schedule(
     return through([(0, first), (int(rise * steps), peak), (int(steps), last)], CURVES["cosine"])
 
 
-@recorded
-def sgdr_schedule(cosine_kwargs: Iterable[Mapping[str, Any]]) -> Schedule:
+@base.recorded
+def sgdr_schedule(cosine_kwargs: Iterable[Mapping[str, Any]]) -> base.Schedule:
     """Follow several `warmup_cosine_decay_schedule`s, each beginning where the last one ends.
 
     From Loshchilov and Hutter, 2017, "SGDR: stochastic gradient descent with warm restarts".

@@ -6,7 +6,7 @@ from optimcore.arrays import validation
 from optimcore.arrays.namespace import Scalar, array_namespace, is_known_zero
 from optimcore.schedules.joining import join_schedules
 from optimcore.schedules.polynomial import Constant, linear_schedule
-from optimcore.transforms.base import Schedule
+from optimcore.transforms import base
 from optimcore.transforms.recipes import Recorded, recorded
 
 
@@ -41,7 +41,7 @@ def exponential_decay(
     transition_begin: int = 0,
     staircase: bool = False,
     end_value: float | None = None,
-) -> Schedule:
+) -> base.Schedule:
     """Decay as `init_value * decay_rate**x`.
 
     `x` is `(count - transition_begin) / transition_steps`, and at least 0. As in optax, a
@@ -77,7 +77,7 @@ def warmup_exponential_decay_schedule(
     transition_begin: int = 0,
     staircase: bool = False,
     end_value: float | None = None,
-) -> Schedule:
+) -> base.Schedule:
     """Rise in a straight line to a peak, then fall as `exponential_decay` does.
 
     Arguments not listed below are those of `exponential_decay`.

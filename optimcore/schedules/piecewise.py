@@ -7,10 +7,9 @@ from optimcore.arrays import validation
 from optimcore.schedules.cosine import CosineDecay
 from optimcore.schedules.joining import join_schedules
 from optimcore.schedules.polynomial import Constant, Polynomial
-from optimcore.transforms.base import Schedule
-from optimcore.transforms.recipes import recorded
+from optimcore.transforms import base
 
-Curve = Callable[[float, float, float], Schedule]
+Curve = Callable[[float, float, float], base.Schedule]
 """Makes the schedule that goes from one value to another in some number of steps."""
 
 CURVES: dict[str, Curve] = {
@@ -19,7 +18,7 @@ CURVES: dict[str, Curve] = {
 }
 
 
-def through(knots: Sequence[tuple[float, float]], curve: Curve) -> Schedule:
+def through(knots: Sequence[tuple[float, float]], curve: Curve) -> base.Schedule:
     """Join `(step, value)` pairs, the first at step 0, by `curve`; then hold the last value."""
     pieces = [
         curve(start, end, float(last - first))
@@ -44,10 +43,10 @@ def _knots(init_value: float, scales: Mapping[int, float] | None) -> list[tuple[
     return knots
 
 
-@recorded
+@base.recorded
 def piecewise_constant_schedule(
     init_value: float, boundaries_and_scales: dict[int, float] | None = None
-) -> Schedule:
+) -> base.Schedule:
     """Give `init_value` times the factors of all the boundaries that the count has reached.
 
     Args:
@@ -57,10 +56,10 @@ def piecewise_constant_schedule(
     return through(_knots(init_value, boundaries_and_scales), lambda start, *_: Constant(start))
 
 
-@recorded
+@base.recorded
 def piecewise_interpolate_schedule(
     interpolate_type: str, init_value: float, boundaries_and_scales: dict[int, float] | None = None
-) -> Schedule:
+) -> base.Schedule:
     """Reach the values of `piecewise_constant_schedule` at its boundaries, without the jumps.
 
     Args:

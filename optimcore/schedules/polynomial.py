@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from optimcore.arrays import validation
 from optimcore.arrays.namespace import Scalar
 from optimcore.schedules.phase import progress
-from optimcore.transforms.base import Schedule
+from optimcore.transforms import base
 from optimcore.transforms.recipes import Recorded, recorded
 
 
@@ -35,7 +35,7 @@ class Polynomial(Recorded):
 
 
 @recorded
-def constant_schedule(value: float) -> Schedule:
+def constant_schedule(value: float) -> base.Schedule:
     """Give the same `value` at every step."""
     return Constant(validation.real("value", value))
 
@@ -47,7 +47,7 @@ def polynomial_schedule(
     power: float,
     transition_steps: int,
     transition_begin: int = 0,
-) -> Schedule:
+) -> base.Schedule:
     """Go from one value to another: `(init_value - end_value) * (1 - x)**power + end_value`.
 
     `x` is `(count - transition_begin) / transition_steps`, held within [0, 1].
@@ -72,6 +72,6 @@ def polynomial_schedule(
 @recorded
 def linear_schedule(
     init_value: float, end_value: float, transition_steps: int, transition_begin: int = 0
-) -> Schedule:
+) -> base.Schedule:
     """Go from one value to another in a straight line: `polynomial_schedule` with a power of 1."""
     return polynomial_schedule(init_value, end_value, 1, transition_steps, transition_begin)

@@ -7,20 +7,10 @@ from typing import Any, NamedTuple, Protocol
 import numpy as np
 
 from optimcore import tree
-from optimcore.arrays import validation
+from optimcore.arrays import namespace, validation
 from optimcore.arrays.control import call, cond
-from optimcore.arrays.namespace import (
-    Array,
-    Scalar,
-    array_namespace,
-    astype,
-    at_least_float32,
-    dtype_name,
-    is_complex,
-    is_number,
-)
-from optimcore.transforms.base import GradientTransformation, GradientTransformationExtraArgs
-from optimcore.transforms.combining import wrapped
+from optimcore.arrays.namespace import Array, Scalar, array_namespace
+from optimcore.transforms import base, combining
 from optimcore.transforms.numerics import init_moment
 from optimcore.transforms.recipes import Recorded, recorded
 from optimcore.tree import Tree
@@ -35,7 +25,7 @@ class ApplyEvery(NamedTuple):
 
 
 @recorded
-def apply_every(k: int = 1) -> GradientTransformation:
+def apply_every(k: int = 1) -> base.GradientTransformation:
     """Hold updates back: `u` is the sum of the last `k` at every `k`-th step, and 0 in between.
 
     Later links of a chain still run at every step; `MultiSteps` makes them wait.
@@ -47,14 +37,14 @@ def apply_every(k: int = 1) -> GradientTransformation:
 
     def update(updates: Tree, state: ApplyEvery, params: Tree = None) -> tuple[Tree, ApplyEvery]:
         count = state.count + 1
-        total = tree.map(lambda s, g: s + at_least_float32(g), state.grad_acc, updates)
+        total = tree.map(lambda s, g: s + namespace.at_least_float32(g), state.grad_acc, updates)
         return cond(
             count >= k,
             lambda: (total, ApplyEvery(0, tree.zeros_like(total))),
             lambda: (tree.zeros_like(total), ApplyEvery(count, total)),
         )
 
-    return GradientTransformation(init, update)
+    return base.GradientTransformation(init, update)
 
 
 class ShouldSkipUpdateFunction(Protocol):
@@ -74,7 +64,7 @@ def skip_not_finite(updates: Tree, gradient_step: Scalar, params: Tree) -> tuple
 
     def count(g: Array) -> Scalar:
         bad = xp.logical_not(xp.isfinite(g))
-        return bad if is_number(g) else xp.sum(astype(bad, xp.int32))
+        return bad if namespace.is_number(g) else xp.sum(namespace.astype(bad, xp.int32))
 
     total = sum(map(count, tree.leaves(updates)))
     should_skip = total > 0
@@ -136,13 +126,13 @@ class MultiSteps(Recorded):
 
     def __init__(
         self,
-        opt: GradientTransformation,
+        opt: base.GradientTransformation,
         every_k_schedule: int | Callable[[Scalar], Scalar],
         use_grad_mean: bool = True,
         should_skip_update_fn: ShouldSkipUpdateFunction | None = None,
         accumulator_dtype: Any = np.float32,
     ) -> None:
-        self._opt = wrapped("opt", opt)
+        self._opt = combining.wrapped("opt", opt)
         self._length: Any
         if callable(every_k_schedule):
             self._length = partial(
@@ -160,13 +150,15 @@ class MultiSteps(Recorded):
         self._dtype = accumulator_dtype
 
     @property
-    def inner_opt(self) -> GradientTransformationExtraArgs:
+    def inner_opt(self) -> base.GradientTransformationExtraArgs:
         """The transformation that runs once a window."""
         return self._opt
 
     def init(self, params: Tree) -> MultiStepsState:
         """Return the first state."""
-        zeros = tree.map(lambda p: init_moment(p, None if is_complex(p) else self._dtype), params)
+        zeros = tree.map(
+            lambda p: init_moment(p, None if namespace.is_complex(p) else self._dtype), params
+        )
         report = self._should_skip(init_moment(params), 0, params)[1] if self._should_skip else ()
         return MultiStepsState(0, 0, self._opt.init(params), zeros, report)
 
@@ -174,7 +166,7 @@ class MultiSteps(Recorded):
         self, updates: Tree, state: MultiStepsState, params: Tree = None, **extra_args: Any
     ) -> tuple[Tree, MultiStepsState]:
         """Take one gradient, and return the updates and the next state."""
-        updates = tree.map(at_least_float32, updates)
+        updates = tree.map(namespace.at_least_float32, updates)
         if self._should_skip is None:
             return self._take(updates, state, params, extra_args)
         should_skip, report = self._should_skip(updates, state.gradient_step, params)
@@ -216,9 +208,9 @@ class MultiSteps(Recorded):
         xp = array_namespace(state.mini_step)
         return xp.logical_and(state.mini_step == 0, state.gradient_step > 0)
 
-    def gradient_transformation(self) -> GradientTransformationExtraArgs:
+    def gradient_transformation(self) -> base.GradientTransformationExtraArgs:
         """Return `init` and `update` as a plain transformation."""
-        return GradientTransformationExtraArgs(self.init, self.update)
+        return base.GradientTransformationExtraArgs(self.init, self.update)
 
 
 def _check_length(name: str, value: Any) -> Scalar:
@@ -227,7 +219,7 @@ def _check_length(name: str, value: Any) -> Scalar:
 
 
 def _check_decision(value: Any) -> None:
-    kind = dtype_name(getattr(value, "dtype", type(value)))
+    kind = namespace.dtype_name(getattr(value, "dtype", type(value)))
     shape = tuple(getattr(value, "shape", ()))
     if (kind, shape) != ("bool", ()):
         raise ValueError(

@@ -5,16 +5,7 @@ from typing import NamedTuple
 from optimcore import tree
 from optimcore.arrays import validation
 from optimcore.arrays.namespace import array_namespace, at_least_float32
-from optimcore.transforms.base import (
-    GradientTransformation,
-    GradientTransformationExtraArgs,
-    ScalarOrSchedule,
-)
-from optimcore.transforms.combining import chain
-from optimcore.transforms.masking import MaskOrFn
-from optimcore.transforms.numerics import init_moment, moving_average
-from optimcore.transforms.recipes import recorded
-from optimcore.transforms.scaling import scale_by_learning_rate
+from optimcore.transforms import base, combining, masking, numerics, scaling
 from optimcore.transforms.weight_decay import add_decayed_weights
 from optimcore.tree import Tree
 
@@ -26,8 +17,8 @@ class ScaleByAdaDeltaState(NamedTuple):
     e_x: Tree
 
 
-@recorded
-def scale_by_adadelta(rho: float = 0.9, eps: float = 1e-6) -> GradientTransformation:
+@base.recorded
+def scale_by_adadelta(rho: float = 0.9, eps: float = 1e-6) -> base.GradientTransformation:
     """Scale by the ratio of the size of recent steps to that of recent gradients.
 
     ```
@@ -47,44 +38,42 @@ def scale_by_adadelta(rho: float = 0.9, eps: float = 1e-6) -> GradientTransforma
     eps = validation.non_negative("eps", eps)
 
     def init(params: Tree) -> ScaleByAdaDeltaState:
-        return ScaleByAdaDeltaState(init_moment(params), init_moment(params))
+        return ScaleByAdaDeltaState(numerics.init_moment(params), numerics.init_moment(params))
 
     def update(
         updates: Tree, state: ScaleByAdaDeltaState, params: Tree = None
     ) -> tuple[Tree, ScaleByAdaDeltaState]:
         xp = array_namespace(updates)
         grads = tree.map(at_least_float32, updates)
-        e_g = moving_average(state.e_g, tree.map(lambda g: g * g, grads), rho)
+        e_g = numerics.moving_average(state.e_g, tree.map(lambda g: g * g, grads), rho)
         steps = tree.map(
             lambda g, x, v: xp.sqrt(x + eps) / xp.sqrt(v + eps) * g, grads, state.e_x, e_g
         )
-        e_x = moving_average(state.e_x, tree.map(lambda u: u * u, steps), rho)
+        e_x = numerics.moving_average(state.e_x, tree.map(lambda u: u * u, steps), rho)
         return steps, tree.cast_like(ScaleByAdaDeltaState(e_g, e_x), state)
 
-    return GradientTransformation(init, update)
+    return base.GradientTransformation(init, update)
 
 
-@recorded
+@base.recorded
 def adadelta(
-    learning_rate: ScalarOrSchedule | None = None,
+    learning_rate: base.ScalarOrSchedule | None = None,
     rho: float = 0.9,
     eps: float = 1e-6,
-    weight_decay: ScalarOrSchedule = 0.0,
-    weight_decay_mask: MaskOrFn = None,
-) -> GradientTransformationExtraArgs:
+    weight_decay: base.ScalarOrSchedule = 0.0,
+    weight_decay_mask: masking.MaskOrFn = None,
+) -> base.GradientTransformationExtraArgs:
     """Adadelta: `u = -learning_rate * scale_by_adadelta(g + weight_decay * p)`.
 
     From Zeiler, 2012, "ADADELTA: an adaptive learning rate method". Arguments not listed below are
-    those of `scale_by_adadelta`.
+    those of `scale_by_adadelta` and `add_decayed_weights`, whose `mask` is `weight_decay_mask`.
 
     Args:
         learning_rate: A number or a schedule. `None` is the paper's rate of 1; in optax it would
             go uphill.
-        weight_decay: A number or a schedule.
-        weight_decay_mask: Which parameters decay, as for `masked`.
     """
-    return chain(
+    return combining.chain(
         add_decayed_weights(weight_decay, weight_decay_mask),
         scale_by_adadelta(rho, eps),
-        scale_by_learning_rate(1.0 if learning_rate is None else learning_rate),
+        scaling.scale_by_learning_rate(1.0 if learning_rate is None else learning_rate),
     )

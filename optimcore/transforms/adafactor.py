@@ -7,36 +7,12 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from optimcore import tree
-from optimcore.arrays import validation
+from optimcore.arrays import namespace, validation
 from optimcore.arrays.control import call
-from optimcore.arrays.namespace import (
-    Array,
-    Scalar,
-    array_namespace,
-    at_least_float32,
-    dtype_name,
-    is_known_zero,
-)
-from optimcore.transforms.base import (
-    GradientTransformation,
-    GradientTransformationExtraArgs,
-    ScalarOrSchedule,
-)
-from optimcore.transforms.clipping import clip_by_block_rms
-from optimcore.transforms.combining import chain
-from optimcore.transforms.masking import MaskOrFn
+from optimcore.arrays.namespace import Array, Scalar, array_namespace
+from optimcore.transforms import base, clipping, combining, masking, numerics, scaling, weight_decay
 from optimcore.transforms.momentum import ema
 from optimcore.transforms.normalizing import scale_by_param_block_rms
-from optimcore.transforms.numerics import (
-    abs_square,
-    init_magnitude,
-    init_statistic,
-    moving_average,
-    shape_of,
-)
-from optimcore.transforms.recipes import recorded
-from optimcore.transforms.scaling import scale, scale_by_learning_rate
-from optimcore.transforms.weight_decay import add_decayed_weights
 from optimcore.tree import Tree
 
 _MACHINE_EPSILON = {"float32": 2.0**-23, "float64": 2.0**-52}
@@ -60,7 +36,7 @@ def _offset(name: str, value: Any) -> int:
     return int(validation.real(name, value, "a whole number", float.is_integer))
 
 
-@recorded
+@base.recorded
 def scale_by_factored_rms(
     factored: bool = True,
     decay_rate: float = 0.8,
@@ -71,7 +47,7 @@ def scale_by_factored_rms(
     *,
     last_axes: bool = False,
     floor: float | None = 0.0,
-) -> GradientTransformation:
+) -> base.GradientTransformation:
     """Divide by the root of a second moment that is kept as an outer product.
 
     ```
@@ -111,7 +87,7 @@ def scale_by_factored_rms(
 
     def averaged_axes(x: Array) -> tuple[int, int] | None:
         """Return the axis that `v_row` averages over and that of `v_col`, if `x` is factored."""
-        shape = shape_of(x)
+        shape = numerics.shape_of(x)
         if not factored or len(shape) < 2:
             return None
         axes = range(len(shape))
@@ -119,18 +95,20 @@ def scale_by_factored_rms(
         return (first, second) if min(shape[first], shape[second]) >= shortest else None
 
     def unused(param: Array) -> Array:
-        return None if last_axes else init_statistic(param, (1,))
+        return None if last_axes else numerics.init_statistic(param, (1,))
 
     def init_factor(which: int, param: Array) -> Array:
         if (axes := averaged_axes(param)) is None:
             return unused(param)
         shape = list(param.shape)
         shape[axes[which] : axes[which] + 1] = [1] if last_axes else []
-        return init_statistic(param, tuple(shape))
+        return numerics.init_statistic(param, tuple(shape))
 
     def init(params: Tree) -> FactoredState:
         v_row, v_col = (tree.map(partial(init_factor, which), params) for which in (0, 1))
-        v = tree.map(lambda p: unused(p) if averaged_axes(p) else init_magnitude(p), params)
+        v = tree.map(
+            lambda p: unused(p) if averaged_axes(p) else numerics.init_magnitude(p), params
+        )
         return FactoredState(0, v_row, v_col, v)
 
     def update(
@@ -140,20 +118,20 @@ def scale_by_factored_rms(
         decay = decay_at(state.count - step_offset, decay_rate)
 
         def floored(x: Array) -> Array:
-            least = _MACHINE_EPSILON[dtype_name(x.dtype)] if floor is None else floor
-            return x if is_known_zero(least) else xp.maximum(x, least)
+            least = _MACHINE_EPSILON[namespace.dtype_name(x.dtype)] if floor is None else floor
+            return x if namespace.is_known_zero(least) else xp.maximum(x, least)
 
         def follow_factor(which: int, g: Array, square: Array, factor: Array) -> Array:
             if (axes := averaged_axes(g)) is None or 0 in g.shape:
                 return factor
             mean = xp.mean(square, axis=axes[which], keepdims=last_axes)
-            return moving_average(factor, mean, decay)
+            return numerics.moving_average(factor, mean, decay)
 
         def follow_elements(g: Array, square: Array, v: Array) -> Array:
-            return v if averaged_axes(g) else moving_average(v, square, decay)
+            return v if averaged_axes(g) else numerics.moving_average(v, square, decay)
 
         def scaled(g: Array, row: Array, column: Array, v: Array) -> Array:
-            g = at_least_float32(g)
+            g = namespace.at_least_float32(g)
             if (axes := averaged_axes(g)) is None:
                 return g / floored(xp.sqrt(v))
             if 0 in g.shape:
@@ -165,8 +143,8 @@ def scale_by_factored_rms(
             # The product of two epsilons underflows in float32, and that of their roots does not.
             return g / floored(xp.sqrt(share) * xp.sqrt(column))
 
-        squares = tree.map(abs_square, updates)
-        if not is_known_zero(epsilon):
+        squares = tree.map(numerics.abs_square, updates)
+        if not namespace.is_known_zero(epsilon):
             squares = tree.map(lambda square: square + epsilon, squares)
         moments = (
             tree.map(partial(follow_factor, 0), updates, squares, state.v_row),
@@ -176,12 +154,12 @@ def scale_by_factored_rms(
         stored = tree.cast_like(moments, (state.v_row, state.v_col, state.v))
         return tree.map(scaled, updates, *moments), FactoredState(state.count + 1, *stored)
 
-    return GradientTransformation(init, update)
+    return base.GradientTransformation(init, update)
 
 
-@recorded
+@base.recorded
 def adafactor(
-    learning_rate: ScalarOrSchedule | None = None,
+    learning_rate: base.ScalarOrSchedule | None = None,
     min_dim_size_to_factor: int = 128,
     decay_rate: float = 0.8,
     decay_offset: int = 0,
@@ -189,11 +167,11 @@ def adafactor(
     clipping_threshold: float | None = 1.0,
     momentum: float | None = None,
     dtype_momentum: Any = np.float32,
-    weight_decay_rate: ScalarOrSchedule | None = None,
+    weight_decay_rate: base.ScalarOrSchedule | None = None,
     eps: float = 1e-30,
     factored: bool = True,
-    weight_decay_mask: MaskOrFn = None,
-) -> GradientTransformationExtraArgs:
+    weight_decay_mask: masking.MaskOrFn = None,
+) -> base.GradientTransformationExtraArgs:
     """Adafactor: adaptive steps, with next to no state for large matrices.
 
     ```
@@ -220,9 +198,9 @@ def adafactor(
     links = [scale_by_factored_rms(factored, decay_rate, offset, min_dim_size_to_factor, eps)]
     if clipping_threshold is not None:
         threshold = validation.positive("clipping_threshold", clipping_threshold)
-        links.append(clip_by_block_rms(threshold))
+        links.append(clipping.clip_by_block_rms(threshold))
     if learning_rate is not None:
-        links.append(scale_by_learning_rate(learning_rate, flip_sign=False))
+        links.append(scaling.scale_by_learning_rate(learning_rate, flip_sign=False))
     if multiply_by_parameter_scale:
         links.append(scale_by_param_block_rms())
     if momentum is not None:
@@ -230,5 +208,5 @@ def adafactor(
     if weight_decay_rate is not None:
         if not callable(weight_decay_rate):
             validation.non_negative("weight_decay_rate", weight_decay_rate)
-        links.append(add_decayed_weights(weight_decay_rate, weight_decay_mask))
-    return chain(*links, scale(-1.0))
+        links.append(weight_decay.add_decayed_weights(weight_decay_rate, weight_decay_mask))
+    return combining.chain(*links, scaling.scale(-1.0))

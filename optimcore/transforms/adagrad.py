@@ -5,15 +5,7 @@ from typing import NamedTuple
 from optimcore import tree
 from optimcore.arrays import validation
 from optimcore.arrays.namespace import Array, array_namespace
-from optimcore.transforms.base import (
-    GradientTransformation,
-    GradientTransformationExtraArgs,
-    ScalarOrSchedule,
-)
-from optimcore.transforms.combining import chain
-from optimcore.transforms.numerics import abs_square, init_magnitude
-from optimcore.transforms.recipes import recorded
-from optimcore.transforms.scaling import scale_by_learning_rate
+from optimcore.transforms import base, combining, numerics, scaling
 from optimcore.tree import Tree
 
 
@@ -23,10 +15,10 @@ class ScaleByRssState(NamedTuple):
     sum_of_squares: Tree
 
 
-@recorded
+@base.recorded
 def scale_by_rss(
     initial_accumulator_value: float = 0.1, eps: float = 1e-7, *, eps_in_sqrt: bool = True
-) -> GradientTransformation:
+) -> base.GradientTransformation:
     """Divide by the root of the sum of all squares so far: `s += |g|**2`, `u = g / sqrt(s + eps)`.
 
     From Duchi et al., 2011, "Adaptive subgradient methods for online learning and stochastic
@@ -41,7 +33,7 @@ def scale_by_rss(
     eps = validation.non_negative("eps", eps)
 
     def init(params: Tree) -> ScaleByRssState:
-        return ScaleByRssState(init_magnitude(params, initial))
+        return ScaleByRssState(numerics.init_magnitude(params, initial))
 
     def update(
         updates: Tree, state: ScaleByRssState, params: Tree = None
@@ -52,22 +44,22 @@ def scale_by_rss(
             root = xp.sqrt(s + eps) if eps_in_sqrt else xp.sqrt(s) + eps
             return g / xp.where(root == 0, 1.0, root)
 
-        total = tree.map(lambda s, g: s + abs_square(g), state.sum_of_squares, updates)
+        total = tree.map(lambda s, g: s + numerics.abs_square(g), state.sum_of_squares, updates)
         updates = tree.map(divided, updates, total)
         return updates, ScaleByRssState(tree.cast_like(total, state.sum_of_squares))
 
-    return GradientTransformation(init, update)
+    return base.GradientTransformation(init, update)
 
 
-@recorded
+@base.recorded
 def adagrad(
-    learning_rate: ScalarOrSchedule, initial_accumulator_value: float = 0.1, eps: float = 1e-7
-) -> GradientTransformationExtraArgs:
+    learning_rate: base.ScalarOrSchedule, initial_accumulator_value: float = 0.1, eps: float = 1e-7
+) -> base.GradientTransformationExtraArgs:
     """Adagrad: `u = -learning_rate * scale_by_rss(g)`.
 
     From Duchi et al., 2011, "Adaptive subgradient methods for online learning and stochastic
     optimization". The rate may be a schedule. The other arguments are those of `scale_by_rss`.
     """
-    return chain(
-        scale_by_rss(initial_accumulator_value, eps), scale_by_learning_rate(learning_rate)
+    return combining.chain(
+        scale_by_rss(initial_accumulator_value, eps), scaling.scale_by_learning_rate(learning_rate)
     )

@@ -5,24 +5,7 @@ from typing import Any, NamedTuple
 from optimcore import tree
 from optimcore.arrays import validation
 from optimcore.arrays.namespace import Scalar
-from optimcore.transforms.base import (
-    GradientTransformation,
-    GradientTransformationExtraArgs,
-    ScalarOrSchedule,
-)
-from optimcore.transforms.combining import chain
-from optimcore.transforms.masking import MaskOrFn
-from optimcore.transforms.numerics import (
-    bias_correction,
-    divide_by_root,
-    init_magnitude,
-    init_moment,
-    moving_average,
-    moving_mean_square,
-    times,
-)
-from optimcore.transforms.recipes import recorded
-from optimcore.transforms.scaling import scale_by_learning_rate
+from optimcore.transforms import base, combining, masking, numerics, scaling
 from optimcore.transforms.weight_decay import add_decayed_weights
 from optimcore.tree import Tree
 
@@ -44,7 +27,7 @@ class ScaleByNAdamState(NamedTuple):
     mu_product: Scalar
 
 
-@recorded
+@base.recorded
 def scale_by_adam(
     b1: float = 0.9,
     b2: float = 0.999,
@@ -54,7 +37,7 @@ def scale_by_adam(
     *,
     nesterov: bool = False,
     momentum_decay: float | None = None,
-) -> GradientTransformation:
+) -> base.GradientTransformation:
     """Divide the gradients' moving average by the root of that of their squares.
 
     ```
@@ -84,13 +67,14 @@ def scale_by_adam(
             raise ValueError("momentum_decay shapes Nesterov's momentum; also pass nesterov=True")
 
     def init(params: Tree) -> ScaleByAdamState | ScaleByNAdamState:
-        state = ScaleByAdamState(0, init_moment(params, mu_dtype), init_magnitude(params))
+        mu, nu = numerics.init_moment(params, mu_dtype), numerics.init_magnitude(params)
+        state = ScaleByAdamState(0, mu, nu)
         return state if momentum_decay is None else ScaleByNAdamState(*state, mu_product=1.0)
 
     def update(updates: Tree, state: Any, params: Tree = None) -> tuple[Tree, Any]:
         count = state.count + 1
-        mu = moving_average(state.mu, updates, b1)
-        nu = moving_mean_square(state.nu, updates, b2)
+        mu = numerics.moving_average(state.mu, updates, b1)
+        nu = numerics.moving_mean_square(state.nu, updates, b2)
         if momentum_decay is None:
             mu_hat = corrected_momentum(mu, updates, b1, count, nesterov)
         else:
@@ -99,11 +83,12 @@ def scale_by_adam(
             )
             state = state._replace(mu_product=state.mu_product * now)
             mu_hat = _look_ahead(mu, updates, now, following, state.mu_product)
-        updates = divide_by_root(mu_hat, bias_correction(nu, b2, count), eps, eps_root)
+        nu_hat = numerics.bias_correction(nu, b2, count)
+        updates = numerics.divide_by_root(mu_hat, nu_hat, eps, eps_root)
         mu, nu = tree.cast_like((mu, nu), (state.mu, state.nu))
         return updates, state._replace(count=count, mu=mu, nu=nu)
 
-    return GradientTransformation(init, update)
+    return base.GradientTransformation(init, update)
 
 
 def checked_arguments(b1: float, b2: float, eps: float, eps_root: float) -> tuple[Scalar, ...]:
@@ -115,7 +100,9 @@ def checked_arguments(b1: float, b2: float, eps: float, eps_root: float) -> tupl
 
 def corrected_momentum(mu: Tree, grads: Tree, b1: Scalar, count: Scalar, nesterov: bool) -> Tree:
     """Return the numerator of Adam and its relatives, from the updated first moment."""
-    return _look_ahead(mu, grads, b1, b1, b1**count) if nesterov else bias_correction(mu, b1, count)
+    if nesterov:
+        return _look_ahead(mu, grads, b1, b1, b1**count)
+    return numerics.bias_correction(mu, b1, count)
 
 
 def _look_ahead(
@@ -124,12 +111,14 @@ def _look_ahead(
     """Return Dozat's corrected numerator. `product` is that of the momenta up to this step's."""
     mu_weight = next_momentum / (1 - product * next_momentum)
     grad_weight = (1 - momentum) / (1 - product)
-    return tree.map(lambda m, g: times(mu_weight, m) + times(grad_weight, g), mu, grads)
+    return tree.map(
+        lambda m, g: numerics.times(mu_weight, m) + numerics.times(grad_weight, g), mu, grads
+    )
 
 
-@recorded
+@base.recorded
 def adam(
-    learning_rate: ScalarOrSchedule,
+    learning_rate: base.ScalarOrSchedule,
     b1: float = 0.9,
     b2: float = 0.999,
     eps: float = 1e-8,
@@ -137,39 +126,39 @@ def adam(
     mu_dtype: Any = None,
     *,
     nesterov: bool = False,
-) -> GradientTransformationExtraArgs:
+) -> base.GradientTransformationExtraArgs:
     """Adam: `u = -learning_rate * scale_by_adam(g)`.
 
     From Kingma and Ba, 2015, "Adam: a method for stochastic optimization". The rate may be a
     schedule. The other arguments are those of `scale_by_adam`.
     """
-    return chain(
+    return combining.chain(
         scale_by_adam(b1, b2, eps, eps_root, mu_dtype, nesterov=nesterov),
-        scale_by_learning_rate(learning_rate),
+        scaling.scale_by_learning_rate(learning_rate),
     )
 
 
-@recorded
+@base.recorded
 def adamw(
-    learning_rate: ScalarOrSchedule,
+    learning_rate: base.ScalarOrSchedule,
     b1: float = 0.9,
     b2: float = 0.999,
     eps: float = 1e-8,
     eps_root: float = 0.0,
     mu_dtype: Any = None,
-    weight_decay: ScalarOrSchedule = 1e-4,
-    mask: MaskOrFn = None,
+    weight_decay: base.ScalarOrSchedule = 1e-4,
+    mask: masking.MaskOrFn = None,
     *,
     nesterov: bool = False,
-) -> GradientTransformationExtraArgs:
+) -> base.GradientTransformationExtraArgs:
     """AdamW: `u = -learning_rate * (scale_by_adam(g) + weight_decay * p)`.
 
     From Loshchilov and Hutter, 2019, "Decoupled weight decay regularization". The rate may be a
     schedule. The other arguments are those of `scale_by_adam` and `add_decayed_weights`. The class
     `AdamW` has PyTorch's default decay, 1e-2.
     """
-    return chain(
+    return combining.chain(
         scale_by_adam(b1, b2, eps, eps_root, mu_dtype, nesterov=nesterov),
         add_decayed_weights(weight_decay, mask),
-        scale_by_learning_rate(learning_rate),
+        scaling.scale_by_learning_rate(learning_rate),
     )

@@ -3,30 +3,16 @@
 from optimcore import tree
 from optimcore.arrays import validation
 from optimcore.arrays.namespace import Array, array_namespace, at_least_float32
+from optimcore.transforms import base, combining, masking, numerics, scaling
 from optimcore.transforms.adam import ScaleByAdamState
-from optimcore.transforms.base import (
-    GradientTransformation,
-    GradientTransformationExtraArgs,
-    ScalarOrSchedule,
-)
-from optimcore.transforms.combining import chain
-from optimcore.transforms.masking import MaskOrFn
-from optimcore.transforms.numerics import (
-    bias_correction,
-    init_magnitude,
-    init_moment,
-    moving_average,
-)
-from optimcore.transforms.recipes import recorded
-from optimcore.transforms.scaling import scale_by_learning_rate
 from optimcore.transforms.weight_decay import add_decayed_weights
 from optimcore.tree import Tree
 
 
-@recorded
+@base.recorded
 def scale_by_adamax(
     b1: float = 0.9, b2: float = 0.999, eps: float = 1e-8
-) -> GradientTransformation:
+) -> base.GradientTransformation:
     """Divide the gradients' moving average by a decaying maximum of their magnitudes.
 
     ```
@@ -47,7 +33,7 @@ def scale_by_adamax(
     eps = validation.non_negative("eps", eps)
 
     def init(params: Tree) -> ScaleByAdamState:
-        return ScaleByAdamState(0, init_moment(params), init_magnitude(params))
+        return ScaleByAdamState(0, numerics.init_moment(params), numerics.init_magnitude(params))
 
     def update(
         updates: Tree, state: ScaleByAdamState, params: Tree = None
@@ -58,43 +44,45 @@ def scale_by_adamax(
             return xp.maximum(b2 * v, xp.abs(at_least_float32(g)) + eps)
 
         count = state.count + 1
-        mu = moving_average(state.mu, updates, b1)
+        mu = numerics.moving_average(state.mu, updates, b1)
         nu = tree.map(decaying_maximum, state.nu, updates)
-        updates = tree.map(lambda m, v: m / v, bias_correction(mu, b1, count), nu)
+        updates = tree.map(lambda m, v: m / v, numerics.bias_correction(mu, b1, count), nu)
         return updates, ScaleByAdamState(count, *tree.cast_like((mu, nu), (state.mu, state.nu)))
 
-    return GradientTransformation(init, update)
+    return base.GradientTransformation(init, update)
 
 
-@recorded
+@base.recorded
 def adamax(
-    learning_rate: ScalarOrSchedule, b1: float = 0.9, b2: float = 0.999, eps: float = 1e-8
-) -> GradientTransformationExtraArgs:
+    learning_rate: base.ScalarOrSchedule, b1: float = 0.9, b2: float = 0.999, eps: float = 1e-8
+) -> base.GradientTransformationExtraArgs:
     """Adamax: `u = -learning_rate * scale_by_adamax(g)`.
 
     From Kingma and Ba, 2015, "Adam: a method for stochastic optimization". The rate may be a
     schedule. The other arguments are those of `scale_by_adamax`.
     """
-    return chain(scale_by_adamax(b1, b2, eps), scale_by_learning_rate(learning_rate))
+    return combining.chain(
+        scale_by_adamax(b1, b2, eps), scaling.scale_by_learning_rate(learning_rate)
+    )
 
 
-@recorded
+@base.recorded
 def adamaxw(
-    learning_rate: ScalarOrSchedule,
+    learning_rate: base.ScalarOrSchedule,
     b1: float = 0.9,
     b2: float = 0.999,
     eps: float = 1e-8,
-    weight_decay: ScalarOrSchedule = 1e-4,
-    mask: MaskOrFn = None,
-) -> GradientTransformationExtraArgs:
+    weight_decay: base.ScalarOrSchedule = 1e-4,
+    mask: masking.MaskOrFn = None,
+) -> base.GradientTransformationExtraArgs:
     """Adamax with decay: `u = -learning_rate * (scale_by_adamax(g) + weight_decay * p)`.
 
     The decay is that of Loshchilov and Hutter, 2019, "Decoupled weight decay regularization". The
     rate may be a schedule. The other arguments are those of `scale_by_adamax` and
     `add_decayed_weights`.
     """
-    return chain(
+    return combining.chain(
         scale_by_adamax(b1, b2, eps),
         add_decayed_weights(weight_decay, mask),
-        scale_by_learning_rate(learning_rate),
+        scaling.scale_by_learning_rate(learning_rate),
     )

@@ -5,25 +5,7 @@ from typing import NamedTuple
 from optimcore import tree
 from optimcore.arrays import validation
 from optimcore.arrays.namespace import Scalar, array_namespace
-from optimcore.transforms.base import (
-    GradientTransformation,
-    GradientTransformationExtraArgs,
-    ScalarOrSchedule,
-)
-from optimcore.transforms.combining import chain
-from optimcore.transforms.masking import MaskOrFn
-from optimcore.transforms.numerics import (
-    bias_correction,
-    copied,
-    divide_by_root,
-    init_magnitude,
-    init_moment,
-    moving_average,
-    moving_mean_square,
-    times,
-)
-from optimcore.transforms.recipes import recorded
-from optimcore.transforms.scaling import scale_by_learning_rate
+from optimcore.transforms import base, combining, masking, numerics, scaling
 from optimcore.transforms.weight_decay import add_decayed_weights
 from optimcore.tree import Tree
 
@@ -38,7 +20,7 @@ class ScaleByAdanState(NamedTuple):
     t: Scalar
 
 
-@recorded
+@base.recorded
 def scale_by_adan(
     b1: float = 0.98,
     b2: float = 0.92,
@@ -47,7 +29,7 @@ def scale_by_adan(
     eps_root: float = 0.0,
     *,
     change_weight: float | None = None,
-) -> GradientTransformation:
+) -> base.GradientTransformation:
     """Scale as Adam does, with the gradient extrapolated along its change `d`, which starts at 0.
 
     ```
@@ -76,48 +58,50 @@ def scale_by_adan(
     w = 1 - b2 if change_weight is None else validation.non_negative("change_weight", change_weight)
 
     def init(params: Tree) -> ScaleByAdanState:
-        m, v, g = (init_moment(params) for _ in range(3))
-        return ScaleByAdanState(m, v, init_magnitude(params), g, 0)
+        m, v, g = (numerics.init_moment(params) for _ in range(3))
+        return ScaleByAdanState(m, v, numerics.init_magnitude(params), g, 0)
 
     def extrapolated(values: Tree, changes: Tree) -> Tree:
-        return tree.map(lambda x, d: x + times(w, d), values, changes)
+        return tree.map(lambda x, d: x + numerics.times(w, d), values, changes)
 
     def update(
         updates: Tree, state: ScaleByAdanState, params: Tree = None
     ) -> tuple[Tree, ScaleByAdanState]:
         t = state.t + 1
         started = array_namespace(t).where(t == 1, 0.0, 1.0)
-        change = tree.map(lambda g, last: times(started, g - last), updates, state.g)
-        m = moving_average(state.m, updates, b1)
-        v = moving_average(state.v, change, b2)
-        n = moving_mean_square(state.n, extrapolated(updates, change), b3)
-        numerator = extrapolated(bias_correction(m, b1, t), bias_correction(v, b2, t))
-        step = divide_by_root(numerator, bias_correction(n, b3, t), eps, eps_root)
+        change = tree.map(lambda g, last: numerics.times(started, g - last), updates, state.g)
+        m = numerics.moving_average(state.m, updates, b1)
+        v = numerics.moving_average(state.v, change, b2)
+        n = numerics.moving_mean_square(state.n, extrapolated(updates, change), b3)
+        numerator = extrapolated(
+            numerics.bias_correction(m, b1, t), numerics.bias_correction(v, b2, t)
+        )
+        step = numerics.divide_by_root(numerator, numerics.bias_correction(n, b3, t), eps, eps_root)
         m, v, n = tree.cast_like((m, v, n), (state.m, state.v, state.n))
-        return step, ScaleByAdanState(m, v, n, tree.cast_like(copied(updates), state.g), t)
+        return step, ScaleByAdanState(m, v, n, tree.cast_like(numerics.copied(updates), state.g), t)
 
-    return GradientTransformation(init, update)
+    return base.GradientTransformation(init, update)
 
 
-@recorded
+@base.recorded
 def adan(
-    learning_rate: ScalarOrSchedule,
+    learning_rate: base.ScalarOrSchedule,
     b1: float = 0.98,
     b2: float = 0.92,
     b3: float = 0.99,
     eps: float = 1e-8,
     eps_root: float = 1e-8,
-    weight_decay: ScalarOrSchedule = 0.0,
-    mask: MaskOrFn = None,
-) -> GradientTransformationExtraArgs:
+    weight_decay: base.ScalarOrSchedule = 0.0,
+    mask: masking.MaskOrFn = None,
+) -> base.GradientTransformationExtraArgs:
     """Adan: `u = -learning_rate * (scale_by_adan(g) + weight_decay * p)`.
 
     From Xie et al., 2022, "Adan: adaptive Nesterov momentum algorithm for faster optimizing deep
     models". The rate may be a schedule. The other arguments are those of `scale_by_adan` and
     `add_decayed_weights`.
     """
-    return chain(
+    return combining.chain(
         scale_by_adan(b1, b2, b3, eps, eps_root),
         add_decayed_weights(weight_decay, mask),
-        scale_by_learning_rate(learning_rate),
+        scaling.scale_by_learning_rate(learning_rate),
     )

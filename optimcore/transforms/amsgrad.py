@@ -4,23 +4,8 @@ from typing import Any, NamedTuple
 
 from optimcore import tree
 from optimcore.arrays.namespace import Scalar, array_namespace
+from optimcore.transforms import base, combining, numerics, scaling
 from optimcore.transforms.adam import checked_arguments
-from optimcore.transforms.base import (
-    GradientTransformation,
-    GradientTransformationExtraArgs,
-    ScalarOrSchedule,
-)
-from optimcore.transforms.combining import chain
-from optimcore.transforms.numerics import (
-    bias_correction,
-    divide_by_root,
-    init_magnitude,
-    init_moment,
-    moving_average,
-    moving_mean_square,
-)
-from optimcore.transforms.recipes import recorded
-from optimcore.transforms.scaling import scale_by_learning_rate
 from optimcore.tree import Tree
 
 
@@ -33,7 +18,7 @@ class ScaleByAmsgradState(NamedTuple):
     nu_max: Tree
 
 
-@recorded
+@base.recorded
 def scale_by_amsgrad(
     b1: float = 0.9,
     b2: float = 0.999,
@@ -44,7 +29,7 @@ def scale_by_amsgrad(
     bias_correction_nu: bool = True,
     *,
     correct_after_max: bool = False,
-) -> GradientTransformation:
+) -> base.GradientTransformation:
     """Scale as Adam does, but by the largest second moment so far.
 
     ```
@@ -68,8 +53,10 @@ def scale_by_amsgrad(
     b1, b2, eps, eps_root = checked_arguments(b1, b2, eps, eps_root)
 
     def init(params: Tree) -> ScaleByAmsgradState:
-        mu = init_moment(params, mu_dtype)
-        return ScaleByAmsgradState(0, mu, init_magnitude(params), init_magnitude(params))
+        mu = numerics.init_moment(params, mu_dtype)
+        return ScaleByAmsgradState(
+            0, mu, numerics.init_magnitude(params), numerics.init_magnitude(params)
+        )
 
     def update(
         updates: Tree, state: ScaleByAmsgradState, params: Tree = None
@@ -79,23 +66,27 @@ def scale_by_amsgrad(
 
         def corrected(second_moment: Tree) -> Tree:
             return (
-                bias_correction(second_moment, b2, count) if bias_correction_nu else second_moment
+                numerics.bias_correction(second_moment, b2, count)
+                if bias_correction_nu
+                else second_moment
             )
 
-        mu = moving_average(state.mu, updates, b1)
-        nu = moving_mean_square(state.nu, updates, b2)
+        mu = numerics.moving_average(state.mu, updates, b1)
+        nu = numerics.moving_mean_square(state.nu, updates, b2)
         nu_max = tree.map(xp.maximum, state.nu_max, nu if correct_after_max else corrected(nu))
-        mu_hat = bias_correction(mu, b1, count) if bias_correction_mu else mu
+        mu_hat = numerics.bias_correction(mu, b1, count) if bias_correction_mu else mu
         nu_hat = corrected(nu_max) if correct_after_max else nu_max
         moments = tree.cast_like((mu, nu, nu_max), (state.mu, state.nu, state.nu_max))
-        return divide_by_root(mu_hat, nu_hat, eps, eps_root), ScaleByAmsgradState(count, *moments)
+        return numerics.divide_by_root(mu_hat, nu_hat, eps, eps_root), ScaleByAmsgradState(
+            count, *moments
+        )
 
-    return GradientTransformation(init, update)
+    return base.GradientTransformation(init, update)
 
 
-@recorded
+@base.recorded
 def amsgrad(
-    learning_rate: ScalarOrSchedule,
+    learning_rate: base.ScalarOrSchedule,
     b1: float = 0.9,
     b2: float = 0.999,
     eps: float = 1e-8,
@@ -103,13 +94,13 @@ def amsgrad(
     mu_dtype: Any = None,
     bias_correction_mu: bool = True,
     bias_correction_nu: bool = True,
-) -> GradientTransformationExtraArgs:
+) -> base.GradientTransformationExtraArgs:
     """AMSGrad: `u = -learning_rate * scale_by_amsgrad(g)`.
 
     From Reddi et al., 2018, "On the convergence of Adam and beyond". The rate may be a schedule.
     The other arguments are those of `scale_by_amsgrad`.
     """
-    return chain(
+    return combining.chain(
         scale_by_amsgrad(b1, b2, eps, eps_root, mu_dtype, bias_correction_mu, bias_correction_nu),
-        scale_by_learning_rate(learning_rate),
+        scaling.scale_by_learning_rate(learning_rate),
     )

@@ -5,7 +5,7 @@ from typing import NamedTuple
 from optimcore import tree
 from optimcore.arrays import validation
 from optimcore.arrays.namespace import Array, Scalar, array_namespace
-from optimcore.transforms.base import GradientTransformation, require_params
+from optimcore.transforms import base
 from optimcore.transforms.numerics import init_moment, times
 from optimcore.tree import Tree
 
@@ -19,7 +19,7 @@ class AveragedSgdState(NamedTuple):
     ax: Tree
 
 
-def averaged_sgd(lr: float, lambd: float, alpha: float, t0: float) -> GradientTransformation:
+def averaged_sgd(lr: float, lambd: float, alpha: float, t0: float) -> base.GradientTransformation:
     """Descend at a falling rate, and keep the mean of the iterates. See the class `ASGD`."""
     lr = validation.non_negative("lr", lr)
     lambd = validation.non_negative("lambd", lambd)
@@ -32,7 +32,7 @@ def averaged_sgd(lr: float, lambd: float, alpha: float, t0: float) -> GradientTr
     def update(
         updates: Tree, state: AveragedSgdState, params: Tree = None
     ) -> tuple[Tree, AveragedSgdState]:
-        require_params(params, "averaged_sgd")
+        base.require_params(params, "averaged_sgd")
         xp = array_namespace(updates)
         count = state.count + 1
         eta = xp.where(count == 1, lr, state.eta)
@@ -49,4 +49,4 @@ def averaged_sgd(lr: float, lambd: float, alpha: float, t0: float) -> GradientTr
             ax=tree.cast_like(tree.map(averaged, state.ax, params, updates), state.ax),
         )
 
-    return GradientTransformation(init, update)
+    return base.GradientTransformation(init, update)

@@ -7,23 +7,7 @@ from typing import Any, NamedTuple
 from optimcore import tree
 from optimcore.arrays import validation
 from optimcore.arrays.namespace import Scalar
-from optimcore.transforms.base import (
-    GradientTransformationExtraArgs,
-    apply_updates,
-    marked,
-    require_params,
-)
-from optimcore.transforms.line import (
-    Trial,
-    ValueAndGradFn,
-    require_keywords,
-    trial_of,
-    try_step,
-    violation,
-    with_keywords,
-)
-from optimcore.transforms.numerics import init_moment, scaled
-from optimcore.transforms.recipes import recorded
+from optimcore.transforms import base, line, numerics
 from optimcore.tree import Tree
 
 _NAME = "scale_by_backtracking_linesearch"
@@ -36,7 +20,7 @@ class BacktrackingLinesearchInfo(NamedTuple):
     decrease_error: float
 
 
-@marked(evaluates_loss=True)
+@base.marked(evaluates_loss=True)
 class ScaleByBacktrackingLinesearchState(NamedTuple):
     """The last step, the loss after it, and the gradient there if it is stored."""
 
@@ -46,7 +30,7 @@ class ScaleByBacktrackingLinesearchState(NamedTuple):
     info: BacktrackingLinesearchInfo
 
 
-@recorded
+@base.recorded
 def scale_by_backtracking_linesearch(
     max_backtracking_steps: int,
     slope_rtol: float = 1e-4,
@@ -57,7 +41,7 @@ def scale_by_backtracking_linesearch(
     rtol: float = 0.0,
     store_grad: bool = False,
     verbose: bool = False,
-) -> GradientTransformationExtraArgs:
+) -> base.GradientTransformationExtraArgs:
     """Scale a direction of descent `d` by the first of ever shorter steps `t` that satisfies this.
 
     ```
@@ -90,7 +74,7 @@ def scale_by_backtracking_linesearch(
     rtol = validation.non_negative("rtol", rtol)
 
     def init(params: Tree) -> ScaleByBacktrackingLinesearchState:
-        grad = init_moment(params) if store_grad else None
+        grad = numerics.init_moment(params) if store_grad else None
         info = BacktrackingLinesearchInfo(0, math.inf)
         return ScaleByBacktrackingLinesearchState(1.0, math.inf, grad, info)
 
@@ -102,31 +86,31 @@ def scale_by_backtracking_linesearch(
         value: Scalar = None,
         grad: Tree = None,
         value_fn: Callable[..., Scalar] | None = None,
-        value_and_grad_fn: ValueAndGradFn | None = None,
+        value_and_grad_fn: line.ValueAndGradFn | None = None,
         **extra_args: Any,
     ) -> tuple[Tree, ScaleByBacktrackingLinesearchState]:
-        require_params(params, _NAME)
-        require_keywords(_NAME, value=value, grad=grad)
+        base.require_params(params, _NAME)
+        line.require_keywords(_NAME, value=value, grad=grad)
         needed = "value_and_grad_fn" if store_grad else "value_fn"
         function: Any = value_and_grad_fn if store_grad else value_fn or value_and_grad_fn
-        require_keywords(_NAME, **{needed: function})
+        line.require_keywords(_NAME, **{needed: function})
         gives_grad = function is value_and_grad_fn
-        function = with_keywords(function, extra_args)
+        function = line.with_keywords(function, extra_args)
 
-        def evaluate(step: float) -> Trial:
+        def evaluate(step: float) -> line.Trial:
             if gives_grad:
-                return try_step(function, params, updates, step)
-            loss = function(apply_updates(params, scaled(step, updates)))
-            return Trial(step, float(loss), math.nan, None)
+                return line.try_step(function, params, updates, step)
+            loss = function(base.apply_updates(params, numerics.scaled(step, updates)))
+            return line.Trial(step, float(loss), math.nan, None)
 
-        start = trial_of(0.0, value, grad, updates)
+        start = line.trial_of(0.0, value, grad, updates)
         # A failed search leaves a step size of 0, which no factor can grow, so start afresh.
         step = min(increase_factor * (state.learning_rate or 1.0), max_learning_rate)
         count = 0
         while True:
             trial, count = evaluate(step), count + 1
             promised = (1 + rtol) * start.value + slope_rtol * step * start.slope
-            error = violation(trial.value - promised)
+            error = line.violation(trial.value - promised)
             if error <= atol or count > max_backtracking_steps:
                 break
             step *= decrease_factor
@@ -137,6 +121,6 @@ def scale_by_backtracking_linesearch(
         kept = tree.cast_like(trial.grad, state.grad) if store_grad else None
         info = BacktrackingLinesearchInfo(count, error)
         state = ScaleByBacktrackingLinesearchState(trial.step, trial.value, kept, info)
-        return scaled(trial.step, updates), state
+        return numerics.scaled(trial.step, updates), state
 
-    return GradientTransformationExtraArgs(init, update)
+    return base.GradientTransformationExtraArgs(init, update)

@@ -4,20 +4,9 @@ import math
 from typing import Any
 
 from optimcore import tree as trees
-from optimcore.arrays import validation
-from optimcore.arrays.namespace import (
-    Array,
-    Scalar,
-    array_namespace,
-    astype,
-    at_least_float32,
-    is_number,
-)
-from optimcore.transforms.base import (
-    GradientTransformation,
-    without_state,
-)
-from optimcore.transforms.recipes import recorded
+from optimcore.arrays import namespace, validation
+from optimcore.arrays.namespace import Array, Scalar, array_namespace
+from optimcore.transforms import base
 from optimcore.tree import Tree
 from optimcore.tree.norms import wide_norm
 
@@ -25,8 +14,8 @@ from optimcore.tree.norms import wide_norm
 _SMALLEST_WHOLE_FACTOR = 2.0**-100
 
 
-@recorded
-def clip(max_delta: float) -> GradientTransformation:
+@base.recorded
+def clip(max_delta: float) -> base.GradientTransformation:
     """Limit each element: `u = min(max(g, -max_delta), max_delta)`. NaN stays NaN."""
     max_delta = validation.real("max_delta", max_delta, "a number, 0 or more", lambda x: x >= 0)
 
@@ -35,21 +24,21 @@ def clip(max_delta: float) -> GradientTransformation:
         lowest = -max_delta
         return trees.map(lambda g: xp.minimum(xp.maximum(g, lowest), max_delta), updates)
 
-    return without_state(update)
+    return base.without_state(update)
 
 
-@recorded
-def clip_by_global_norm(max_norm: float) -> GradientTransformation:
+@base.recorded
+def clip_by_global_norm(max_norm: float) -> base.GradientTransformation:
     """Shrink all updates together: `u = g * min(1, max_norm / global_norm(g))`.
 
     From Pascanu et al., 2013, "On the difficulty of training recurrent neural networks".
     """
     max_norm = validation.positive("max_norm", max_norm)
-    return without_state(lambda g, p: scale_to_norm(g, wide_norm(g), max_norm))
+    return base.without_state(lambda g, p: scale_to_norm(g, wide_norm(g), max_norm))
 
 
-@recorded
-def clip_by_block_norm(max_norm: float) -> GradientTransformation:
+@base.recorded
+def clip_by_block_norm(max_norm: float) -> base.GradientTransformation:
     """Shrink each array by itself: `u = g * min(1, max_norm / norm(g))`.
 
     This is what Keras calls `clipnorm`.
@@ -59,11 +48,11 @@ def clip_by_block_norm(max_norm: float) -> GradientTransformation:
     def clipped(g: Array) -> Array:
         return scale_to_norm(g, wide_norm(g), max_norm)
 
-    return without_state(lambda updates, params: trees.map(clipped, updates))
+    return base.without_state(lambda updates, params: trees.map(clipped, updates))
 
 
-@recorded
-def clip_by_block_rms(threshold: float) -> GradientTransformation:
+@base.recorded
+def clip_by_block_rms(threshold: float) -> base.GradientTransformation:
     """Shrink each array by itself: `u = g / max(1, sqrt(mean(|g|**2)) / threshold)`.
 
     From Shazeer and Stern, 2018, "Adafactor: adaptive learning rates with sublinear memory cost".
@@ -71,10 +60,10 @@ def clip_by_block_rms(threshold: float) -> GradientTransformation:
     threshold = validation.positive("threshold", threshold)
 
     def clipped(g: Array) -> Array:
-        size = 1 if is_number(g) else max(math.prod(g.shape), 1)
+        size = 1 if namespace.is_number(g) else max(math.prod(g.shape), 1)
         return scale_to_norm(g, wide_norm(g) / math.sqrt(size), threshold)
 
-    return without_state(lambda updates, params: trees.map(clipped, updates))
+    return base.without_state(lambda updates, params: trees.map(clipped, updates))
 
 
 def scale_to_norm(tree: Tree, norm: Scalar, max_norm: Scalar) -> Tree:
@@ -90,12 +79,12 @@ def scale_to_norm(tree: Tree, norm: Scalar, max_norm: Scalar) -> Tree:
     factors_by_dtype: dict[Any, list[Scalar]] = {}
 
     def scaled(leaf: Array) -> Array:
-        if is_number(leaf):
+        if namespace.is_number(leaf):
             return leaf * factors[0] * factors[1]
-        x = at_least_float32(leaf)
+        x = namespace.at_least_float32(leaf)
         if x.dtype not in factors_by_dtype:
-            factors_by_dtype[x.dtype] = [astype(each, x.dtype) for each in factors]
+            factors_by_dtype[x.dtype] = [namespace.astype(each, x.dtype) for each in factors]
         first, second = factors_by_dtype[x.dtype]
-        return astype(x * first * second, leaf.dtype)
+        return namespace.astype(x * first * second, leaf.dtype)
 
     return trees.map(scaled, tree)

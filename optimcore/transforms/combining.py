@@ -8,27 +8,22 @@ from typing import Any
 import optree
 
 from optimcore import tree
-from optimcore.transforms.base import (
-    GradientTransformation,
-    GradientTransformationExtraArgs,
-    with_extra_args_support,
-)
-from optimcore.transforms.recipes import recorded
+from optimcore.transforms import base
 from optimcore.tree import Tree
 
 
-def wrapped(name: str, inner: Any) -> GradientTransformationExtraArgs:
+def wrapped(name: str, inner: Any) -> base.GradientTransformationExtraArgs:
     """Check that the argument `name` is a transformation, and let it be called with keywords."""
-    if isinstance(inner, GradientTransformationExtraArgs):
+    if isinstance(inner, base.GradientTransformationExtraArgs):
         return inner
     if not (hasattr(inner, "init") and hasattr(inner, "update")):
         advice = "; call it to get one" if callable(inner) else ""
         raise TypeError(f"{name} must be a transformation, not {inner!r}{advice}")
-    return with_extra_args_support(inner)
+    return base.with_extra_args_support(inner)
 
 
-@recorded
-def chain(*args: GradientTransformation) -> GradientTransformationExtraArgs:
+@base.recorded
+def chain(*args: base.GradientTransformation) -> base.GradientTransformationExtraArgs:
     """Apply transformations in order, each to the updates of the one before.
 
     The chain's state is the tuple of their states.
@@ -52,16 +47,18 @@ def chain(*args: GradientTransformation) -> GradientTransformationExtraArgs:
             new_state.append(link_state)
         return updates, tuple(new_state)
 
-    return GradientTransformationExtraArgs(init, update)
+    return base.GradientTransformationExtraArgs(init, update)
 
 
-@recorded
-def named_chain(*args: tuple[str, GradientTransformation]) -> GradientTransformationExtraArgs:
+@base.recorded
+def named_chain(
+    *args: tuple[str, base.GradientTransformation],
+) -> base.GradientTransformationExtraArgs:
     """Apply transformations in order, as `chain` does, and keep their states by name.
 
     Each argument is a pair of a name and a transformation. The state is an ordered dict.
     """
-    links: dict[str, GradientTransformation] = {}
+    links: dict[str, base.GradientTransformation] = {}
     for position, pair in enumerate(args):
         if hasattr(pair, "init") or not isinstance(pair, tuple | list) or len(pair) != 2:
             raise TypeError(
@@ -84,11 +81,11 @@ def named_chain(*args: tuple[str, GradientTransformation]) -> GradientTransforma
         updates, states = in_order.update(updates, states, params, **extra_args)
         return updates, OrderedDict(zip(links, states, strict=True))
 
-    return GradientTransformationExtraArgs(init, update)
+    return base.GradientTransformationExtraArgs(init, update)
 
 
-@recorded
-def per_leaf(inner: GradientTransformation) -> GradientTransformationExtraArgs:
+@base.recorded
+def per_leaf(inner: base.GradientTransformation) -> base.GradientTransformationExtraArgs:
     """Run `inner` on each array by itself, so that each has its own counts and norms.
 
     Args:
@@ -115,4 +112,4 @@ def per_leaf(inner: GradientTransformation) -> GradientTransformationExtraArgs:
             structure.unflatten([leaf_state for _, leaf_state in results]),
         )
 
-    return GradientTransformationExtraArgs(init, update)
+    return base.GradientTransformationExtraArgs(init, update)

@@ -4,19 +4,15 @@ from typing import Any
 
 from optimcore import tree
 from optimcore.arrays.namespace import Array, array_namespace, astype, is_array, is_complex
-from optimcore.transforms.base import (
-    GradientTransformation,
-    GradientTransformationExtraArgs,
-    with_extra_args_support,
-)
+from optimcore.transforms import base
 
 
-def on_real_pairs(inner: GradientTransformation) -> GradientTransformationExtraArgs:
+def on_real_pairs(inner: base.GradientTransformation) -> base.GradientTransformationExtraArgs:
     """Run a rule for one array on a complex one's real and imaginary parts, along a new last axis.
 
     State that has the parameter's shape is kept complex. A real array goes straight to `inner`.
     """
-    inner = with_extra_args_support(inner)
+    inner = base.with_extra_args_support(inner)
 
     def init(param: Array) -> Any:
         if not is_complex(param):
@@ -44,7 +40,7 @@ def on_real_pairs(inner: GradientTransformation) -> GradientTransformationExtraA
         )
         return step, new_state
 
-    return GradientTransformationExtraArgs(init, update)
+    return base.GradientTransformationExtraArgs(init, update)
 
 
 def _as_pairs(x: Array) -> Array:

@@ -5,13 +5,9 @@ from collections.abc import Callable
 from typing import Any, NamedTuple, Protocol
 
 from optimcore import tree
-from optimcore.arrays import validation
-from optimcore.arrays.control import call, cond
+from optimcore.arrays import control, validation
 from optimcore.arrays.namespace import Scalar, array_namespace, is_number
-from optimcore.transforms.base import GradientTransformation, GradientTransformationExtraArgs
-from optimcore.transforms.combining import wrapped
-from optimcore.transforms.numerics import init_moment
-from optimcore.transforms.recipes import recorded
+from optimcore.transforms import base, combining, numerics
 from optimcore.tree import Tree
 
 
@@ -52,12 +48,12 @@ class ApplyIfFiniteState(NamedTuple):
     inner_state: Any
 
 
-@recorded
+@base.recorded
 def conditionally_transform(
-    inner: GradientTransformation,
+    inner: base.GradientTransformation,
     should_transform_fn: Callable[..., Scalar],
     forward_extra_args: bool = False,
-) -> GradientTransformationExtraArgs:
+) -> base.GradientTransformationExtraArgs:
     """Apply `inner` at some steps: `u = inner(g)` if `should_transform_fn(t)`, and else `u = g`.
 
     Args:
@@ -70,25 +66,25 @@ def conditionally_transform(
     )
 
 
-@recorded
+@base.recorded
 def conditionally_mask(
-    inner: GradientTransformation,
+    inner: base.GradientTransformation,
     should_transform_fn: Callable[..., Scalar],
     forward_extra_args: bool = False,
-) -> GradientTransformationExtraArgs:
+) -> base.GradientTransformationExtraArgs:
     """Apply `inner` at some steps: `u = inner(g)` if `should_transform_fn(t)`, and else `u = 0`.
 
     The arguments are those of `conditionally_transform`.
     """
     return _conditional(
-        inner, should_transform_fn, forward_extra_args, ConditionallyMaskState, init_moment
+        inner, should_transform_fn, forward_extra_args, ConditionallyMaskState, numerics.init_moment
     )
 
 
-@recorded
+@base.recorded
 def maybe_update(
-    inner: GradientTransformation, should_update_fn: Callable[[Scalar], Scalar]
-) -> GradientTransformationExtraArgs:
+    inner: base.GradientTransformation, should_update_fn: Callable[[Scalar], Scalar]
+) -> base.GradientTransformationExtraArgs:
     """The older name of `conditionally_transform`, whose condition it calls `should_update_fn`."""
     return conditionally_transform(inner, should_update_fn)
 
@@ -97,13 +93,13 @@ MaybeUpdateState = ConditionallyTransformState
 
 
 def _conditional(
-    inner: GradientTransformation,
+    inner: base.GradientTransformation,
     condition: Callable[..., Scalar],
     forward_extra_args: bool,
     state_type: Callable[..., Any],
     otherwise: Callable[[Tree], Tree],
-) -> GradientTransformationExtraArgs:
-    inner = wrapped("inner", inner)
+) -> base.GradientTransformationExtraArgs:
+    inner = combining.wrapped("inner", inner)
     if not callable(condition):
         raise TypeError(f"the condition must be a function of the step, not {condition!r}")
 
@@ -114,20 +110,20 @@ def _conditional(
         updates: Tree, state: Any, params: Tree = None, **extra_args: Any
     ) -> tuple[Tree, Any]:
         step = state.step
-        result, inner_state = cond(
-            condition(step, **extra_args) if forward_extra_args else call(condition, step),
+        result, inner_state = control.cond(
+            condition(step, **extra_args) if forward_extra_args else control.call(condition, step),
             lambda: inner.update(updates, state.inner_state, params, **extra_args),
             lambda: (otherwise(updates), state.inner_state),
         )
         return result, state_type(step=step + 1, inner_state=inner_state)
 
-    return GradientTransformationExtraArgs(init, update)
+    return base.GradientTransformationExtraArgs(init, update)
 
 
-@recorded
+@base.recorded
 def apply_if_finite(
-    inner: GradientTransformation, max_consecutive_errors: int
-) -> GradientTransformationExtraArgs:
+    inner: base.GradientTransformation, max_consecutive_errors: int
+) -> base.GradientTransformationExtraArgs:
     """Pass over bad gradients: `u = inner(g)` if all of `g` is finite, and else `u = 0`.
 
     Args:
@@ -135,7 +131,7 @@ def apply_if_finite(
         max_consecutive_errors: How many steps in a row may be passed over. Further ones are
             applied as they are, so that a run that has diverged shows it.
     """
-    inner = wrapped("inner", inner)
+    inner = combining.wrapped("inner", inner)
     patience = validation.whole("max_consecutive_errors", max_consecutive_errors)
 
     def init(params: Tree) -> ApplyIfFiniteState:
@@ -144,19 +140,19 @@ def apply_if_finite(
     def update(
         updates: Tree, state: ApplyIfFiniteState, params: Tree = None, **extra_args: Any
     ) -> tuple[Tree, ApplyIfFiniteState]:
-        in_a_row, finite, total = cond(
+        in_a_row, finite, total = control.cond(
             _all_finite(updates),
             lambda: (0, True, state.total_notfinite),
             lambda: (state.notfinite_count + 1, False, state.total_notfinite + 1),
         )
-        result, inner_state = cond(
+        result, inner_state = control.cond(
             array_namespace(updates).logical_or(finite, in_a_row > patience),
             lambda: inner.update(updates, state.inner_state, params, **extra_args),
-            lambda: (init_moment(updates), state.inner_state),
+            lambda: (numerics.init_moment(updates), state.inner_state),
         )
         return result, ApplyIfFiniteState(in_a_row, finite, total, inner_state)
 
-    return GradientTransformationExtraArgs(init, update)
+    return base.GradientTransformationExtraArgs(init, update)
 
 
 def _all_finite(values: Tree) -> Scalar:

@@ -4,16 +4,10 @@ from typing import NamedTuple
 
 from optimcore import tree
 from optimcore.arrays.namespace import Array, Scalar, array_namespace, at_least_float32, is_number
-from optimcore.transforms.base import (
-    EmptyState,
-    GradientTransformation,
-    require_params,
-    without_state,
-)
-from optimcore.transforms.recipes import recorded
+from optimcore.transforms import base
 from optimcore.tree import Tree
 
-NonNegativeParamsState = EmptyState
+NonNegativeParamsState = base.EmptyState
 
 
 class ZeroNansState(NamedTuple):
@@ -22,8 +16,8 @@ class ZeroNansState(NamedTuple):
     found_nan: Tree
 
 
-@recorded
-def keep_params_nonnegative() -> GradientTransformation:
+@base.recorded
+def keep_params_nonnegative() -> base.GradientTransformation:
     """Stop each parameter at zero: `u = -p` where `p + g < 0`, and `u = g` elsewhere.
 
     Put it last in a chain. A parameter that is negative already goes to zero at least.
@@ -34,14 +28,14 @@ def keep_params_nonnegative() -> GradientTransformation:
         return array_namespace(g, p).where(p + g < 0, -p, g)
 
     def update(updates: Tree, params: Tree) -> Tree:
-        require_params(params, "keep_params_nonnegative")
+        base.require_params(params, "keep_params_nonnegative")
         return tree.map(stopped, updates, params)
 
-    return without_state(update)
+    return base.without_state(update)
 
 
-@recorded
-def zero_nans() -> GradientTransformation:
+@base.recorded
+def zero_nans() -> base.GradientTransformation:
     """Replace NaN: `u = 0` where `g` is NaN, and `u = g` elsewhere. Infinities stay."""
 
     def init(params: Tree) -> ZeroNansState:
@@ -54,7 +48,7 @@ def zero_nans() -> GradientTransformation:
         cleaned = tree.map(lambda g: xp.where(xp.isnan(g), tree.zeros_like(g), g), updates)
         return cleaned, ZeroNansState(tree.map(_has_nan, updates))
 
-    return GradientTransformation(init, update)
+    return base.GradientTransformation(init, update)
 
 
 def _has_nan(x: Array) -> Scalar:

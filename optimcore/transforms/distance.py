@@ -7,10 +7,8 @@ import numpy as np
 from optimcore import tree
 from optimcore.arrays import validation
 from optimcore.arrays.namespace import Array, Scalar, array_namespace, at_least_float32
-from optimcore.transforms.base import GradientTransformation, require_params
+from optimcore.transforms import base, numerics
 from optimcore.transforms.complex import require_real
-from optimcore.transforms.numerics import abs_square, copied, init_moment, init_statistic, times
-from optimcore.transforms.recipes import recorded
 from optimcore.tree import Tree
 from optimcore.tree.norms import wide_norm
 
@@ -23,13 +21,13 @@ class ScaleByDistanceOverGradientsState(NamedTuple):
     init_params: Tree
 
 
-@recorded
+@base.recorded
 def scale_by_distance_over_gradients(
     reps_rel: float = 1e-6,
     eps: float = 1e-8,
     param_dtype: Any = np.float32,
     global_scale: float = 1.0,
-) -> GradientTransformation:
+) -> base.GradientTransformation:
     """Choose each array's rate without tuning. Follow it with `scale(-1.0)` to descend.
 
     ```
@@ -53,28 +51,28 @@ def scale_by_distance_over_gradients(
 
     def init(params: Tree) -> ScaleByDistanceOverGradientsState:
         require_real(params, "scale_by_distance_over_gradients")
-        zeros = tree.map(init_statistic, params)
+        zeros = tree.map(numerics.init_statistic, params)
         radii = tree.cast_like(tree.map(lambda p: reps_rel * (1 + wide_norm(p)), params), zeros)
-        start = tree.cast_like(copied(params), init_moment(params, param_dtype))
+        start = tree.cast_like(numerics.copied(params), numerics.init_moment(params, param_dtype))
         return ScaleByDistanceOverGradientsState(radii, zeros, start)
 
     def update(
         updates: Tree, state: ScaleByDistanceOverGradientsState, params: Tree = None
     ) -> tuple[Tree, ScaleByDistanceOverGradientsState]:
-        require_params(params, "scale_by_distance_over_gradients")
+        base.require_params(params, "scale_by_distance_over_gradients")
         xp = array_namespace(updates)
 
         def farthest(r: Scalar, p: Array, start: Array) -> Scalar:
             return xp.maximum(r, wide_norm(at_least_float32(p) - at_least_float32(start)))
 
         def scaled(g: Array, r: Scalar, s: Scalar) -> Array:
-            return times(global_scale * r / xp.sqrt(s + eps), g)
+            return numerics.times(global_scale * r / xp.sqrt(s + eps), g)
 
         radii = tree.map(farthest, state.max_dist, params, state.init_params)
         sums = tree.map(
-            lambda s, g: s + abs_square(wide_norm(g)), state.grad_sum_of_squares, updates
+            lambda s, g: s + numerics.abs_square(wide_norm(g)), state.grad_sum_of_squares, updates
         )
         new_state = ScaleByDistanceOverGradientsState(radii, sums, state.init_params)
         return tree.map(scaled, updates, radii, sums), tree.cast_like(new_state, state)
 
-    return GradientTransformation(init, update)
+    return base.GradientTransformation(init, update)

@@ -14,21 +14,19 @@ from optimcore.arrays.namespace import (
     is_complex,
     is_number,
 )
-from optimcore.transforms.base import GradientTransformation, GradientTransformationExtraArgs
-from optimcore.transforms.combining import wrapped
-from optimcore.transforms.recipes import recorded
+from optimcore.transforms import base, combining
 from optimcore.tree import Tree
 
 
-@recorded
-def flatten(inner: GradientTransformation) -> GradientTransformationExtraArgs:
+@base.recorded
+def flatten(inner: base.GradientTransformation) -> base.GradientTransformationExtraArgs:
     """Join all the arrays into one vector, apply `inner` to it, and cut the result up again.
 
     What `inner` does to each array, such as a trust ratio, then spans the whole tree. It saves
     calls in eager code; a fused step needs no such help, and is only slowed by the copies. The
     state belongs to no one parameter, so it takes a missing gradient as zeros.
     """
-    inner = wrapped("inner", inner)
+    inner = combining.wrapped("inner", inner)
 
     def init(params: Tree) -> Any:
         return inner.init(as_vector(params))
@@ -41,7 +39,7 @@ def flatten(inner: GradientTransformation) -> GradientTransformationExtraArgs:
         vector, state = inner.update(as_vector(updates), state, as_vector(params), **extra_args)
         return cut_like(vector, updates), state
 
-    return GradientTransformationExtraArgs(init, update)
+    return base.GradientTransformationExtraArgs(init, update)
 
 
 def as_vector(values: Tree) -> Array | None:

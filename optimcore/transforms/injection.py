@@ -8,11 +8,9 @@ from typing import Any, NamedTuple, Protocol, runtime_checkable
 
 import numpy as np
 
-from optimcore.arrays import validation
-from optimcore.arrays.control import call
-from optimcore.arrays.memory import numpy_dtype
+from optimcore.arrays import control, memory, validation
 from optimcore.arrays.namespace import Scalar, astype, dtype_beside, dtype_name, is_array, is_number
-from optimcore.transforms.base import GradientTransformationExtraArgs, Schedule, marked
+from optimcore.transforms import base
 from optimcore.transforms.combining import wrapped
 from optimcore.transforms.masking import MaskOrFn
 from optimcore.transforms.recipes import Recorded, recorded, unrecorded
@@ -46,7 +44,7 @@ class WrappedScheduleState(NamedTuple):
 class WrappedSchedule(Recorded):
     """Any pure Python function of the count as a `StatefulSchedule`, whose state is the count."""
 
-    def __init__(self, schedule_fn: Schedule) -> None:
+    def __init__(self, schedule_fn: base.Schedule) -> None:
         self.schedule_fn = schedule_fn
 
     def init(self) -> WrappedScheduleState:
@@ -59,7 +57,7 @@ class WrappedSchedule(Recorded):
 
     def __call__(self, state: WrappedScheduleState, **extra_args: Any) -> Scalar:
         """Return the value for this step."""
-        return call(self.schedule_fn, state.count)
+        return control.call(self.schedule_fn, state.count)
 
 
 class InjectHyperparamsState(NamedTuple):
@@ -91,7 +89,7 @@ def inject_hyperparams(
     inner_factory: Callable[..., Any],
     static_args: str | Iterable[str] = (),
     hyperparam_dtype: Any = None,
-) -> Callable[..., GradientTransformationExtraArgs]:
+) -> Callable[..., base.GradientTransformationExtraArgs]:
     """Return a twin of `inner_factory` that keeps its numeric arguments in the rule's state.
 
     Any of them may then be a schedule or a `StatefulSchedule`, and `state.hyperparams` can be read
@@ -117,9 +115,9 @@ def inject_hyperparams(
         raise ValueError(f"static_args must be among {list(declared)}, not {sorted(unknown)}")
     static |= {name for name in declared if declared[name] in _STATIC_ANNOTATIONS}
 
-    @marked(keeps_hyperparameters=True)
+    @base.marked(keeps_hyperparameters=True)
     @functools.wraps(inner_factory)
-    def factory(*args: Any, **kwargs: Any) -> GradientTransformationExtraArgs:
+    def factory(*args: Any, **kwargs: Any) -> base.GradientTransformationExtraArgs:
         bound = signature.bind(*args, **kwargs)
         bound.apply_defaults()
         constants, schedules = {}, {}
@@ -136,7 +134,7 @@ def inject_hyperparams(
                 constants[name] = value
 
         @unrecorded
-        def build(values: dict[str, Scalar]) -> GradientTransformationExtraArgs:
+        def build(values: dict[str, Scalar]) -> base.GradientTransformationExtraArgs:
             if strangers := set(values) - {*constants, *schedules}:
                 raise ValueError(
                     f"hyperparams may hold {[*constants, *schedules]}, not {sorted(strangers)}"
@@ -162,11 +160,11 @@ def _as_stateful(name: str, schedule: Any) -> StatefulSchedule:
 
 
 def _injected(
-    build: Callable[[dict[str, Scalar]], GradientTransformationExtraArgs],
+    build: Callable[[dict[str, Scalar]], base.GradientTransformationExtraArgs],
     constants: dict[str, Scalar],
     schedules: dict[str, StatefulSchedule],
     dtype: Any,
-) -> GradientTransformationExtraArgs:
+) -> base.GradientTransformationExtraArgs:
     def current(
         stored: dict[str, Scalar], states: dict[str, Any], extra_args: dict[str, Any]
     ) -> dict[str, Scalar]:
@@ -189,16 +187,16 @@ def _injected(
         states = {name: f.update(states[name], **extra_args) for name, f in schedules.items()}
         return updates, InjectStatefulHyperparamsState(state.count + 1, values, states, inner_state)
 
-    return GradientTransformationExtraArgs(init, update)
+    return base.GradientTransformationExtraArgs(init, update)
 
 
 def _rounded(value: Scalar, dtype: Any) -> Scalar:
     if "float" not in dtype_name(getattr(value, "dtype", type(value))):
         return value
     if is_number(value):
-        return call(_rounded_number, value, dtype_name(dtype))
+        return control.call(_rounded_number, value, dtype_name(dtype))
     return astype(value, dtype_beside(value, dtype))
 
 
 def _rounded_number(value: float, name: str) -> float:
-    return float(numpy_dtype(name).type(value))
+    return float(memory.numpy_dtype(name).type(value))

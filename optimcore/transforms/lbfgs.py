@@ -7,23 +7,8 @@ from optimcore import tree
 from optimcore.arrays import validation
 from optimcore.arrays.control import call
 from optimcore.arrays.namespace import Array, Scalar, array_namespace, astype, device_of
-from optimcore.transforms.base import (
-    GradientTransformation,
-    GradientTransformationExtraArgs,
-    ScalarOrSchedule,
-    require_params,
-)
+from optimcore.transforms import base, numerics
 from optimcore.transforms.combining import chain
-from optimcore.transforms.numerics import (
-    add_scaled,
-    coordinate_zeros,
-    copied,
-    dot,
-    init_moment,
-    scaled,
-    stacked_zeros,
-)
-from optimcore.transforms.recipes import recorded
 from optimcore.transforms.scaling import identity, scale, scale_by_learning_rate
 from optimcore.transforms.zoom_linesearch import scale_by_zoom_linesearch
 from optimcore.tree import Tree
@@ -54,18 +39,18 @@ def two_loop_recursion(vector: Tree, secants: Sequence[Secant], gamma: Scalar) -
     """Multiply by the inverse Hessian that `secants`, oldest first, make of `gamma * I`."""
     alphas = []
     for s, y, rho in reversed(secants):
-        alphas.append(rho * dot(s, vector))
-        vector = add_scaled(vector, -alphas[-1], y)
-    vector = scaled(gamma, vector)
+        alphas.append(rho * numerics.dot(s, vector))
+        vector = numerics.add_scaled(vector, -alphas[-1], y)
+    vector = numerics.scaled(gamma, vector)
     for (s, y, rho), alpha in zip(secants, reversed(alphas), strict=True):
-        vector = add_scaled(vector, alpha - rho * dot(y, vector), s)
+        vector = numerics.add_scaled(vector, alpha - rho * numerics.dot(y, vector), s)
     return vector
 
 
-@recorded
+@base.recorded
 def scale_by_lbfgs(
     memory_size: int = 10, scale_init_precond: bool = True
-) -> GradientTransformation:
+) -> base.GradientTransformation:
     """Multiply the gradient by an estimate of the inverse Hessian: `u = H g`.
 
     ```
@@ -84,34 +69,38 @@ def scale_by_lbfgs(
     memory_size = validation.whole("memory_size", memory_size, minimum=1)
 
     def init(params: Tree) -> ScaleByLBFGSState:
-        s, y = (stacked_zeros(params, memory_size) for _ in range(2))
-        rho = coordinate_zeros(params, (memory_size,))
-        return ScaleByLBFGSState(0, init_moment(params), init_moment(params), s, y, rho)
+        s, y = (numerics.stacked_zeros(params, memory_size) for _ in range(2))
+        rho = numerics.coordinate_zeros(params, (memory_size,))
+        return ScaleByLBFGSState(
+            0, numerics.init_moment(params), numerics.init_moment(params), s, y, rho
+        )
 
     def update(
         updates: Tree, state: ScaleByLBFGSState, params: Tree = None
     ) -> tuple[Tree, ScaleByLBFGSState]:
-        require_params(params, "scale_by_lbfgs")
+        base.require_params(params, "scale_by_lbfgs")
         xp = array_namespace(updates)
-        point, grads = tree.cast_like(copied((params, updates)), (state.params, state.updates))
+        point, grads = tree.cast_like(
+            numerics.copied((params, updates)), (state.params, state.updates)
+        )
         has_moved = state.count > 0
         s, y = tree.map(
             lambda new, old: xp.where(has_moved, new - old, xp.zeros_like(new)),
             (point, grads),
             (state.params, state.updates),
         )
-        curvature = dot(s, y)
+        curvature = numerics.dot(s, y)
         gamma = 1.0
         if scale_init_precond:
-            first = 1 / xp.maximum(xp.sqrt(dot(grads, grads)), 1.0)
-            gamma = xp.where(has_moved, _ratio(curvature, dot(y, y), 1.0), first)
+            first = 1 / xp.maximum(xp.sqrt(numerics.dot(grads, grads)), 1.0)
+            gamma = xp.where(has_moved, _ratio(curvature, numerics.dot(y, y), 1.0), first)
         memory = Secant(state.diff_params_memory, state.diff_updates_memory, state.weights_memory)
         latest = Secant(s, y, _ratio(1.0, curvature, 0.0))
         # The ring buffer's indices depend on the count, so the recursion is a call, not traced.
         updates, memory = call(_remember_and_apply, state.count, memory, latest, grads, gamma)
         return updates, ScaleByLBFGSState(state.count + 1, point, grads, *memory)
 
-    return GradientTransformation(init, update)
+    return base.GradientTransformation(init, update)
 
 
 def _ratio(numerator: Scalar, denominator: Scalar, if_undefined: float) -> Scalar:
@@ -138,13 +127,13 @@ def _remember_and_apply(
     return two_loop_recursion(grads, secants, gamma), memory
 
 
-@recorded
+@base.recorded
 def lbfgs(
-    learning_rate: ScalarOrSchedule | None = None,
+    learning_rate: base.ScalarOrSchedule | None = None,
     memory_size: int = 10,
     scale_init_precond: bool = True,
-    linesearch: GradientTransformation | None = _ZOOM,
-) -> GradientTransformationExtraArgs:
+    linesearch: base.GradientTransformation | None = _ZOOM,
+) -> base.GradientTransformationExtraArgs:
     """L-BFGS: `u = -t * learning_rate * scale_by_lbfgs(g)`, where a line search finds `t`.
 
     It is for losses without noise. With a line search, `update` takes the keywords `value`, `grad`

@@ -8,18 +8,10 @@ from typing import Any, NamedTuple
 import optree
 
 from optimcore import tree
-from optimcore.arrays import validation
-from optimcore.arrays.namespace import (
-    Array,
-    Scalar,
-    array_namespace,
-    astype,
-    at_least_float32,
-    is_complex,
-)
-from optimcore.transforms.base import GradientTransformationExtraArgs, apply_updates, marked
+from optimcore.arrays import namespace, validation
+from optimcore.arrays.namespace import Array, Scalar, array_namespace
+from optimcore.transforms import base, line
 from optimcore.transforms.lbfgs import Secant, two_loop_recursion
-from optimcore.transforms.line import require_keywords, trial_of, try_step
 from optimcore.transforms.numerics import coordinate_zeros, dot, init_moment, stacked_zeros
 from optimcore.transforms.strong_wolfe import strong_wolfe
 from optimcore.tree import Tree
@@ -28,7 +20,7 @@ from optimcore.tree import Tree
 _LEAST_CURVATURE = 1e-10
 
 
-@marked(evaluates_loss=True)
+@base.marked(evaluates_loss=True)
 class LBFGSState(NamedTuple):
     """What `LBFGS` remembers, mostly under PyTorch's names.
 
@@ -65,7 +57,7 @@ def lbfgs_rule(
     tolerance_change: float,
     history_size: int,
     line_search_fn: str | None,
-) -> GradientTransformationExtraArgs:
+) -> base.GradientTransformationExtraArgs:
     """The rule of `LBFGS`. Its update is the sum of the moves of all its iterations."""
     lr = validation.non_negative("lr", lr)
     max_iter = validation.whole("max_iter", max_iter)
@@ -90,11 +82,11 @@ def lbfgs_rule(
         value_and_grad_fn: Any = None,
         **extra_args: Any,
     ) -> tuple[Tree, LBFGSState]:
-        require_keywords("LBFGS", value=value, value_and_grad_fn=value_and_grad_fn)
+        line.require_keywords("LBFGS", value=value, value_and_grad_fn=value_and_grad_fn)
         xp, like = array_namespace(params), state.d
 
         def evaluate(move: Array) -> tuple[float, Array]:
-            loss, grads = value_and_grad_fn(apply_updates(params, _unflatten(move, like)))
+            loss, grads = value_and_grad_fn(base.apply_updates(params, _unflatten(move, like)))
             return float(loss), _flatten(tree.cast_like(grads, like))
 
         loss, grad = float(value), _flatten(tree.cast_like(grads, like))
@@ -111,11 +103,11 @@ def lbfgs_rule(
             d, t = two_loop_recursion(-grad, secants, gamma), lr
             if state.n_iter + iterations == 1:
                 t *= min(1.0, 1 / float(xp.sum(xp.abs(grad))))
-            start, prev_grad = trial_of(0.0, loss, grad, d), grad
+            start, prev_grad = line.trial_of(0.0, loss, grad, d), grad
             if start.slope > -tolerance_change:
                 break
             if line_search_fn is not None:
-                along, retries = partial(try_step, evaluate, move, d), max_eval - evaluations
+                along, retries = partial(line.try_step, evaluate, move, d), max_eval - evaluations
                 (t, loss, _, grad), trials = strong_wolfe(along, start, t, _largest(d), retries)
                 evaluations += trials
             move = move + t * d
@@ -136,7 +128,7 @@ def lbfgs_rule(
             H_diag=gamma,
         )
 
-    return GradientTransformationExtraArgs(init, update)
+    return base.GradientTransformationExtraArgs(init, update)
 
 
 def _largest(vector: Array) -> float:
@@ -172,7 +164,11 @@ def _flatten(vectors: Tree, leading: int = 0) -> Array:
     parts = [
         xp.reshape(part, (*x.shape[:leading], math.prod(x.shape[leading:])))
         for x in tree.leaves(vectors)
-        for part in ((xp.real(x), xp.imag(x)) if is_complex(x) else (at_least_float32(x),))
+        for part in (
+            (xp.real(x), xp.imag(x))
+            if namespace.is_complex(x)
+            else (namespace.at_least_float32(x),)
+        )
     ]
     return xp.concat(parts, axis=-1)
 
@@ -187,6 +183,8 @@ def _unflatten(flat: Array, like: Tree) -> Tree:
         nonlocal position
         begin, position = position, position + math.prod(x.shape)
         part = xp.reshape(flat[..., begin:position], (*flat.shape[:-1], *x.shape))
-        return astype(part, x.dtype)
+        return namespace.astype(part, x.dtype)
 
-    return structure.unflatten(take(x) + 1j * take(x) if is_complex(x) else take(x) for x in leaves)
+    return structure.unflatten(
+        take(x) + 1j * take(x) if namespace.is_complex(x) else take(x) for x in leaves
+    )

@@ -11,8 +11,7 @@ from typing import Any, NamedTuple, TypeAlias
 
 from optimcore import tree
 from optimcore.arrays.namespace import Scalar
-from optimcore.transforms.base import apply_updates
-from optimcore.transforms.numerics import copied, dot, scaled
+from optimcore.transforms import base, numerics
 from optimcore.tree import Tree
 
 ValueAndGradFn: TypeAlias = Callable[..., tuple[Scalar, Tree]]
@@ -59,14 +58,14 @@ def with_keywords(
 
 def trial_of(step: float, value: Scalar, grad: Tree, direction: Tree) -> Trial:
     """Record an evaluation. The gradient is copied, because the next may refill its buffer."""
-    return Trial(step, float(value), float(dot(grad, direction)), copied(grad))
+    return Trial(step, float(value), float(numerics.dot(grad, direction)), numerics.copied(grad))
 
 
 def try_step(
     value_and_grad_fn: ValueAndGradFn, params: Tree, direction: Tree, step: float
 ) -> Trial:
     """Evaluate the loss at `params + step * direction`."""
-    result = value_and_grad_fn(apply_updates(params, scaled(step, direction)))
+    result = value_and_grad_fn(base.apply_updates(params, numerics.scaled(step, direction)))
     if not isinstance(result, tuple | list) or len(result) != 2:
         raise TypeError(
             f"value_and_grad_fn must return (value, grads), not a {type(result).__name__}"

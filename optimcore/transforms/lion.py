@@ -5,16 +5,7 @@ from typing import Any, Literal, NamedTuple
 from optimcore import tree
 from optimcore.arrays import validation
 from optimcore.arrays.namespace import Array, Scalar, array_namespace, is_complex
-from optimcore.transforms.base import (
-    GradientTransformation,
-    GradientTransformationExtraArgs,
-    ScalarOrSchedule,
-)
-from optimcore.transforms.combining import chain
-from optimcore.transforms.masking import MaskOrFn
-from optimcore.transforms.numerics import init_moment, moving_average
-from optimcore.transforms.recipes import recorded
-from optimcore.transforms.scaling import scale_by_learning_rate
+from optimcore.transforms import base, combining, masking, numerics, scaling
 from optimcore.transforms.weight_decay import add_decayed_weights
 from optimcore.tree import Tree
 
@@ -35,7 +26,7 @@ def sign(x: Array) -> Array:
     return xp.where(x > 0, 1.0, xp.where(x < 0, -1.0, x))
 
 
-@recorded
+@base.recorded
 def scale_by_lion(
     b1: float = 0.9,
     b2: float = 0.99,
@@ -43,7 +34,7 @@ def scale_by_lion(
     *,
     mode: Literal["hard", "smooth", "refined"] = "hard",
     smooth_beta: float = 1.0,
-) -> GradientTransformation:
+) -> base.GradientTransformation:
     """Take the sign of a blend of the gradient and its moving average.
 
     ```
@@ -68,7 +59,7 @@ def scale_by_lion(
         raise ValueError(f"mode must be 'hard', 'smooth' or 'refined', not {mode!r}")
 
     def init(params: Tree) -> ScaleByLionState:
-        return ScaleByLionState(0, init_moment(params, mu_dtype))
+        return ScaleByLionState(0, numerics.init_moment(params, mu_dtype))
 
     def direction(x: Array) -> Array:
         if mode == "hard":
@@ -79,30 +70,30 @@ def scale_by_lion(
     def update(
         updates: Tree, state: ScaleByLionState, params: Tree = None
     ) -> tuple[Tree, ScaleByLionState]:
-        blend = moving_average(state.mu, updates, b1)
-        mu = tree.cast_like(moving_average(state.mu, updates, b2), state.mu)
+        blend = numerics.moving_average(state.mu, updates, b1)
+        mu = tree.cast_like(numerics.moving_average(state.mu, updates, b2), state.mu)
         return tree.map(direction, blend), ScaleByLionState(state.count + 1, mu)
 
-    return GradientTransformation(init, update)
+    return base.GradientTransformation(init, update)
 
 
-@recorded
+@base.recorded
 def lion(
-    learning_rate: ScalarOrSchedule,
+    learning_rate: base.ScalarOrSchedule,
     b1: float = 0.9,
     b2: float = 0.99,
     mu_dtype: Any = None,
-    weight_decay: ScalarOrSchedule = 1e-3,
-    mask: MaskOrFn = None,
-) -> GradientTransformationExtraArgs:
+    weight_decay: base.ScalarOrSchedule = 1e-3,
+    mask: masking.MaskOrFn = None,
+) -> base.GradientTransformationExtraArgs:
     """Lion: `u = -learning_rate * (scale_by_lion(g) + weight_decay * p)`.
 
     From Chen et al., 2023, "Symbolic discovery of optimization algorithms". The rate may be a
     schedule, and is usually a third to a tenth of Adam's. The other arguments are those of
     `scale_by_lion` and `add_decayed_weights`.
     """
-    return chain(
+    return combining.chain(
         scale_by_lion(b1, b2, mu_dtype),
         add_decayed_weights(weight_decay, mask),
-        scale_by_learning_rate(learning_rate),
+        scaling.scale_by_learning_rate(learning_rate),
     )

@@ -6,9 +6,7 @@ from typing import Any, NamedTuple, TypeAlias
 import optree
 
 from optimcore import tree
-from optimcore.transforms.base import GradientTransformation, GradientTransformationExtraArgs
-from optimcore.transforms.combining import wrapped
-from optimcore.transforms.recipes import recorded
+from optimcore.transforms import base, combining
 from optimcore.tree import Tree
 
 MaskOrFn: TypeAlias = Tree | Callable[[Tree], Tree]
@@ -25,10 +23,10 @@ class MaskedState(NamedTuple):
     inner_state: Any
 
 
-@recorded
+@base.recorded
 def masked(
-    inner: GradientTransformation, mask: MaskOrFn, *, mask_compatible_extra_args: bool = False
-) -> GradientTransformationExtraArgs:
+    inner: base.GradientTransformation, mask: MaskOrFn, *, mask_compatible_extra_args: bool = False
+) -> base.GradientTransformationExtraArgs:
     """Apply `inner` where `mask` is true. The other updates pass unchanged, rather than as zeros.
 
     Args:
@@ -38,7 +36,7 @@ def masked(
         mask_compatible_extra_args: Whether to mask the keywords of `update` too, where they have
             the structure of the updates.
     """
-    inner = wrapped("inner", inner)
+    inner = combining.wrapped("inner", inner)
 
     def flags_for(values: Tree) -> Tree:
         return mask(values) if callable(mask) else mask
@@ -65,7 +63,7 @@ def masked(
         merged = tree.map(lambda flag, new, old: new if flag else old, flags, changed, updates)
         return merged, MaskedState(inner_state)
 
-    return GradientTransformationExtraArgs(init, update)
+    return base.GradientTransformationExtraArgs(init, update)
 
 
 def _chosen(flags: Tree, values: Tree) -> Tree:

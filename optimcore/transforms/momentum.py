@@ -5,15 +5,7 @@ from typing import Any, NamedTuple
 from optimcore import tree
 from optimcore.arrays import validation
 from optimcore.arrays.namespace import Scalar, array_namespace
-from optimcore.transforms.base import (
-    GradientTransformation,
-    GradientTransformationExtraArgs,
-    ScalarOrSchedule,
-)
-from optimcore.transforms.combining import chain
-from optimcore.transforms.numerics import bias_correction, init_moment, moving_average, times
-from optimcore.transforms.recipes import recorded
-from optimcore.transforms.scaling import identity, scale_by_learning_rate
+from optimcore.transforms import base, combining, numerics, scaling
 from optimcore.tree import Tree
 
 
@@ -37,14 +29,14 @@ class EmaState(NamedTuple):
     ema: Tree
 
 
-@recorded
+@base.recorded
 def trace(
     decay: float,
     nesterov: bool = False,
     accumulator_dtype: Any = None,
     *,
     dampening: float | None = None,
-) -> GradientTransformation:
+) -> base.GradientTransformation:
     """Keep a decaying sum of the updates: `m = decay * m + g`, and `u = m`.
 
     From Polyak, 1964, "Some methods of speeding up the convergence of iteration methods".
@@ -63,27 +55,29 @@ def trace(
         dampening = validation.fraction("dampening", dampening)
 
     def init(params: Tree) -> TraceState | DampedTraceState:
-        zeros = init_moment(params, accumulator_dtype)
+        zeros = numerics.init_moment(params, accumulator_dtype)
         return TraceState(zeros) if dampening is None else DampedTraceState(0, zeros)
 
     def accumulate(total: Tree, latest: Tree) -> Tree:
-        return tree.map(lambda m, g: times(decay, m) + g, total, latest)
+        return tree.map(lambda m, g: numerics.times(decay, m) + g, total, latest)
 
     def update(updates: Tree, state: Any, params: Tree = None) -> tuple[Tree, Any]:
         entering = updates
         if dampening is not None:
             weight = array_namespace(state.count).where(state.count == 0, 1.0, 1 - dampening)
-            entering = tree.map(lambda g: times(weight, g), updates)
+            entering = tree.map(lambda g: numerics.times(weight, g), updates)
             state = state._replace(count=state.count + 1)
         total = accumulate(state.trace, entering)
         updates = accumulate(total, updates) if nesterov else total
         return updates, state._replace(trace=tree.cast_like(total, state.trace))
 
-    return GradientTransformation(init, update)
+    return base.GradientTransformation(init, update)
 
 
-@recorded
-def ema(decay: float, debias: bool = True, accumulator_dtype: Any = None) -> GradientTransformation:
+@base.recorded
+def ema(
+    decay: float, debias: bool = True, accumulator_dtype: Any = None
+) -> base.GradientTransformation:
     """Average the updates: `m = decay * m + (1 - decay) * g`, and `u = m / (1 - decay**t)`.
 
     The correction is that of Kingma and Ba, 2015, "Adam: a method for stochastic optimization".
@@ -96,33 +90,33 @@ def ema(decay: float, debias: bool = True, accumulator_dtype: Any = None) -> Gra
     decay = (validation.decay_rate if debias else validation.fraction)("decay", decay)
 
     def init(params: Tree) -> EmaState:
-        return EmaState(0, init_moment(params, accumulator_dtype))
+        return EmaState(0, numerics.init_moment(params, accumulator_dtype))
 
     def update(updates: Tree, state: EmaState, params: Tree = None) -> tuple[Tree, EmaState]:
         count = state.count + 1
-        average = moving_average(state.ema, updates, decay)
-        updates = bias_correction(average, decay, count) if debias else average
+        average = numerics.moving_average(state.ema, updates, decay)
+        updates = numerics.bias_correction(average, decay, count) if debias else average
         return updates, EmaState(count, tree.cast_like(average, state.ema))
 
-    return GradientTransformation(init, update)
+    return base.GradientTransformation(init, update)
 
 
 def optional_momentum(
     momentum: float | None, nesterov: bool = False, accumulator_dtype: Any = None
-) -> GradientTransformation:
+) -> base.GradientTransformation:
     """Return the link of a chain that an optimizer's `momentum` argument asks for."""
     if momentum is None:
-        return identity()
+        return scaling.identity()
     return trace(validation.non_negative("momentum", momentum), nesterov, accumulator_dtype)
 
 
-@recorded
+@base.recorded
 def sgd(
-    learning_rate: ScalarOrSchedule,
+    learning_rate: base.ScalarOrSchedule,
     momentum: float | None = None,
     nesterov: bool = False,
     accumulator_dtype: Any = None,
-) -> GradientTransformationExtraArgs:
+) -> base.GradientTransformationExtraArgs:
     """Stochastic gradient descent: `m = momentum * m + g`, and `u = -learning_rate * m`.
 
     From Robbins and Monro, 1951, "A stochastic approximation method". See `trace` for momentum.
@@ -133,7 +127,7 @@ def sgd(
         nesterov: Whether to use Nesterov's momentum.
         accumulator_dtype: The dtype of `m`.
     """
-    return chain(
+    return combining.chain(
         optional_momentum(momentum, nesterov, accumulator_dtype),
-        scale_by_learning_rate(learning_rate),
+        scaling.scale_by_learning_rate(learning_rate),
     )

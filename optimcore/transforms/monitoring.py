@@ -8,14 +8,8 @@ import numpy as np
 
 from optimcore import tree
 from optimcore.arrays.namespace import PYTHON_NUMBERS, at_least_float32
-from optimcore.transforms.base import (
-    GradientTransformation,
-    GradientTransformationExtraArgs,
-    without_state,
-)
+from optimcore.transforms import base, momentum
 from optimcore.transforms.combining import chain, wrapped
-from optimcore.transforms.momentum import ema
-from optimcore.transforms.recipes import recorded
 from optimcore.tree import Tree
 
 Measure: TypeAlias = Callable[[Tree], Tree]
@@ -34,8 +28,8 @@ class MonitorState(NamedTuple):
     measure_states: tuple[Any, ...]
 
 
-@recorded
-def snapshot(measure_name: str, measure: Measure) -> GradientTransformation:
+@base.recorded
+def snapshot(measure_name: str, measure: Measure) -> base.GradientTransformation:
     """Record `measure(g)` at this place in a chain, with `u = g`.
 
     Args:
@@ -53,13 +47,13 @@ def snapshot(measure_name: str, measure: Measure) -> GradientTransformation:
     ) -> tuple[Tree, SnapshotState]:
         return updates, SnapshotState({measure_name: measure(updates)})
 
-    return GradientTransformation(init, update)
+    return base.GradientTransformation(init, update)
 
 
-@recorded
+@base.recorded
 def monitor(
-    measures: Mapping[str, GradientTransformation | Measure],
-) -> GradientTransformationExtraArgs:
+    measures: Mapping[str, base.GradientTransformation | Measure],
+) -> base.GradientTransformationExtraArgs:
     """Record several measurements at this place in a chain, with `u = g`.
 
     They are zeros until the first update. A measure that needs keywords has no entry until then.
@@ -93,13 +87,13 @@ def monitor(
             states.append(own)
         return updates, MonitorState(measurements, tuple(states))
 
-    return GradientTransformationExtraArgs(init, update)
+    return base.GradientTransformationExtraArgs(init, update)
 
 
-@recorded
+@base.recorded
 def measure_with_ema(
     measure: Measure, decay: float, debias: bool = True, accumulator_dtype: Any = None
-) -> GradientTransformationExtraArgs:
+) -> base.GradientTransformationExtraArgs:
     """Smooth a measure for `monitor`: `m = decay * m + (1 - decay) * measure(g)`.
 
     Arguments not listed below are those of `ema`.
@@ -107,10 +101,10 @@ def measure_with_ema(
     Args:
         measure: A pure function of the updates.
     """
-    average, measured = ema(decay, debias, accumulator_dtype), _widening(measure)
+    average, measured = momentum.ema(decay, debias, accumulator_dtype), _widening(measure)
     return chain(
         _as_rule(measure),
-        GradientTransformation(lambda params: average.init(measured(params)), average.update),
+        base.GradientTransformation(lambda params: average.init(measured(params)), average.update),
     )
 
 
@@ -121,9 +115,9 @@ def _widening(measure: Measure) -> Measure:
     return lambda values: measure(tree.map(at_least_float32, values))
 
 
-def _as_rule(measure: Measure) -> GradientTransformation:
+def _as_rule(measure: Measure) -> base.GradientTransformation:
     measure = _widening(measure)
-    return without_state(lambda updates, params: measure(updates))
+    return base.without_state(lambda updates, params: measure(updates))
 
 
 def _blank(value: Any) -> Any:

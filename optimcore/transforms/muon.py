@@ -9,15 +9,8 @@ import numpy as np
 from optimcore import tree
 from optimcore.arrays import validation
 from optimcore.arrays.namespace import Array, Scalar, array_namespace, device_of, is_complex
+from optimcore.transforms import base, combining, masking, numerics, partitioning, scaling
 from optimcore.transforms.adam import adamw
-from optimcore.transforms.base import (
-    GradientTransformation,
-    GradientTransformationExtraArgs,
-    ScalarOrSchedule,
-    without_state,
-)
-from optimcore.transforms.combining import chain
-from optimcore.transforms.masking import MaskOrFn
 from optimcore.transforms.matrices import map_with_axes, matrix_view
 from optimcore.transforms.newton_schulz import (
     PRECONDITIONINGS,
@@ -26,16 +19,6 @@ from optimcore.transforms.newton_schulz import (
     is_table,
     orthogonalize,
 )
-from optimcore.transforms.numerics import (
-    bias_correction,
-    coordinate_zeros,
-    init_moment,
-    moving_average,
-    times,
-)
-from optimcore.transforms.partitioning import partition
-from optimcore.transforms.recipes import recorded
-from optimcore.transforms.scaling import scale_by_learning_rate
 from optimcore.transforms.weight_decay import add_decayed_weights
 from optimcore.tree import Tree
 
@@ -66,7 +49,7 @@ class MuonState(NamedTuple):
     ns_coeffs: Array
 
 
-@recorded
+@base.recorded
 def scale_by_muon(
     ns_coeffs: Any = STANDARD_COEFFICIENTS,
     ns_steps: int = 5,
@@ -78,7 +61,7 @@ def scale_by_muon(
     adaptive: bool = False,
     preconditioning: str = "frobenius",
     weight_dimension_numbers: Any = None,
-) -> GradientTransformation:
+) -> base.GradientTransformation:
     """Replace the average of each matrix's gradients by a nearly orthogonal matrix.
 
     ```
@@ -114,9 +97,9 @@ def scale_by_muon(
 
     def init(params: Tree) -> MuonState:
         record = rows if is_table(ns_coeffs) else rows[0]
-        like = coordinate_zeros(params, ()) if tree.leaves(params) else np.zeros(())
+        like = numerics.coordinate_zeros(params, ()) if tree.leaves(params) else np.zeros(())
         record = array_namespace(like).asarray(record, dtype=like.dtype, device=device_of(like))
-        return MuonState(0, init_moment(params, mu_dtype), record)
+        return MuonState(0, numerics.init_moment(params, mu_dtype), record)
 
     def direction(axes: MuonDimensionNumbers | None, x: Array) -> Array:
         if axes is None and x.ndim != 2:
@@ -133,37 +116,39 @@ def scale_by_muon(
 
     def update(updates: Tree, state: MuonState, params: Tree = None) -> tuple[Tree, MuonState]:
         count = state.count + 1
-        mu = moving_average(state.mu, updates, beta)
-        mu_hat = bias_correction(mu, beta, count + 1 if nesterov else count)
+        mu = numerics.moving_average(state.mu, updates, beta)
+        mu_hat = numerics.bias_correction(mu, beta, count + 1 if nesterov else count)
         if nesterov:
-            mu_hat = moving_average(mu_hat, bias_correction(updates, beta, count), beta)
+            mu_hat = numerics.moving_average(
+                mu_hat, numerics.bias_correction(updates, beta, count), beta
+            )
         updates = map_with_axes(direction, weight_dimension_numbers, mu_hat)
         return updates, state._replace(count=count, mu=tree.cast_like(mu, state.mu))
 
-    return GradientTransformation(init, update)
+    return base.GradientTransformation(init, update)
 
 
-def scale_by_shape(numbers: Any, consistent_rms: float | None) -> GradientTransformation:
+def scale_by_shape(numbers: Any, consistent_rms: float | None) -> base.GradientTransformation:
     """Multiply by `sqrt(max(1, outputs / inputs))`, or `consistent_rms * sqrt(max(both))`."""
 
     def resized(axes: MuonDimensionNumbers, x: Array) -> Array:
         _, inputs, outputs = matrix_view(x.shape, axes).shape
         if consistent_rms is None:
-            return times(math.sqrt(max(1, outputs / max(inputs, 1))), x)
-        return times(consistent_rms * math.sqrt(max(inputs, outputs)), x)
+            return numerics.times(math.sqrt(max(1, outputs / max(inputs, 1))), x)
+        return numerics.times(consistent_rms * math.sqrt(max(inputs, outputs)), x)
 
-    return without_state(lambda updates, params: map_with_axes(resized, numbers, updates))
+    return base.without_state(lambda updates, params: map_with_axes(resized, numbers, updates))
 
 
-@recorded
+@base.recorded
 def muon(
-    learning_rate: ScalarOrSchedule,
+    learning_rate: base.ScalarOrSchedule,
     ns_coeffs: Any = STANDARD_COEFFICIENTS,
     ns_steps: int = 5,
     beta: float = 0.95,
     eps: float = 1e-8,
     weight_decay: float = 0.0,
-    weight_decay_mask: MaskOrFn = None,
+    weight_decay_mask: masking.MaskOrFn = None,
     mu_dtype: Any = None,
     *,
     nesterov: bool = True,
@@ -173,10 +158,10 @@ def muon(
     adam_b2: float = 0.999,
     adam_eps_root: float = 0.0,
     adam_weight_decay: float = 0.0,
-    adam_learning_rate: ScalarOrSchedule | None = None,
+    adam_learning_rate: base.ScalarOrSchedule | None = None,
     muon_weight_dimension_numbers: Any = None,
     consistent_rms: float | None = None,
-) -> GradientTransformationExtraArgs:
+) -> base.GradientTransformationExtraArgs:
     """Muon for the matrices, and AdamW for the other parameters.
 
     ```
@@ -219,7 +204,7 @@ def muon(
         is_chosen = getattr(x, "ndim", 0) == 2 if by_rank else axes is not None
         return "muon" if is_chosen else "adam"
 
-    for_matrices = chain(
+    for_matrices = combining.chain(
         scale_by_muon(
             ns_coeffs,
             ns_steps,
@@ -233,7 +218,7 @@ def muon(
         ),
         scale_by_shape(numbers, consistent_rms),
         add_decayed_weights(weight_decay, weight_decay_mask),
-        scale_by_learning_rate(learning_rate),
+        scaling.scale_by_learning_rate(learning_rate),
     )
     for_others = adamw(
         learning_rate if adam_learning_rate is None else adam_learning_rate,
@@ -246,4 +231,4 @@ def muon(
         nesterov=nesterov,
     )
     rules = {"muon": for_matrices, "adam": for_others}
-    return partition(rules, lambda params: map_with_axes(label, numbers, params))
+    return partitioning.partition(rules, lambda params: map_with_axes(label, numbers, params))

@@ -2,15 +2,13 @@
 
 from typing import Any
 
+from optimcore.transforms import base, masking
 from optimcore.transforms.adam import adam, adamw
-from optimcore.transforms.base import GradientTransformationExtraArgs, ScalarOrSchedule
-from optimcore.transforms.masking import MaskOrFn
-from optimcore.transforms.recipes import recorded
 
 
-@recorded
+@base.recorded
 def nadam(
-    learning_rate: ScalarOrSchedule,
+    learning_rate: base.ScalarOrSchedule,
     b1: float = 0.9,
     b2: float = 0.999,
     eps: float = 1e-8,
@@ -18,7 +16,7 @@ def nadam(
     mu_dtype: Any = None,
     *,
     nesterov: bool = True,
-) -> GradientTransformationExtraArgs:
+) -> base.GradientTransformationExtraArgs:
     """NAdam: `adam` with the numerator `b1 * m / (1 - b1**(t + 1)) + (1 - b1) * g / (1 - b1**t)`.
 
     From Dozat, 2016, "Incorporating Nesterov momentum into Adam". The class `NAdam` also warms its
@@ -28,19 +26,19 @@ def nadam(
     return adam(learning_rate, b1, b2, eps, eps_root, mu_dtype, nesterov=nesterov)
 
 
-@recorded
+@base.recorded
 def nadamw(
-    learning_rate: ScalarOrSchedule,
+    learning_rate: base.ScalarOrSchedule,
     b1: float = 0.9,
     b2: float = 0.999,
     eps: float = 1e-8,
     eps_root: float = 0.0,
     mu_dtype: Any = None,
-    weight_decay: ScalarOrSchedule = 1e-4,
-    mask: MaskOrFn = None,
+    weight_decay: base.ScalarOrSchedule = 1e-4,
+    mask: masking.MaskOrFn = None,
     *,
     nesterov: bool = True,
-) -> GradientTransformationExtraArgs:
+) -> base.GradientTransformationExtraArgs:
     """NAdamW: the step of `nadam`, and beside it `-learning_rate * weight_decay * p`.
 
     The decay is that of Loshchilov and Hutter, 2019, "Decoupled weight decay regularization". The

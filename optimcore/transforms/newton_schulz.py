@@ -2,8 +2,7 @@
 
 from typing import Any, TypeAlias
 
-from optimcore.arrays import validation
-from optimcore.arrays.control import call
+from optimcore.arrays import control, validation
 from optimcore.arrays.namespace import Array, Scalar, array_namespace, at_least_float32
 from optimcore.transforms.matrices import MatrixView, adjoint, finite_part
 from optimcore.transforms.numerics import times
@@ -53,7 +52,7 @@ def orthogonalize(
     if 0 in view.shape:
         return x
     # Matrix products dominate the iteration, so a fused step gains nothing by tracing into it.
-    return call(_orthogonalize, x, view, polynomials, eps, preconditioning, eps_is_floor)
+    return control.call(_orthogonalize, x, view, polynomials, eps, preconditioning, eps_is_floor)
 
 
 def _orthogonalize(

@@ -3,17 +3,10 @@
 from typing import NamedTuple
 
 from optimcore import tree
-from optimcore.arrays import validation
+from optimcore.arrays import randomness, validation
 from optimcore.arrays.namespace import Scalar, array_namespace, at_least_float32
-from optimcore.arrays.randomness import check_key, draw_like
-from optimcore.transforms.base import (
-    GradientTransformation,
-    GradientTransformationExtraArgs,
-    ScalarOrSchedule,
-)
+from optimcore.transforms import base, numerics
 from optimcore.transforms.combining import chain
-from optimcore.transforms.numerics import times
-from optimcore.transforms.recipes import recorded
 from optimcore.transforms.scaling import scale_by_learning_rate
 from optimcore.tree import Tree
 
@@ -25,10 +18,10 @@ class AddNoiseState(NamedTuple):
     rng_key: Scalar
 
 
-@recorded
+@base.recorded
 def add_noise(
     eta: float, gamma: float, key: int | None = None, *, seed: int | None = None
-) -> GradientTransformation:
+) -> base.GradientTransformation:
     """Add noise: `u = g + sqrt(eta / t**gamma) * z`, with `z` standard normal and `t` from 1.
 
     From Neelakantan et al., 2015, "Adding gradient noise improves learning for very deep networks".
@@ -42,9 +35,9 @@ def add_noise(
     eta = validation.non_negative("eta", eta)
     gamma = validation.non_negative("gamma", gamma)
     if seed is None:
-        key = 0 if key is None else check_key("key", key)
+        key = 0 if key is None else randomness.check_key("key", key)
     elif key is None:
-        key = check_key("seed", seed)
+        key = randomness.check_key("seed", seed)
     else:
         raise ValueError(f"give either key or seed, not both: key={key!r}, seed={seed!r}")
 
@@ -57,22 +50,22 @@ def add_noise(
         count = state.count + 1
         deviation = array_namespace(updates).sqrt(eta / count**gamma)
         updates = tree.map(at_least_float32, updates)
-        noise = draw_like(updates, state.rng_key, state.count)
-        noisy = tree.map(lambda g, z: g + times(deviation, z), updates, noise)
+        noise = randomness.draw_like(updates, state.rng_key, state.count)
+        noisy = tree.map(lambda g, z: g + numerics.times(deviation, z), updates, noise)
         return noisy, AddNoiseState(count, state.rng_key)
 
-    return GradientTransformation(init, update)
+    return base.GradientTransformation(init, update)
 
 
-@recorded
+@base.recorded
 def noisy_sgd(
-    learning_rate: ScalarOrSchedule,
+    learning_rate: base.ScalarOrSchedule,
     eta: float = 0.01,
     gamma: float = 0.55,
     key: int | None = None,
     *,
     seed: int | None = None,
-) -> GradientTransformationExtraArgs:
+) -> base.GradientTransformationExtraArgs:
     """Descend with noise: `u = -learning_rate * (g + sqrt(eta / t**gamma) * z)`.
 
     From Neelakantan et al., 2015, "Adding gradient noise improves learning for very deep networks".

@@ -6,19 +6,13 @@ from collections.abc import Callable
 from optimcore import tree
 from optimcore.arrays import validation
 from optimcore.arrays.namespace import Array, Scalar, array_namespace, at_least_float32
-from optimcore.transforms.base import (
-    GradientTransformation,
-    require_params,
-    without_state,
-)
-from optimcore.transforms.numerics import shape_of, times
-from optimcore.transforms.recipes import recorded
+from optimcore.transforms import base, numerics
 from optimcore.tree import Tree
 from optimcore.tree.norms import wide_norm
 
 
-@recorded
-def scale_by_param_block_norm(min_scale: float = 1e-3) -> GradientTransformation:
+@base.recorded
+def scale_by_param_block_norm(min_scale: float = 1e-3) -> base.GradientTransformation:
     """Multiply by each parameter's norm: `u = g * max(norm(p), min_scale)`.
 
     `min_scale` lets a parameter leave zero.
@@ -26,8 +20,8 @@ def scale_by_param_block_norm(min_scale: float = 1e-3) -> GradientTransformation
     return _scale_by_size(wide_norm, min_scale, "scale_by_param_block_norm")
 
 
-@recorded
-def scale_by_param_block_rms(min_scale: float = 1e-3) -> GradientTransformation:
+@base.recorded
+def scale_by_param_block_rms(min_scale: float = 1e-3) -> base.GradientTransformation:
     """Multiply by each parameter's typical size: `u = g * max(sqrt(mean(|p|**2)), min_scale)`.
 
     From Shazeer and Stern, 2018, "Adafactor: adaptive learning rates with sublinear memory cost".
@@ -37,27 +31,27 @@ def scale_by_param_block_rms(min_scale: float = 1e-3) -> GradientTransformation:
 
 
 def _root_mean_square(x: Array) -> Scalar:
-    return wide_norm(x) / math.sqrt(max(math.prod(shape_of(x)), 1))
+    return wide_norm(x) / math.sqrt(max(math.prod(numerics.shape_of(x)), 1))
 
 
 def _scale_by_size(
     size: Callable[[Array], Scalar], min_scale: float, name: str
-) -> GradientTransformation:
+) -> base.GradientTransformation:
     min_scale = validation.non_negative("min_scale", min_scale)
 
     def update(updates: Tree, params: Tree) -> Tree:
-        require_params(params, name)
+        base.require_params(params, name)
         xp = array_namespace(updates)
         factors = tree.map(lambda p: xp.maximum(size(p), min_scale), params)
-        return tree.map(lambda g, factor: times(factor, g), updates, factors)
+        return tree.map(lambda g, factor: numerics.times(factor, g), updates, factors)
 
-    return without_state(update)
+    return base.without_state(update)
 
 
-@recorded
+@base.recorded
 def normalize_by_update_norm(
     scale_factor: float = 1.0, eps: float = 1e-6
-) -> GradientTransformation:
+) -> base.GradientTransformation:
     """Give all updates together one length: `u = scale_factor * g / (global_norm(g) + eps)`.
 
     Args:
@@ -71,13 +65,13 @@ def normalize_by_update_norm(
         xp = array_namespace(updates)
         divisor = wide_norm(updates) + eps
         factor = scale_factor / xp.where(divisor == 0, 1.0, divisor)
-        return tree.map(lambda g: times(factor, g), updates)
+        return tree.map(lambda g: numerics.times(factor, g), updates)
 
-    return without_state(update)
+    return base.without_state(update)
 
 
-@recorded
-def centralize() -> GradientTransformation:
+@base.recorded
+def centralize() -> base.GradientTransformation:
     """Remove the mean of each slice: `u[i] = g[i] - mean(g[i])`. Vectors and scalars pass.
 
     From Yong et al., 2020, "Gradient centralization: a new optimization technique for deep neural
@@ -85,10 +79,10 @@ def centralize() -> GradientTransformation:
     """
 
     def centered(g: Array) -> Array:
-        shape = shape_of(g)
+        shape = numerics.shape_of(g)
         if len(shape) < 2 or 0 in shape:
             return g
         g = at_least_float32(g)
         return g - array_namespace(g).mean(g, axis=tuple(range(1, len(shape))), keepdims=True)
 
-    return without_state(lambda updates, params: tree.map(centered, updates))
+    return base.without_state(lambda updates, params: tree.map(centered, updates))

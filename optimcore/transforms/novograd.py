@@ -5,24 +5,8 @@ from typing import Any, NamedTuple
 from optimcore import tree
 from optimcore.arrays import validation
 from optimcore.arrays.namespace import Scalar, array_namespace
+from optimcore.transforms import base, combining, numerics, scaling
 from optimcore.transforms.adam import checked_arguments
-from optimcore.transforms.base import (
-    EmptyState,
-    GradientTransformation,
-    GradientTransformationExtraArgs,
-    ScalarOrSchedule,
-    require_params,
-)
-from optimcore.transforms.combining import chain
-from optimcore.transforms.numerics import (
-    divide_by_root,
-    init_moment,
-    init_statistic,
-    moving_mean_square,
-    times,
-)
-from optimcore.transforms.recipes import recorded
-from optimcore.transforms.scaling import scale_by_learning_rate
 from optimcore.transforms.weight_decay import add_share_of_weights
 from optimcore.tree import Tree
 from optimcore.tree.norms import wide_norm
@@ -36,7 +20,7 @@ class ScaleByNovogradState(NamedTuple):
     nu: Tree
 
 
-@recorded
+@base.recorded
 def scale_by_novograd(
     b1: float = 0.9,
     b2: float = 0.25,
@@ -44,7 +28,7 @@ def scale_by_novograd(
     eps_root: float = 0.0,
     weight_decay: float = 0.0,
     mu_dtype: Any = None,
-) -> GradientTransformation:
+) -> base.GradientTransformation:
     """Divide each array's gradient by its recent norm, and then apply momentum.
 
     ```
@@ -67,39 +51,41 @@ def scale_by_novograd(
     weights = add_share_of_weights(validation.non_negative("weight_decay", weight_decay))
 
     def init(params: Tree) -> ScaleByNovogradState:
-        nu = tree.map(init_statistic, params)
-        return ScaleByNovogradState(0, init_moment(params, mu_dtype), nu)
+        nu = tree.map(numerics.init_statistic, params)
+        return ScaleByNovogradState(0, numerics.init_moment(params, mu_dtype), nu)
 
     def update(
         updates: Tree, state: ScaleByNovogradState, params: Tree = None
     ) -> tuple[Tree, ScaleByNovogradState]:
-        require_params(params, "scale_by_novograd")
+        base.require_params(params, "scale_by_novograd")
         decay = array_namespace(state.count).where(state.count == 0, 0.0, b2)
-        nu = moving_mean_square(state.nu, tree.map(wide_norm, updates), decay)
+        nu = numerics.moving_mean_square(state.nu, tree.map(wide_norm, updates), decay)
         nu = tree.cast_like(nu, state.nu)
-        latest, _ = weights.update(divide_by_root(updates, nu, eps, eps_root), EmptyState(), params)
-        mu = tree.map(lambda m, g: times(b1, m) + g, state.mu, latest)
+        latest, _ = weights.update(
+            numerics.divide_by_root(updates, nu, eps, eps_root), base.EmptyState(), params
+        )
+        mu = tree.map(lambda m, g: numerics.times(b1, m) + g, state.mu, latest)
         return mu, ScaleByNovogradState(state.count + 1, tree.cast_like(mu, state.mu), nu)
 
-    return GradientTransformation(init, update)
+    return base.GradientTransformation(init, update)
 
 
-@recorded
+@base.recorded
 def novograd(
-    learning_rate: ScalarOrSchedule,
+    learning_rate: base.ScalarOrSchedule,
     b1: float = 0.9,
     b2: float = 0.25,
     eps: float = 1e-6,
     eps_root: float = 0.0,
     weight_decay: float = 0.0,
-) -> GradientTransformationExtraArgs:
+) -> base.GradientTransformationExtraArgs:
     """NovoGrad: `u = -learning_rate * scale_by_novograd(g)`, with half of Adam's state.
 
     From Ginsburg et al., 2019, "Stochastic gradient methods with layer-wise adaptive moments for
     training of deep networks". The rate may be a schedule. The other arguments are those of
     `scale_by_novograd`.
     """
-    return chain(
+    return combining.chain(
         scale_by_novograd(b1, b2, eps, eps_root, weight_decay),
-        scale_by_learning_rate(learning_rate),
+        scaling.scale_by_learning_rate(learning_rate),
     )

@@ -5,15 +5,10 @@ from typing import Any, NamedTuple
 from optimcore import tree
 from optimcore.arrays import validation
 from optimcore.arrays.namespace import Scalar, array_namespace
+from optimcore.transforms import base
 from optimcore.transforms.adam import scale_by_adam
-from optimcore.transforms.base import (
-    GradientTransformation,
-    GradientTransformationExtraArgs,
-    ScalarOrSchedule,
-)
 from optimcore.transforms.combining import chain
 from optimcore.transforms.numerics import copied, init_moment, times
-from optimcore.transforms.recipes import recorded
 from optimcore.transforms.scaling import scale_by_learning_rate
 from optimcore.tree import Tree
 
@@ -25,8 +20,10 @@ class ScaleByOptimisticGradientState(NamedTuple):
     previous_gradient: Tree
 
 
-@recorded
-def scale_by_optimistic_gradient(alpha: float = 1.0, beta: float = 1.0) -> GradientTransformation:
+@base.recorded
+def scale_by_optimistic_gradient(
+    alpha: float = 1.0, beta: float = 1.0
+) -> base.GradientTransformation:
     """Expect the gradient to go on changing: `u = alpha * g + beta * (g - g_previous)`.
 
     The first step is `alpha * g`.
@@ -55,13 +52,13 @@ def scale_by_optimistic_gradient(alpha: float = 1.0, beta: float = 1.0) -> Gradi
         latest = tree.cast_like(copied(updates), previous)
         return step, ScaleByOptimisticGradientState(False, latest)
 
-    return GradientTransformation(init, update)
+    return base.GradientTransformation(init, update)
 
 
-@recorded
+@base.recorded
 def optimistic_gradient_descent(
-    learning_rate: ScalarOrSchedule, alpha: float = 1.0, beta: float = 1.0
-) -> GradientTransformationExtraArgs:
+    learning_rate: base.ScalarOrSchedule, alpha: float = 1.0, beta: float = 1.0
+) -> base.GradientTransformationExtraArgs:
     """Optimistic descent: `u = -learning_rate * (alpha * g + beta * (g - g_previous))`.
 
     From Mokhtari et al., 2020, "A unified analysis of extra-gradient and optimistic gradient
@@ -71,9 +68,9 @@ def optimistic_gradient_descent(
     return chain(scale_by_optimistic_gradient(alpha, beta), scale_by_learning_rate(learning_rate))
 
 
-@recorded
+@base.recorded
 def optimistic_adam_v2(
-    learning_rate: ScalarOrSchedule,
+    learning_rate: base.ScalarOrSchedule,
     *,
     alpha: float = 1.0,
     beta: float = 1.0,
@@ -83,7 +80,7 @@ def optimistic_adam_v2(
     eps_root: float = 0.0,
     mu_dtype: Any = None,
     nesterov: bool = True,
-) -> GradientTransformationExtraArgs:
+) -> base.GradientTransformationExtraArgs:
     """Optimistic Adam: `u = -learning_rate * (alpha * a + beta * (a - a_previous))`.
 
     `a` is `scale_by_adam(g)`. From Daskalakis et al., 2018, "Training GANs with optimism". The rate
@@ -97,7 +94,7 @@ def optimistic_adam_v2(
     )
 
 
-@recorded
+@base.recorded
 def optimistic_adam(
     learning_rate: float,
     optimism: float | None = None,
@@ -108,7 +105,7 @@ def optimistic_adam(
     mu_dtype: Any = None,
     *,
     nesterov: bool = True,
-) -> GradientTransformationExtraArgs:
+) -> base.GradientTransformationExtraArgs:
     """Optimistic Adam: `u = -learning_rate * a - optimism * (a - a_previous)`.
 
     This is the older form of `optimistic_adam_v2`, which also takes a schedule. `a` is

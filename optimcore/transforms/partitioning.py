@@ -6,10 +6,9 @@ from typing import Any, NamedTuple
 import optree
 
 from optimcore import tree
-from optimcore.transforms.base import GradientTransformation, GradientTransformationExtraArgs
+from optimcore.transforms import base
 from optimcore.transforms.combining import wrapped
 from optimcore.transforms.masking import MaskOrFn, masked
-from optimcore.transforms.recipes import recorded
 from optimcore.transforms.stateless import set_to_zero
 from optimcore.tree import Tree
 
@@ -20,13 +19,13 @@ class PartitionState(NamedTuple):
     inner_states: Mapping[Any, Any]
 
 
-@recorded
+@base.recorded
 def partition(
-    transforms: Mapping[Any, GradientTransformation],
+    transforms: Mapping[Any, base.GradientTransformation],
     param_labels: Tree | Callable[[Tree], Tree],
     *,
     mask_compatible_extra_args: bool = False,
-) -> GradientTransformationExtraArgs:
+) -> base.GradientTransformationExtraArgs:
     """Give each parameter the transformation that its label names: `u = transforms[label](g)`.
 
     Each transformation sees only its own parameters, so its norms span only those.
@@ -41,7 +40,7 @@ def partition(
         raise TypeError(f"transforms must map labels to transformations, not {transforms!r}")
     inners = {label: wrapped(f"transforms[{label!r}]", tx) for label, tx in transforms.items()}
 
-    def parts(values: Tree) -> dict[Hashable, GradientTransformation]:
+    def parts(values: Tree) -> dict[Hashable, base.GradientTransformation]:
         labels = param_labels(values) if callable(param_labels) else param_labels
         _check_labels(labels, values, list(inners))
         return {
@@ -63,7 +62,7 @@ def partition(
             updates, states[label] = part.update(updates, own, params, **extra_args)
         return updates, PartitionState(states)
 
-    return GradientTransformationExtraArgs(init, update)
+    return base.GradientTransformationExtraArgs(init, update)
 
 
 multi_transform = partition
@@ -90,8 +89,8 @@ def _check_labels(labels: Tree, values: Tree, known: list[Hashable]) -> None:
             )
 
 
-@recorded
-def freeze(mask: MaskOrFn) -> GradientTransformationExtraArgs:
+@base.recorded
+def freeze(mask: MaskOrFn) -> base.GradientTransformationExtraArgs:
     """Hold some parameters still: `u = 0` where `mask` is true, and `u = g` elsewhere.
 
     Put it last in a chain, or a later weight decay or momentum moves them all the same. `mask` is
@@ -100,10 +99,10 @@ def freeze(mask: MaskOrFn) -> GradientTransformationExtraArgs:
     return masked(set_to_zero(), mask)
 
 
-@recorded
+@base.recorded
 def selective_transform(
-    optimizer: GradientTransformation, *, freeze_mask: MaskOrFn
-) -> GradientTransformationExtraArgs:
+    optimizer: base.GradientTransformation, *, freeze_mask: MaskOrFn
+) -> base.GradientTransformationExtraArgs:
     """Train some parameters: `u = 0` where `freeze_mask` is true, and `optimizer(g)` elsewhere.
 
     Unlike a chain that ends in `freeze`, this keeps no state for the frozen ones. `freeze_mask` is

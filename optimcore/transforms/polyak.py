@@ -5,24 +5,15 @@ from typing import Any
 
 from optimcore.arrays import validation
 from optimcore.arrays.namespace import Scalar, array_namespace, astype, at_least_float32
-from optimcore.transforms.base import (
-    EmptyState,
-    GradientTransformationExtraArgs,
-    ScalarOrSchedule,
-    init_empty_state,
-)
+from optimcore.transforms import base, line, momentum, numerics
 from optimcore.transforms.combining import chain
-from optimcore.transforms.line import require_keywords
-from optimcore.transforms.momentum import sgd
-from optimcore.transforms.numerics import dot, scaled
-from optimcore.transforms.recipes import recorded
 from optimcore.tree import Tree
 
 
-@recorded
+@base.recorded
 def scale_by_polyak(
     f_min: float = 0.0, max_learning_rate: float = 1.0, eps: float = 0.0, variant: str = "sps"
-) -> GradientTransformationExtraArgs:
+) -> base.GradientTransformationExtraArgs:
     """Take the step at which the loss, were it linear, would reach `f_min`.
 
     ```
@@ -47,33 +38,33 @@ def scale_by_polyak(
 
     def update(
         updates: Tree,
-        state: EmptyState,
+        state: base.EmptyState,
         params: Tree = None,
         *,
         value: Scalar = None,
         **extra_args: Any,
-    ) -> tuple[Tree, EmptyState]:
-        require_keywords("scale_by_polyak", value=value)
+    ) -> tuple[Tree, base.EmptyState]:
+        line.require_keywords("scale_by_polyak", value=value)
         xp = array_namespace(updates)
-        square = dot(updates, updates) + eps
+        square = numerics.dot(updates, updates) + eps
         gap = astype(at_least_float32(value) - f_min, getattr(square, "dtype", None))
         if variant == "sps+":
             gap = xp.maximum(gap, 0.0)
         is_flat = square <= sys.float_info.epsilon
         step = xp.minimum(gap / xp.where(is_flat, 1.0, square), max_learning_rate)
-        return scaled(xp.where(is_flat, 0.0, step), updates), state
+        return numerics.scaled(xp.where(is_flat, 0.0, step), updates), state
 
-    return GradientTransformationExtraArgs(init_empty_state, update)
+    return base.GradientTransformationExtraArgs(base.init_empty_state, update)
 
 
-@recorded
+@base.recorded
 def polyak_sgd(
     max_learning_rate: float = 1.0,
-    scaling: ScalarOrSchedule = 1.0,
+    scaling: base.ScalarOrSchedule = 1.0,
     f_min: float = 0.0,
     eps: float = 0.0,
     variant: str = "sps",
-) -> GradientTransformationExtraArgs:
+) -> base.GradientTransformationExtraArgs:
     """SGD with Polyak's step size: `u = scale_by_polyak(-scaling * g)`.
 
     `update` takes the loss as the keyword `value`. From Loizou et al., 2021, "Stochastic Polyak
@@ -84,4 +75,4 @@ def polyak_sgd(
     """
     if not callable(scaling):
         scaling = validation.non_negative("scaling", scaling)
-    return chain(sgd(scaling), scale_by_polyak(f_min, max_learning_rate, eps, variant))
+    return chain(momentum.sgd(scaling), scale_by_polyak(f_min, max_learning_rate, eps, variant))

@@ -1,31 +1,14 @@
 """RAdam: Adam, held back while its second moment rests on few gradients."""
 
 from optimcore import tree
-from optimcore.arrays import validation
-from optimcore.arrays.control import cond
+from optimcore.arrays import control, validation
 from optimcore.arrays.namespace import array_namespace
+from optimcore.transforms import base, combining, numerics, scaling
 from optimcore.transforms.adam import ScaleByAdamState, checked_arguments, corrected_momentum
-from optimcore.transforms.base import (
-    GradientTransformation,
-    GradientTransformationExtraArgs,
-    ScalarOrSchedule,
-)
-from optimcore.transforms.combining import chain
-from optimcore.transforms.numerics import (
-    bias_correction,
-    divide_by_root,
-    init_magnitude,
-    init_moment,
-    moving_average,
-    moving_mean_square,
-    times,
-)
-from optimcore.transforms.recipes import recorded
-from optimcore.transforms.scaling import scale_by_learning_rate
 from optimcore.tree import Tree
 
 
-@recorded
+@base.recorded
 def scale_by_radam(
     b1: float = 0.9,
     b2: float = 0.999,
@@ -35,7 +18,7 @@ def scale_by_radam(
     *,
     nesterov: bool = False,
     eps_before_correction: bool = False,
-) -> GradientTransformation:
+) -> base.GradientTransformation:
     """Follow the momentum alone at first, and then a growing share of Adam's step.
 
     ```
@@ -61,15 +44,15 @@ def scale_by_radam(
     threshold = validation.real("threshold", threshold, "a number, 4 or more", lambda x: x >= 4)
 
     def init(params: Tree) -> ScaleByAdamState:
-        return ScaleByAdamState(0, init_moment(params), init_magnitude(params))
+        return ScaleByAdamState(0, numerics.init_moment(params), numerics.init_magnitude(params))
 
     def update(
         updates: Tree, state: ScaleByAdamState, params: Tree = None
     ) -> tuple[Tree, ScaleByAdamState]:
         xp = array_namespace(updates)
         count = state.count + 1
-        mu = moving_average(state.mu, updates, b1)
-        nu = moving_mean_square(state.nu, updates, b2)
+        mu = numerics.moving_average(state.mu, updates, b1)
+        nu = numerics.moving_mean_square(state.nu, updates, b2)
         mu_hat = corrected_momentum(mu, updates, b1, count, nesterov)
         rho_inf = 2 / (1 - b2) - 1
         # The terms nearly cancel, and under jax.jit `1 - b2**t` would have float32's error.
@@ -78,19 +61,21 @@ def scale_by_radam(
         def rectified() -> Tree:
             ratio = xp.divide((rho - 4) * (rho - 2) * rho_inf, (rho_inf - 4) * (rho_inf - 2) * rho)
             added = eps / xp.sqrt(1 - b2**count) if eps_before_correction else eps
-            adaptive = divide_by_root(mu_hat, bias_correction(nu, b2, count), added, eps_root)
+            adaptive = numerics.divide_by_root(
+                mu_hat, numerics.bias_correction(nu, b2, count), added, eps_root
+            )
             r = xp.sqrt(ratio)
-            return tree.map(lambda u: times(r, u), adaptive)
+            return tree.map(lambda u: numerics.times(r, u), adaptive)
 
-        updates = cond(rho >= threshold, rectified, lambda: mu_hat)
+        updates = control.cond(rho >= threshold, rectified, lambda: mu_hat)
         return updates, ScaleByAdamState(count, *tree.cast_like((mu, nu), (state.mu, state.nu)))
 
-    return GradientTransformation(init, update)
+    return base.GradientTransformation(init, update)
 
 
-@recorded
+@base.recorded
 def radam(
-    learning_rate: ScalarOrSchedule,
+    learning_rate: base.ScalarOrSchedule,
     b1: float = 0.9,
     b2: float = 0.999,
     eps: float = 1e-8,
@@ -98,7 +83,7 @@ def radam(
     threshold: float = 5.0,
     *,
     nesterov: bool = False,
-) -> GradientTransformationExtraArgs:
+) -> base.GradientTransformationExtraArgs:
     """RAdam: `u = -learning_rate * scale_by_radam(g)`. It needs no warm-up.
 
     From Liu et al., 2020, "On the variance of the adaptive learning rate and beyond". The rate may
@@ -107,7 +92,7 @@ def radam(
     Args:
         threshold: About how many steps follow the momentum alone; 4 or more.
     """
-    return chain(
+    return combining.chain(
         scale_by_radam(b1, b2, eps, eps_root, threshold, nesterov=nesterov),
-        scale_by_learning_rate(learning_rate),
+        scaling.scale_by_learning_rate(learning_rate),
     )

@@ -5,16 +5,8 @@ from typing import Any, NamedTuple
 from optimcore import tree
 from optimcore.arrays import validation
 from optimcore.arrays.namespace import Scalar, array_namespace
-from optimcore.transforms import numerics
-from optimcore.transforms.base import (
-    GradientTransformation,
-    GradientTransformationExtraArgs,
-    ScalarOrSchedule,
-)
-from optimcore.transforms.combining import chain
+from optimcore.transforms import base, combining, numerics, scaling
 from optimcore.transforms.momentum import optional_momentum
-from optimcore.transforms.recipes import recorded
-from optimcore.transforms.scaling import scale_by_learning_rate
 from optimcore.tree import Tree
 
 
@@ -46,14 +38,14 @@ class ScaleByRStdDevWithCountState(NamedTuple):
     nu: Tree
 
 
-@recorded
+@base.recorded
 def scale_by_rms(
     decay: float = 0.9,
     eps: float = 1e-8,
     initial_scale: float = 0.0,
     eps_in_sqrt: bool = True,
     bias_correction: bool = False,
-) -> GradientTransformation:
+) -> base.GradientTransformation:
     """Divide by the root of a moving average of squares.
 
     ```
@@ -86,17 +78,17 @@ def scale_by_rms(
             nu = numerics.bias_correction(nu, decay, state.count)
         return numerics.divide_by_root(updates, nu, *epsilons), state
 
-    return GradientTransformation(init, update)
+    return base.GradientTransformation(init, update)
 
 
-@recorded
+@base.recorded
 def scale_by_stddev(
     decay: float = 0.9,
     eps: float = 1e-8,
     initial_scale: float = 0.0,
     eps_in_sqrt: bool = True,
     bias_correction: bool = False,
-) -> GradientTransformation:
+) -> base.GradientTransformation:
     """Divide by a moving standard deviation.
 
     ```
@@ -130,7 +122,7 @@ def scale_by_stddev(
         variance = tree.map(lambda m, v: xp.maximum(v - numerics.abs_square(m), 0.0), mu, nu)
         return numerics.divide_by_root(updates, variance, *epsilons), state
 
-    return GradientTransformation(init, update)
+    return base.GradientTransformation(init, update)
 
 
 def _checked(
@@ -145,9 +137,9 @@ def _checked(
     )
 
 
-@recorded
+@base.recorded
 def rmsprop(
-    learning_rate: ScalarOrSchedule,
+    learning_rate: base.ScalarOrSchedule,
     decay: float = 0.9,
     eps: float = 1e-8,
     initial_scale: float = 0.0,
@@ -156,7 +148,7 @@ def rmsprop(
     momentum: float | None = None,
     nesterov: bool = False,
     bias_correction: bool = False,
-) -> GradientTransformationExtraArgs:
+) -> base.GradientTransformationExtraArgs:
     """RMSprop: `u = trace(-learning_rate * scale_by_rms(g))`.
 
     From Tieleman and Hinton, 2012, "Neural networks for machine learning", lecture 6.5. The rate
@@ -169,8 +161,8 @@ def rmsprop(
         nesterov: Whether to use Nesterov's momentum.
     """
     normalize = scale_by_stddev if centered else scale_by_rms
-    return chain(
+    return combining.chain(
         normalize(decay, eps, initial_scale, eps_in_sqrt, bias_correction),
-        scale_by_learning_rate(learning_rate),
+        scaling.scale_by_learning_rate(learning_rate),
         optional_momentum(momentum, nesterov),
     )

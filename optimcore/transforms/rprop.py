@@ -6,17 +6,10 @@ from typing import Any, Literal, NamedTuple
 from optimcore import tree
 from optimcore.arrays import validation
 from optimcore.arrays.namespace import Array, Scalar, array_namespace, at_least_float32
-from optimcore.transforms.base import (
-    GradientTransformation,
-    GradientTransformationExtraArgs,
-    ScalarOrSchedule,
-)
-from optimcore.transforms.combining import chain
+from optimcore.transforms import base, combining, scaling
 from optimcore.transforms.complex import require_real
 from optimcore.transforms.lion import sign
 from optimcore.transforms.numerics import init_magnitude, init_moment, times
-from optimcore.transforms.recipes import recorded
-from optimcore.transforms.scaling import scale
 from optimcore.tree import Tree
 
 
@@ -53,16 +46,16 @@ def step_size_limits(names: tuple[str, str], smallest: Any, largest: Any) -> tup
     return smallest, validation.real(names[1], largest, expected, lambda x: x >= lowest)
 
 
-@recorded
+@base.recorded
 def scale_by_rprop(
-    learning_rate: ScalarOrSchedule,
+    learning_rate: base.ScalarOrSchedule,
     eta_minus: float = 0.5,
     eta_plus: float = 1.2,
     min_step_size: float = 1e-6,
     max_step_size: float = 50.0,
     *,
     variant: Literal["optax", "pytorch"] = "optax",
-) -> GradientTransformation:
+) -> base.GradientTransformation:
     """Step by `u = size * sign(g)`, and adapt each size to the signs. It is for full batches.
 
     ```
@@ -124,23 +117,23 @@ def scale_by_rprop(
             return updates, CountedRpropState(state.count + 1, sizes, last)
         return updates, ScaleByRpropState(sizes, last)
 
-    return GradientTransformation(init, update)
+    return base.GradientTransformation(init, update)
 
 
-@recorded
+@base.recorded
 def rprop(
-    learning_rate: ScalarOrSchedule,
+    learning_rate: base.ScalarOrSchedule,
     eta_minus: float = 0.5,
     eta_plus: float = 1.2,
     min_step_size: float = 1e-6,
     max_step_size: float = 50.0,
-) -> GradientTransformationExtraArgs:
+) -> base.GradientTransformationExtraArgs:
     """Rprop: `u = -scale_by_rprop(g)`. It is for full batches, whose signs are free of noise.
 
     From Riedmiller and Braun, 1993, "A direct adaptive method for faster backpropagation learning:
     the RPROP algorithm". The arguments are those of `scale_by_rprop`.
     """
-    return chain(
+    return combining.chain(
         scale_by_rprop(learning_rate, eta_minus, eta_plus, min_step_size, max_step_size),
-        scale(-1.0),
+        scaling.scale(-1.0),
     )

@@ -7,14 +7,7 @@ from typing import Any, NamedTuple
 from optimcore.arrays import validation
 from optimcore.arrays.control import call
 from optimcore.arrays.namespace import Scalar
-from optimcore.transforms.base import (
-    GradientTransformation,
-    ScalarOrSchedule,
-    Schedule,
-    without_state,
-)
-from optimcore.transforms.numerics import scaled
-from optimcore.transforms.recipes import recorded
+from optimcore.transforms import base, numerics
 from optimcore.tree import Tree
 
 
@@ -24,24 +17,24 @@ class ScaleByScheduleState(NamedTuple):
     count: Scalar
 
 
-@recorded
-def identity() -> GradientTransformation:
+@base.recorded
+def identity() -> base.GradientTransformation:
     """Leave the updates as they are: `u = g`."""
-    return without_state(lambda updates, params: updates)
+    return base.without_state(lambda updates, params: updates)
 
 
-@recorded
-def scale(step_size: float) -> GradientTransformation:
+@base.recorded
+def scale(step_size: float) -> base.GradientTransformation:
     """Multiply by a constant: `u = step_size * g`.
 
     Updates are added to the parameters, so descent needs `step_size` negative.
     """
     step_size = validation.real("step_size", step_size)
-    return without_state(lambda updates, params: scaled(step_size, updates))
+    return base.without_state(lambda updates, params: numerics.scaled(step_size, updates))
 
 
-@recorded
-def scale_by_schedule(step_size_fn: Schedule) -> GradientTransformation:
+@base.recorded
+def scale_by_schedule(step_size_fn: base.Schedule) -> base.GradientTransformation:
     """Multiply by a schedule's value: `u = step_size_fn(t) * g`, with `t` from 0.
 
     `step_size_fn` may be any pure Python function of the count.
@@ -55,10 +48,10 @@ def scale_by_schedule(step_size_fn: Schedule) -> GradientTransformation:
     return scale_by_count(lambda count: call(checked, count))
 
 
-@recorded
+@base.recorded
 def scale_by_learning_rate(
-    learning_rate: ScalarOrSchedule | None = None, *, flip_sign: bool = True
-) -> GradientTransformation:
+    learning_rate: base.ScalarOrSchedule | None = None, *, flip_sign: bool = True
+) -> base.GradientTransformation:
     """Turn a direction of ascent into a step of descent: `u = -learning_rate * g`.
 
     Args:
@@ -74,18 +67,18 @@ def scale_by_learning_rate(
     return scale(-rate if flip_sign else rate)
 
 
-def scale_by_count(factor_at: Callable[[Scalar], Scalar]) -> GradientTransformation:
+def scale_by_count(factor_at: Callable[[Scalar], Scalar]) -> base.GradientTransformation:
     """Multiply by `factor_at(t)`. Unlike a schedule, the function is traced with the rule."""
-    return _counting(lambda updates, count: scaled(factor_at(count), updates))
+    return _counting(lambda updates, count: numerics.scaled(factor_at(count), updates))
 
 
-def count_steps() -> GradientTransformation:
+def count_steps() -> base.GradientTransformation:
     """Count the updates, and leave them as they are."""
     return _counting(lambda updates, count: updates)
 
 
-def _counting(function: Callable[[Tree, Scalar], Tree]) -> GradientTransformation:
+def _counting(function: Callable[[Tree, Scalar], Tree]) -> base.GradientTransformation:
     def update(updates: Tree, state: ScaleByScheduleState, params: Tree = None) -> tuple[Tree, Any]:
         return function(updates, state.count), ScaleByScheduleState(state.count + 1)
 
-    return GradientTransformation(lambda params: ScaleByScheduleState(0), update)
+    return base.GradientTransformation(lambda params: ScaleByScheduleState(0), update)

@@ -3,21 +3,14 @@
 from typing import Any, NamedTuple
 
 from optimcore import tree
-from optimcore.arrays import validation
-from optimcore.arrays.control import cond
+from optimcore.arrays import control, validation
 from optimcore.arrays.namespace import Scalar, at_least_float32
-from optimcore.transforms.base import (
-    GradientTransformation,
-    GradientTransformationExtraArgs,
-    marked,
-)
-from optimcore.transforms.combining import wrapped
+from optimcore.transforms import base, combining
 from optimcore.transforms.numerics import init_moment, times
-from optimcore.transforms.recipes import recorded
 from optimcore.tree import Tree
 
 
-@marked(functional_only="lookahead keeps two sets of weights, in LookaheadParams")
+@base.marked(functional_only="lookahead keeps two sets of weights, in LookaheadParams")
 class LookaheadState(NamedTuple):
     """The fast rule's state, and the number of steps since the two sets of weights last met."""
 
@@ -37,13 +30,13 @@ class LookaheadParams(NamedTuple):
         return cls(params, params)
 
 
-@recorded
+@base.recorded
 def lookahead(
-    fast_optimizer: GradientTransformation,
+    fast_optimizer: base.GradientTransformation,
     sync_period: int,
     slow_step_size: float,
     reset_state: bool = False,
-) -> GradientTransformationExtraArgs:
+) -> base.GradientTransformationExtraArgs:
     """Every `sync_period` steps, set `slow += slow_step_size * (fast - slow)` and `fast = slow`.
 
     From Zhang et al., 2019, "Lookahead optimizer: k steps forward, 1 step back". The parameters and
@@ -56,7 +49,7 @@ def lookahead(
         slow_step_size: The share of the gap that the slow weights cross.
         reset_state: Whether the fast rule starts afresh after each meeting.
     """
-    fast_optimizer = wrapped("fast_optimizer", fast_optimizer)
+    fast_optimizer = combining.wrapped("fast_optimizer", fast_optimizer)
     sync_period = validation.whole("sync_period", sync_period, 1)
     slow_step_size = validation.non_negative("slow_step_size", slow_step_size)
 
@@ -88,6 +81,6 @@ def lookahead(
         def explore() -> tuple[LookaheadParams, LookaheadState]:
             return LookaheadParams(step, init_moment(step)), LookaheadState(fast_state, count)
 
-        return cond(count >= sync_period, meet, explore)
+        return control.cond(count >= sync_period, meet, explore)
 
-    return GradientTransformationExtraArgs(init, update)
+    return base.GradientTransformationExtraArgs(init, update)

@@ -5,22 +5,9 @@ from typing import NamedTuple
 from optimcore import tree
 from optimcore.arrays import validation
 from optimcore.arrays.namespace import Array, array_namespace
-from optimcore.transforms.base import (
-    GradientTransformation,
-    GradientTransformationExtraArgs,
-    ScalarOrSchedule,
-)
+from optimcore.transforms import base, numerics
 from optimcore.transforms.combining import chain
 from optimcore.transforms.complex import require_real
-from optimcore.transforms.numerics import (
-    abs_square,
-    init_moment,
-    init_statistic,
-    moving_average,
-    shape_of,
-    times,
-)
-from optimcore.transforms.recipes import recorded
 from optimcore.transforms.scaling import scale_by_learning_rate
 from optimcore.tree import Tree
 
@@ -32,8 +19,10 @@ class ScaleBySM3State(NamedTuple):
     nu: Tree
 
 
-@recorded
-def scale_by_sm3(b1: float = 0.9, b2: float = 1.0, eps: float = 1e-8) -> GradientTransformation:
+@base.recorded
+def scale_by_sm3(
+    b1: float = 0.9, b2: float = 1.0, eps: float = 1e-8
+) -> base.GradientTransformation:
     """Scale by an upper bound on each element's sum of squares.
 
     For a matrix:
@@ -57,11 +46,13 @@ def scale_by_sm3(b1: float = 0.9, b2: float = 1.0, eps: float = 1e-8) -> Gradien
     eps = validation.non_negative("eps", eps)
 
     def accumulators(param: Array) -> list[Array]:
-        return [init_statistic(param, (n,)) for n in shape_of(param)] or [init_statistic(param)]
+        return [numerics.init_statistic(param, (n,)) for n in numerics.shape_of(param)] or [
+            numerics.init_statistic(param)
+        ]
 
     def init(params: Tree) -> ScaleBySM3State:
         require_real(params, "scale_by_sm3")
-        return ScaleBySM3State(tree.map(accumulators, params), init_moment(params))
+        return ScaleBySM3State(tree.map(accumulators, params), numerics.init_moment(params))
 
     def update(
         updates: Tree, state: ScaleBySM3State, params: Tree = None
@@ -70,17 +61,19 @@ def scale_by_sm3(b1: float = 0.9, b2: float = 1.0, eps: float = 1e-8) -> Gradien
         weight = xp.where(b2 == 1, 1.0, 1 - b2)
 
         def accumulated(g: Array, vectors: list[Array]) -> Array:
-            return times(b2, _bound(vectors)) + times(weight, abs_square(g))
+            return numerics.times(b2, _bound(vectors)) + numerics.times(
+                weight, numerics.abs_square(g)
+            )
 
         def scaled(g: Array, s: Array) -> Array:
             return xp.where(s == 0, 0.0, g / xp.sqrt(xp.where(s == 0, 1.0, s + eps)))
 
         sums = tree.map(accumulated, updates, state.mu)
         mu = tree.map(_maxima, sums, state.mu)
-        nu = moving_average(state.nu, tree.map(scaled, updates, sums), b1)
+        nu = numerics.moving_average(state.nu, tree.map(scaled, updates, sums), b1)
         return nu, tree.cast_like(ScaleBySM3State(mu, nu), state)
 
-    return GradientTransformation(init, update)
+    return base.GradientTransformation(init, update)
 
 
 def _bound(vectors: list[Array]) -> Array:
@@ -94,7 +87,7 @@ def _bound(vectors: list[Array]) -> Array:
 
 def _maxima(sums: Array, vectors: list[Array]) -> list[Array]:
     """Return the new accumulators: for each axis, the maximum over the others."""
-    shape = shape_of(sums)
+    shape = numerics.shape_of(sums)
     if len(shape) < 2:
         return [sums]
     if 0 in shape:
@@ -103,10 +96,10 @@ def _maxima(sums: Array, vectors: list[Array]) -> list[Array]:
     return [xp.max(sums, axis=tuple(other for other in axes if other != axis)) for axis in axes]
 
 
-@recorded
+@base.recorded
 def sm3(
-    learning_rate: ScalarOrSchedule, momentum: float = 0.9, eps: float = 1e-8
-) -> GradientTransformationExtraArgs:
+    learning_rate: base.ScalarOrSchedule, momentum: float = 0.9, eps: float = 1e-8
+) -> base.GradientTransformationExtraArgs:
     """SM3: `u = -learning_rate * scale_by_sm3(g)`, with about half of Adam's state.
 
     From Anil et al., 2019, "Memory-efficient adaptive optimization".

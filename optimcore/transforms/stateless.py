@@ -4,27 +4,23 @@ from collections.abc import Callable
 
 from optimcore import tree
 from optimcore.arrays.namespace import Array, at_least_float32
-from optimcore.transforms.base import (
-    GradientTransformation,
-    without_state,
-)
-from optimcore.transforms.recipes import recorded
+from optimcore.transforms import base
 from optimcore.tree import Tree
 
 
-@recorded
-def stateless(f: Callable[[Tree, Tree], Tree]) -> GradientTransformation:
+@base.recorded
+def stateless(f: Callable[[Tree, Tree], Tree]) -> base.GradientTransformation:
     """Make a rule of a function of trees: `u = f(g, p)`.
 
     `f` must be pure. It gets `None` for `p` if no parameters are given, and 16-bit arrays as
     float32.
     """
     _check_function(f)
-    return without_state(lambda g, p: f(*tree.map(at_least_float32, (g, p))))
+    return base.without_state(lambda g, p: f(*tree.map(at_least_float32, (g, p))))
 
 
-@recorded
-def stateless_with_tree_map(f: Callable[[Array, Array], Array]) -> GradientTransformation:
+@base.recorded
+def stateless_with_tree_map(f: Callable[[Array, Array], Array]) -> base.GradientTransformation:
     """Make a rule of a function of arrays: `u = f(g, p)` for each leaf.
 
     As for `stateless`, `f` must be pure, and gets `None` for `p` if no parameters are given, and
@@ -40,10 +36,10 @@ def stateless_with_tree_map(f: Callable[[Array, Array], Array]) -> GradientTrans
     return stateless(mapped)
 
 
-@recorded
-def set_to_zero() -> GradientTransformation:
+@base.recorded
+def set_to_zero() -> base.GradientTransformation:
     """Drop the updates, whatever they are: `u = 0`. Under `partition`, this freezes parameters."""
-    return without_state(lambda updates, params: tree.zeros_like(updates))
+    return base.without_state(lambda updates, params: tree.zeros_like(updates))
 
 
 def _check_function(f: object) -> None:

@@ -3,32 +3,20 @@
 from functools import partial
 
 from optimcore import tree
-from optimcore.arrays import validation
-from optimcore.arrays.control import call
+from optimcore.arrays import control, validation
 from optimcore.arrays.namespace import Array, Scalar, array_namespace, is_known_zero
+from optimcore.transforms import base, combining, masking, numerics, scaling
 from optimcore.transforms.adam import scale_by_adam
-from optimcore.transforms.base import (
-    GradientTransformation,
-    GradientTransformationExtraArgs,
-    ScalarOrSchedule,
-    require_params,
-    without_state,
-)
-from optimcore.transforms.combining import chain
-from optimcore.transforms.masking import MaskOrFn, masked
 from optimcore.transforms.momentum import trace
-from optimcore.transforms.numerics import times
-from optimcore.transforms.recipes import recorded
-from optimcore.transforms.scaling import scale, scale_by_count, scale_by_learning_rate
 from optimcore.transforms.weight_decay import add_decayed_weights, add_share_of_weights
 from optimcore.tree import Tree
 from optimcore.tree.norms import wide_norm
 
 
-@recorded
+@base.recorded
 def scale_by_trust_ratio(
     min_norm: float = 0.0, trust_coefficient: float = 1.0, eps: float = 0.0
-) -> GradientTransformation:
+) -> base.GradientTransformation:
     """Scale each array: `u = g * trust_coefficient * norm(p) / (norm(g) + eps)`.
 
     Where either norm is zero, `u = g`. From You et al., 2017, "Large batch training of
@@ -44,7 +32,7 @@ def scale_by_trust_ratio(
     eps = validation.non_negative("eps", eps)
 
     def update(updates: Tree, params: Tree) -> Tree:
-        require_params(params, "scale_by_trust_ratio")
+        base.require_params(params, "scale_by_trust_ratio")
         xp = array_namespace(updates)
 
         def norm(x: Array) -> Scalar:
@@ -54,48 +42,48 @@ def scale_by_trust_ratio(
             update_norm, param_norm = norm(g), norm(p)
             undefined = xp.logical_or(update_norm == 0, param_norm == 0)
             trusted = xp.where(undefined, 1.0, trust_coefficient * param_norm)
-            return times(trusted / xp.where(undefined, 1.0, update_norm + eps), g)
+            return numerics.times(trusted / xp.where(undefined, 1.0, update_norm + eps), g)
 
         return tree.map(scaled, updates, params)
 
-    return without_state(update)
+    return base.without_state(update)
 
 
-@recorded
+@base.recorded
 def lamb(
-    learning_rate: ScalarOrSchedule,
+    learning_rate: base.ScalarOrSchedule,
     b1: float = 0.9,
     b2: float = 0.999,
     eps: float = 1e-6,
     eps_root: float = 0.0,
-    weight_decay: ScalarOrSchedule = 0.0,
-    mask: MaskOrFn = None,
-) -> GradientTransformationExtraArgs:
+    weight_decay: base.ScalarOrSchedule = 0.0,
+    mask: masking.MaskOrFn = None,
+) -> base.GradientTransformationExtraArgs:
     """LAMB: `r = scale_by_adam(g) + weight_decay * p`, `u = -learning_rate * r * |p| / |r|`.
 
     From You et al., 2020, "Large batch optimization for deep learning: training BERT in 76
     minutes". The norms are those of each array. The rate may be a schedule. The other arguments are
     those of `scale_by_adam` and `add_decayed_weights`.
     """
-    return chain(
+    return combining.chain(
         scale_by_adam(b1, b2, eps, eps_root),
         add_decayed_weights(weight_decay, mask),
         scale_by_trust_ratio(),
-        scale_by_learning_rate(learning_rate),
+        scaling.scale_by_learning_rate(learning_rate),
     )
 
 
-@recorded
+@base.recorded
 def lars(
-    learning_rate: ScalarOrSchedule,
-    weight_decay: ScalarOrSchedule = 0.0,
-    weight_decay_mask: MaskOrFn = True,
+    learning_rate: base.ScalarOrSchedule,
+    weight_decay: base.ScalarOrSchedule = 0.0,
+    weight_decay_mask: masking.MaskOrFn = True,
     trust_coefficient: float = 0.001,
     eps: float = 0.0,
-    trust_ratio_mask: MaskOrFn = True,
+    trust_ratio_mask: masking.MaskOrFn = True,
     momentum: float = 0.9,
     nesterov: bool = False,
-) -> GradientTransformationExtraArgs:
+) -> base.GradientTransformationExtraArgs:
     """LARS: descent with momentum, in steps that are a set share of each array's norm.
 
     ```
@@ -115,18 +103,18 @@ def lars(
         momentum: The decay of `m`.
         nesterov: Whether to use Nesterov's momentum.
     """
-    return chain(
+    return combining.chain(
         add_decayed_weights(weight_decay, weight_decay_mask),
-        masked(scale_by_trust_ratio(0.0, trust_coefficient, eps), trust_ratio_mask),
-        scale_by_learning_rate(learning_rate),
+        masking.masked(scale_by_trust_ratio(0.0, trust_coefficient, eps), trust_ratio_mask),
+        scaling.scale_by_learning_rate(learning_rate),
         trace(validation.non_negative("momentum", momentum), nesterov),
     )
 
 
-@recorded
+@base.recorded
 def fromage(
-    learning_rate: ScalarOrSchedule, min_norm: float = 1e-6
-) -> GradientTransformationExtraArgs:
+    learning_rate: base.ScalarOrSchedule, min_norm: float = 1e-6
+) -> base.GradientTransformationExtraArgs:
     """Fromage: `p = (p - learning_rate * g * norm(p) / norm(g)) / sqrt(1 + learning_rate**2)`.
 
     The divisor keeps the norms from growing. From Bernstein et al., 2020, "On the distance between
@@ -144,10 +132,10 @@ def fromage(
         return -rate * shrink(rate)
 
     if callable(learning_rate):
-        rate_at = partial(call, partial(validation.scheduled_rate, learning_rate))
-        descend = scale_by_count(lambda count: step(rate_at(count)))
+        rate_at = partial(control.call, partial(validation.scheduled_rate, learning_rate))
+        descend = scaling.scale_by_count(lambda count: step(rate_at(count)))
         contract = add_share_of_weights(lambda count: shrink(rate_at(count)) - 1)
     else:
         rate = validation.non_negative("learning_rate", learning_rate)
-        descend, contract = scale(step(rate)), add_share_of_weights(shrink(rate) - 1)
-    return chain(scale_by_trust_ratio(min_norm), descend, contract)
+        descend, contract = scaling.scale(step(rate)), add_share_of_weights(shrink(rate) - 1)
+    return combining.chain(scale_by_trust_ratio(min_norm), descend, contract)

@@ -3,22 +3,10 @@
 from typing import TypeAlias
 
 from optimcore import tree
-from optimcore.arrays import validation
-from optimcore.arrays.namespace import (
-    Array,
-    Scalar,
-    array_namespace,
-    astype,
-    is_number,
-    widest_float,
-)
-from optimcore.transforms.base import (
-    GradientTransformation,
-    require_params,
-    without_state,
-)
+from optimcore.arrays import namespace, validation
+from optimcore.arrays.namespace import Array, Scalar, array_namespace
+from optimcore.transforms import base
 from optimcore.transforms.numerics import abs_square, times
-from optimcore.transforms.recipes import recorded
 from optimcore.tree import Tree
 from optimcore.tree.norms import wide_norm
 
@@ -37,15 +25,15 @@ def unitwise_norm(x: Array, axis: Axes = None) -> Array:
             extra axes of length 1. With 2 or 3 dimensions a unit spans the first axis, and with 4
             or 5 all but the last.
     """
-    if is_number(x):
+    if namespace.is_number(x):
         return abs(x)
-    norms = astype(_wide_unit_norms(x, axis), abs_square(x).dtype)
+    norms = namespace.astype(_wide_unit_norms(x, axis), abs_square(x).dtype)
     return array_namespace(x).broadcast_to(norms, x.shape)
 
 
 def _wide_unit_norms(x: Array, axis: Axes) -> Array:
     """Return one norm a unit, to be broadcast. The squares of float32 do not overflow."""
-    if is_number(x) or (axis is None and sum(length != 1 for length in x.shape) <= 1):
+    if namespace.is_number(x) or (axis is None and sum(length != 1 for length in x.shape) <= 1):
         return wide_norm(x)
     if axis is None and x.ndim not in _INPUT_AXES:
         raise ValueError(
@@ -53,7 +41,7 @@ def _wide_unit_norms(x: Array, axis: Axes) -> Array:
             "name the axes that a unit spans with axis"
         )
     xp = array_namespace(x)
-    squares = abs_square(astype(xp.abs(x), widest_float(x)))
+    squares = abs_square(namespace.astype(xp.abs(x), namespace.widest_float(x)))
     axes = _INPUT_AXES[x.ndim] if axis is None else axis
     return xp.sqrt(xp.sum(squares, axis=axes, keepdims=True))
 
@@ -71,10 +59,10 @@ def unitwise_clip(g_norm: Array, max_norm: Array, grad: Array, div_eps: Scalar =
     return times(xp.where(g_norm < max_norm, 1.0, max_norm / xp.maximum(g_norm, div_eps)), grad)
 
 
-@recorded
+@base.recorded
 def adaptive_grad_clip(
     clipping: float, eps: float = 1e-3, axis: Axes = None
-) -> GradientTransformation:
+) -> base.GradientTransformation:
     """Shrink each unit: `u = g * min(1, clipping * max(norm(p), eps) / norm(g))`.
 
     From Brock et al., 2021, "High-performance large-scale image recognition without
@@ -93,7 +81,7 @@ def adaptive_grad_clip(
         return unitwise_clip(_wide_unit_norms(g, axis), limit, g)
 
     def update(updates: Tree, params: Tree) -> Tree:
-        require_params(params, "adaptive_grad_clip")
+        base.require_params(params, "adaptive_grad_clip")
         return tree.map(clipped, updates, params)
 
-    return without_state(update)
+    return base.without_state(update)

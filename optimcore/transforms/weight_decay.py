@@ -4,18 +4,10 @@ from functools import partial
 from typing import Any, NamedTuple
 
 from optimcore import tree
-from optimcore.arrays import validation
-from optimcore.arrays.control import call
+from optimcore.arrays import control, validation
 from optimcore.arrays.namespace import Array, Scalar, array_namespace, is_known_zero
-from optimcore.transforms.base import (
-    GradientTransformation,
-    ScalarOrSchedule,
-    require_params,
-    without_state,
-)
+from optimcore.transforms import base, numerics
 from optimcore.transforms.masking import MaskOrFn, masked
-from optimcore.transforms.numerics import times
-from optimcore.transforms.recipes import recorded
 from optimcore.tree import Tree
 
 
@@ -25,10 +17,10 @@ class WeightDecaySchedule(NamedTuple):
     count: Scalar
 
 
-@recorded
+@base.recorded
 def add_decayed_weights(
-    weight_decay: ScalarOrSchedule = 0.0, mask: MaskOrFn = None, *, cautious: bool = False
-) -> GradientTransformation:
+    weight_decay: base.ScalarOrSchedule = 0.0, mask: MaskOrFn = None, *, cautious: bool = False
+) -> base.GradientTransformation:
     """Add a share of the parameters: `u = g + weight_decay * p`.
 
     First in a chain this is an L2 penalty. After the adaptive scaling it is the decoupled decay of
@@ -44,32 +36,32 @@ def add_decayed_weights(
         decay_at = partial(
             validation.scheduled_value, "weight decay", validation.non_negative, weight_decay
         )
-        decay = add_share_of_weights(partial(call, decay_at), cautious)
+        decay = add_share_of_weights(partial(control.call, decay_at), cautious)
     else:
         share = validation.non_negative("weight_decay", weight_decay)
         decay = add_share_of_weights(share, cautious)
     return decay if mask is None else masked(decay, mask)
 
 
-def add_share_of_weights(share: Any, cautious: bool = False) -> GradientTransformation:
+def add_share_of_weights(share: Any, cautious: bool = False) -> base.GradientTransformation:
     """Add `share * p`, for a share of either sign, or a function of the count that is traced."""
     if not callable(share):
-        return without_state(lambda updates, params: _add(updates, params, share, cautious))
+        return base.without_state(lambda updates, params: _add(updates, params, share, cautious))
 
     def update(updates: Tree, state: WeightDecaySchedule, params: Tree = None) -> tuple[Tree, Any]:
         updates = _add(updates, params, share(state.count), cautious)
         return updates, WeightDecaySchedule(state.count + 1)
 
-    return GradientTransformation(lambda params: WeightDecaySchedule(0), update)
+    return base.GradientTransformation(lambda params: WeightDecaySchedule(0), update)
 
 
 def _add(updates: Tree, params: Tree, share: Scalar, cautious: bool) -> Tree:
-    require_params(params, "weight decay")
+    base.require_params(params, "weight decay")
     if is_known_zero(share):
         return updates
 
     def decayed(g: Array, p: Array) -> Array:
-        decay = times(share, p)
+        decay = numerics.times(share, p)
         if cautious:
             decay = array_namespace(decay).where((p >= 0) == (g >= 0), decay, 0.0)
         return g + decay

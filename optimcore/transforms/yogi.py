@@ -3,36 +3,22 @@
 from optimcore import tree
 from optimcore.arrays import validation
 from optimcore.arrays.namespace import Array
+from optimcore.transforms import base, numerics
 from optimcore.transforms.adam import ScaleByAdamState, checked_arguments
-from optimcore.transforms.base import (
-    GradientTransformation,
-    GradientTransformationExtraArgs,
-    ScalarOrSchedule,
-)
 from optimcore.transforms.combining import chain
 from optimcore.transforms.lion import sign
-from optimcore.transforms.numerics import (
-    abs_square,
-    bias_correction,
-    divide_by_root,
-    init_magnitude,
-    init_moment,
-    moving_average,
-    times,
-)
-from optimcore.transforms.recipes import recorded
 from optimcore.transforms.scaling import scale_by_learning_rate
 from optimcore.tree import Tree
 
 
-@recorded
+@base.recorded
 def scale_by_yogi(
     b1: float = 0.9,
     b2: float = 0.999,
     eps: float = 1e-3,
     eps_root: float = 0.0,
     initial_accumulator_value: float = 1e-6,
-) -> GradientTransformation:
+) -> base.GradientTransformation:
     """Scale as Adam does, but forget large gradients only slowly once they become small.
 
     ```
@@ -54,28 +40,33 @@ def scale_by_yogi(
     start = validation.non_negative("initial_accumulator_value", initial_accumulator_value)
 
     def init(params: Tree) -> ScaleByAdamState:
-        return ScaleByAdamState(0, init_moment(params), init_magnitude(params, start))
+        return ScaleByAdamState(
+            0, numerics.init_moment(params), numerics.init_magnitude(params, start)
+        )
 
     def approach(v: Array, square: Array) -> Array:
-        return v - times(1 - b2, sign(v - square) * square)
+        return v - numerics.times(1 - b2, sign(v - square) * square)
 
     def update(
         updates: Tree, state: ScaleByAdamState, params: Tree = None
     ) -> tuple[Tree, ScaleByAdamState]:
         count = state.count + 1
-        mu = moving_average(state.mu, updates, b1)
-        nu = tree.map(approach, state.nu, tree.map(abs_square, updates))
-        mu_hat, nu_hat = bias_correction(mu, b1, count), bias_correction(nu, b2, count)
-        updates = divide_by_root(mu_hat, nu_hat, eps, eps_root)
+        mu = numerics.moving_average(state.mu, updates, b1)
+        nu = tree.map(approach, state.nu, tree.map(numerics.abs_square, updates))
+        mu_hat, nu_hat = (
+            numerics.bias_correction(mu, b1, count),
+            numerics.bias_correction(nu, b2, count),
+        )
+        updates = numerics.divide_by_root(mu_hat, nu_hat, eps, eps_root)
         return updates, ScaleByAdamState(count, *tree.cast_like((mu, nu), (state.mu, state.nu)))
 
-    return GradientTransformation(init, update)
+    return base.GradientTransformation(init, update)
 
 
-@recorded
+@base.recorded
 def yogi(
-    learning_rate: ScalarOrSchedule, b1: float = 0.9, b2: float = 0.999, eps: float = 1e-3
-) -> GradientTransformationExtraArgs:
+    learning_rate: base.ScalarOrSchedule, b1: float = 0.9, b2: float = 0.999, eps: float = 1e-3
+) -> base.GradientTransformationExtraArgs:
     """Yogi: `u = -learning_rate * scale_by_yogi(g)`.
 
     From Zaheer et al., 2018, "Adaptive methods for nonconvex optimization". The rate may be a

@@ -9,17 +9,7 @@ from typing import Any, NamedTuple
 from optimcore import tree
 from optimcore.arrays import validation
 from optimcore.arrays.namespace import Scalar
-from optimcore.transforms.base import GradientTransformationExtraArgs, marked, require_params
-from optimcore.transforms.line import (
-    Trial,
-    require_keywords,
-    trial_of,
-    try_step,
-    violation,
-    with_keywords,
-)
-from optimcore.transforms.numerics import init_moment, scaled
-from optimcore.transforms.recipes import recorded
+from optimcore.transforms import base, line, numerics
 from optimcore.tree import Tree
 
 _NAME = "scale_by_zoom_linesearch"
@@ -33,7 +23,7 @@ class ZoomLinesearchInfo(NamedTuple):
     curvature_error: float
 
 
-@marked(evaluates_loss=True)
+@base.marked(evaluates_loss=True)
 class ScaleByZoomLinesearchState(NamedTuple):
     """The last step, and the loss and the gradient after it."""
 
@@ -43,7 +33,7 @@ class ScaleByZoomLinesearchState(NamedTuple):
     info: ZoomLinesearchInfo
 
 
-@recorded
+@base.recorded
 def scale_by_zoom_linesearch(
     max_linesearch_steps: int,
     max_learning_rate: float | None = None,
@@ -55,7 +45,7 @@ def scale_by_zoom_linesearch(
     stepsize_precision: float = 1e-5,
     initial_guess_strategy: str = "keep",
     verbose: bool = False,
-) -> GradientTransformationExtraArgs:
+) -> base.GradientTransformationExtraArgs:
     """Scale a direction of descent `d` by a step `t` that satisfies the strong Wolfe conditions.
 
     ```
@@ -100,7 +90,7 @@ def scale_by_zoom_linesearch(
 
     def init(params: Tree) -> ScaleByZoomLinesearchState:
         info = ZoomLinesearchInfo(0, math.inf, math.inf)
-        return ScaleByZoomLinesearchState(1.0, math.inf, init_moment(params), info)
+        return ScaleByZoomLinesearchState(1.0, math.inf, numerics.init_moment(params), info)
 
     def update(
         updates: Tree,
@@ -112,10 +102,12 @@ def scale_by_zoom_linesearch(
         value_and_grad_fn: Any = None,
         **extra_args: Any,
     ) -> tuple[Tree, ScaleByZoomLinesearchState]:
-        require_params(params, _NAME)
-        require_keywords(_NAME, value=value, grad=grad, value_and_grad_fn=value_and_grad_fn)
-        evaluate = partial(try_step, with_keywords(value_and_grad_fn, extra_args), params, updates)
-        start = trial_of(0.0, value, grad, updates)
+        base.require_params(params, _NAME)
+        line.require_keywords(_NAME, value=value, grad=grad, value_and_grad_fn=value_and_grad_fn)
+        evaluate = partial(
+            line.try_step, line.with_keywords(value_and_grad_fn, extra_args), params, updates
+        )
+        start = line.trial_of(0.0, value, grad, updates)
         # A failed search leaves a step size of 0, which no factor can grow, so start afresh.
         guess = (state.learning_rate or 1.0) if initial_guess_strategy == "keep" else 1.0
         found, info = zoom.search(evaluate, start, guess)
@@ -123,19 +115,19 @@ def scale_by_zoom_linesearch(
             print(f"{_NAME} failed: slope {start.slope}, step {found.step}, {info}")
         grad = tree.cast_like(found.grad, state.grad)
         state = ScaleByZoomLinesearchState(found.step, found.value, grad, info)
-        return scaled(found.step, updates), state
+        return numerics.scaled(found.step, updates), state
 
-    return GradientTransformationExtraArgs(init, update)
+    return base.GradientTransformationExtraArgs(init, update)
 
 
 class _Bracket(NamedTuple):
     """The better end of an interval that holds a good step, its other end, and a former end."""
 
-    low: Trial
-    high: Trial
-    former: Trial
+    low: line.Trial
+    high: line.Trial
+    former: line.Trial
 
-    def narrowed(self, trial: Trial, too_far: bool) -> "_Bracket":
+    def narrowed(self, trial: line.Trial, too_far: bool) -> "_Bracket":
         low, high, _ = self
         if too_far or trial.value >= low.value:
             return _Bracket(low, trial, high)
@@ -155,7 +147,7 @@ class _Bracket(NamedTuple):
                 return step
         return (left + right) / 2
 
-    def _bend(self, trial: Trial) -> float:
+    def _bend(self, trial: line.Trial) -> float:
         """Return the square's coefficient in the parabola that leaves `low` and meets `trial`."""
         distance = trial.step - self.low.step
         return (trial.value - self.low.value - self.low.slope * distance) / distance**2
@@ -182,14 +174,14 @@ class _Zoom:
     precision: float
 
     def search(
-        self, evaluate: Callable[[float], Trial], start: Trial, guess: float
-    ) -> tuple[Trial, ZoomLinesearchInfo]:
+        self, evaluate: Callable[[float], line.Trial], start: line.Trial, guess: float
+    ) -> tuple[line.Trial, ZoomLinesearchInfo]:
         previous = safe = start
         bracket = None
         for count in range(1, self.max_trials + 1):
             trial = evaluate(min(guess, self.longest) if bracket is None else bracket.next_step())
             decrease_error = self._decrease_error(start, trial)
-            curvature_error = violation(abs(trial.slope) - self.curv_rtol * abs(start.slope))
+            curvature_error = line.violation(abs(trial.slope) - self.curv_rtol * abs(start.slope))
             info = ZoomLinesearchInfo(count, decrease_error, curvature_error)
             if max(decrease_error, curvature_error) <= self.tol:
                 return trial, info
@@ -209,13 +201,13 @@ class _Zoom:
                 previous, guess = trial, self.increase_factor * trial.step
         return (safe if safe.step > 0 or math.isinf(decrease_error) else trial), info
 
-    def _decrease_error(self, start: Trial, trial: Trial) -> float:
+    def _decrease_error(self, start: line.Trial, trial: line.Trial) -> float:
         rise = trial.value - start.value
-        error = violation(rise - self.slope_rtol * trial.step * start.slope)
+        error = line.violation(rise - self.slope_rtol * trial.step * start.slope)
         if self.approx_dec_rtol is None:
             return error
         if math.isnan(trial.slope):
             return math.inf
-        by_slopes = violation(trial.slope - (2 * self.slope_rtol - 1) * start.slope)
-        by_values = violation(rise - self.approx_dec_rtol * abs(start.value))
+        by_slopes = line.violation(trial.slope - (2 * self.slope_rtol - 1) * start.slope)
+        by_values = line.violation(rise - self.approx_dec_rtol * abs(start.value))
         return min(error, max(by_slopes, by_values))

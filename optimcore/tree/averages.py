@@ -1,29 +1,22 @@
 """Moving averages of trees, computed at least in float32."""
 
-from optimcore.arrays.namespace import (
-    Array,
-    Scalar,
-    array_namespace,
-    astype,
-    at_least_float32,
-    is_complex,
-    is_number,
-)
+from optimcore.arrays import namespace
+from optimcore.arrays.namespace import Array, Scalar, array_namespace
 from optimcore.tree.core import Tree, map, map_present
 
 
 def times(factor: Scalar, x: Array) -> Array:
     """Return `factor * x`, at least in float32, and no wider because `factor` is."""
-    x = at_least_float32(x)
-    return (factor if is_number(x) else astype(factor, x.dtype)) * x
+    x = namespace.at_least_float32(x)
+    return (factor if namespace.is_number(x) else namespace.astype(factor, x.dtype)) * x
 
 
 def abs_square(x: Array) -> Array:
     """Return `|x|**2`, which is real, at least in float32."""
-    if is_complex(x):
+    if namespace.is_complex(x):
         xp = array_namespace(x)
         return abs_square(xp.real(x)) + abs_square(xp.imag(x))
-    x = at_least_float32(x)
+    x = namespace.at_least_float32(x)
     return x * x
 
 
@@ -42,7 +35,7 @@ def bias_correction(moment: Tree, decay: Scalar, count: Scalar) -> Tree:
 def update_moment(updates: Tree, moments: Tree, decay: Scalar, order: float) -> Tree:
     """Return `decay * moments + (1 - decay) * updates**order`. A `None` update gives `None`."""
     return map_present(
-        lambda g, moment: moving_average(moment, at_least_float32(g) ** order, decay),
+        lambda g, moment: moving_average(moment, namespace.at_least_float32(g) ** order, decay),
         updates,
         moments,
     )
@@ -50,7 +43,7 @@ def update_moment(updates: Tree, moments: Tree, decay: Scalar, order: float) -> 
 
 def update_moment_per_elem_norm(updates: Tree, moments: Tree, decay: Scalar, order: float) -> Tree:
     """Like `update_moment`, but a complex update counts by its magnitude."""
-    magnitudes = map(lambda g: abs(g) if is_complex(g) else g, updates)
+    magnitudes = map(lambda g: abs(g) if namespace.is_complex(g) else g, updates)
     return update_moment(magnitudes, moments, decay, order)
 
 
@@ -58,7 +51,9 @@ def update_infinity_moment(updates: Tree, moments: Tree, decay: Scalar, eps: Sca
     """Return `max(|updates| + eps, decay * moments)`. A `None` update gives `None`."""
     xp = array_namespace(updates)
     return map_present(
-        lambda g, moment: xp.maximum(abs(at_least_float32(g)) + eps, times(decay, moment)),
+        lambda g, moment: xp.maximum(
+            abs(namespace.at_least_float32(g)) + eps, times(decay, moment)
+        ),
         updates,
         moments,
     )

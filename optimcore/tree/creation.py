@@ -5,20 +5,10 @@ from typing import Any
 
 import optree
 
-from optimcore.arrays import randomness
+from optimcore.arrays import namespace, randomness
 from optimcore.arrays.control import call
 from optimcore.arrays.memory import place_of
-from optimcore.arrays.namespace import (
-    Array,
-    Scalar,
-    Symbolic,
-    array_namespace,
-    astype,
-    dtype_beside,
-    is_array,
-    is_number,
-    library_of,
-)
+from optimcore.arrays.namespace import Array, Scalar, array_namespace
 from optimcore.tree.core import Tree, map
 
 
@@ -26,11 +16,11 @@ def zeros_like(tree: Tree, dtype: Any = None) -> Tree:
     """Return a tree of zeros with the shapes and devices of `tree`, and its dtypes or `dtype`."""
 
     def zeros(leaf: Array) -> Array:
-        if is_number(leaf):
+        if namespace.is_number(leaf):
             return 0.0
-        wanted = leaf.dtype if dtype is None else dtype_beside(leaf, dtype)
-        if isinstance(leaf, Symbolic):
-            return library_of(leaf).zeros_like(leaf, dtype=wanted)
+        wanted = leaf.dtype if dtype is None else namespace.dtype_beside(leaf, dtype)
+        if isinstance(leaf, namespace.Symbolic):
+            return namespace.library_of(leaf).zeros_like(leaf, dtype=wanted)
         # NumPy's `zeros` touches no memory until it is used; its `zeros_like` writes all of it.
         return place_of(leaf).zeros(leaf.shape, wanted)
 
@@ -46,11 +36,11 @@ def full_like(tree: Tree, fill_value: Scalar, dtype: Any = None) -> Tree:
     """Return a tree like `tree` that is `fill_value` everywhere, in its dtypes or `dtype`."""
 
     def filled(zeros: Array) -> Array:
-        if is_number(zeros):
+        if namespace.is_number(zeros):
             return fill_value
-        if is_array(fill_value):
-            return zeros + astype(fill_value, zeros.dtype)
-        return library_of(zeros).full_like(zeros, fill_value)
+        if namespace.is_array(fill_value):
+            return zeros + namespace.astype(fill_value, zeros.dtype)
+        return namespace.library_of(zeros).full_like(zeros, fill_value)
 
     return map(filled, zeros_like(tree, dtype))
 
@@ -60,7 +50,7 @@ def batch_shape(tree: Tree, shape: tuple[int, ...] = ()) -> Tree:
     xp = array_namespace(tree)
 
     def batched(leaf: Array) -> Array:
-        array = xp.asarray(leaf) if is_number(leaf) else leaf
+        array = xp.asarray(leaf) if namespace.is_number(leaf) else leaf
         return xp.broadcast_to(array, (*shape, *array.shape))
 
     return map(batched, tree)
