@@ -81,4 +81,8 @@ def _counting(function: Callable[[Tree, Scalar], Tree]) -> base.GradientTransfor
     def update(updates: Tree, state: ScaleByScheduleState, params: Tree = None) -> tuple[Tree, Any]:
         return function(updates, state.count), ScaleByScheduleState(state.count + 1)
 
-    return base.GradientTransformation(lambda params: ScaleByScheduleState(0), update)
+    return base.GradientTransformation(_init_count, update)
+
+
+def _init_count(params: Tree) -> ScaleByScheduleState:  # Users' pickles name this function.
+    return ScaleByScheduleState(0)
