@@ -1,6 +1,7 @@
 """Gradient optimizers for plain arrays: written once, run as fused kernels.
 
 Classes have PyTorch's names and numbers, and lower-case functions have optax's.
+`PerParameterOptimizer` describes the arguments that the classes share.
 """
 
 import sys

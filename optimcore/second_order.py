@@ -66,14 +66,7 @@ def hessian_diag(
     """Return the exact diagonal of the Hessian, `(H e_i)_i` for unit vectors `e_i`, flat.
 
     It takes one product for each element of `params`. For a large model there is
-    `contrib.hutchinson_estimator_diag_hessian`.
-
-    Args:
-        loss: The function that optax would differentiate. It is not used.
-        params: Where the Hessian is taken.
-        inputs: Passed to `hvp_fn`.
-        targets: Passed to `hvp_fn`.
-        hvp_fn: As for `hvp`. It is required.
+    `contrib.hutchinson_estimator_diag_hessian`. The arguments are `hvp`'s, with `hvp_fn`.
     """
     derivative("hessian_diag", "hvp_fn", hvp_fn, _HVP_FN)
     params = float_arrays("params", params)

@@ -50,11 +50,7 @@ def kl_divergence_with_log_targets(
 ) -> Array:
     """Return `sum(exp(log_targets) * (log_targets - log_predictions))`.
 
-    Args:
-        log_predictions: Log-probabilities, along `axis`.
-        log_targets: Log-probabilities of the same shape, or one vector for all; -inf adds nothing.
-        axis: The axis or axes of a distribution, or `None` for all.
-        where: Which elements count; it broadcasts to `log_predictions`.
+    It is `kl_divergence` with the targets as log-probabilities too; -inf adds nothing.
     """
     logs, log_targets, over, where = _prepared(
         log_predictions, "log_targets", log_targets, axis, where

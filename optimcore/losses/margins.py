@@ -95,9 +95,7 @@ def multiclass_hinge_loss(scores: Array, labels: Array) -> Array:
 def multiclass_perceptron_loss(scores: Array, labels: Array) -> Array:
     """Return `max(scores) - scores[label]` for each example.
 
-    Args:
-        scores: An array with the classes along its last axis.
-        labels: Class indices, in the shape of `scores` without that axis.
+    The arguments are `multiclass_hinge_loss`'s.
     """
     return _multiclass_margin(scores, labels, 0.0)
 
@@ -107,10 +105,7 @@ def multiclass_sparsemax_loss(scores: Array, labels: Array) -> Array:
     """Return `dot(p, scores) - scores[label] + (1 - dot(p, p)) / 2` for each example.
 
     Here `p` is the point of the probability simplex that is nearest to the scores.
-
-    Args:
-        scores: An array with the classes along its last axis.
-        labels: Class indices, in the shape of `scores` without that axis.
+    The arguments are `multiclass_hinge_loss`'s.
     """
     scores, one_hot, label_score = _prepared(scores, labels)
     xp = array_namespace(scores)

@@ -32,9 +32,7 @@ def squared_error(predictions: Array, targets: Array | None = None) -> Array:
 def l2_loss(predictions: Array, targets: Array | None = None) -> Array:
     """Return `(predictions - targets)**2 / 2`, element by element.
 
-    Args:
-        predictions: An array of any shape.
-        targets: An array of the same shape, or a number. `None` stands for 0.
+    Its arguments are `squared_error`'s.
     """
     losses, gradient = definition_of(squared_error)(predictions, targets)
     return losses / 2, lambda: gradient() / 2

@@ -143,14 +143,7 @@ def multiclass_generalized_dice_loss(
 
     A class with `n` pixels in the whole batch has weight `1 / (n**2 + 1e-7)`, scaled so that the
     weights average 1. A class that is absent from the batch thus takes nearly all the weight.
-
-    Args:
-        predictions: Logits of shape `(batch, ..., classes)`.
-        targets: Numbers in [0, 1], of the same shape.
-        smooth: Keeps the ratio steady for a class with few pixels.
-        apply_softmax: Whether to take the softmax of the predictions, or the sigmoid for one class.
-            If false, they are probabilities already.
-        ignore_background: Whether to leave out class 0, if there are others.
+    The arguments are `dice_loss`'s, but `targets` must have the shape of `predictions`.
     """
     given = checks.floating("predictions", predictions)
     _, targets = _with_class_axis(given, _like(given, checks.beside("targets", targets, given)))

@@ -133,12 +133,8 @@ def poly_loss_cross_entropy(
 ) -> Array:
     """Return the cross-entropy plus `epsilon * sum(labels * (1 - softmax(logits)))`.
 
-    Args:
-        logits: Unnormalized log-probabilities, with the classes along `axis`.
-        labels: Probabilities of the same shape, such as one-hot ones, or one vector for all.
-        epsilon: The weight of the added term: a number, or one for each example.
-        axis: The axis or axes of the classes, or `None` for all.
-        where: Which logits count or, without the axes of the classes, which examples.
+    `epsilon` is a number, or one for each example. The other arguments are those of
+    `softmax_cross_entropy`.
     """
     log_probs, labels, over = _prepared(logits, labels, axis, where)
     entropy, entropy_gradient = cross_entropy(log_probs, labels, over)

@@ -2,7 +2,7 @@
 
 A scheduler sets `optimizer.param_groups[i]["lr"]` each time that you call its `step`, so the
 optimizer's rate must be a number. Where the rate depends only on the number of updates, it is
-simpler to pass one of `optimcore.schedules` as `lr`.
+simpler to pass one of `optimcore.schedules` as `lr`. `LRScheduler` describes `last_epoch`.
 """
 
 import lazy_loader

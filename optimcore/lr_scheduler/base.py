@@ -15,10 +15,6 @@ class LRScheduler:
     Making a scheduler sets the rates for epoch 0, and each `step` sets those for the next. An epoch
     is whatever lies between two calls: a pass over the data, or one update.
 
-    Args:
-        optimizer: An optimizer whose learning rate is a number.
-        last_epoch: The epoch to go on from. Unless it is -1, each group needs an `"initial_lr"`.
-
     Attributes:
         optimizer: The optimizer.
         base_lrs: Each group's `"initial_lr"`: its rate when it first met a scheduler.
@@ -28,6 +24,12 @@ class LRScheduler:
     _is_initial = False
 
     def __init__(self, optimizer: Optimizer, last_epoch: int = -1) -> None:
+        """These arguments mean the same in every scheduler that takes them.
+
+        Args:
+            optimizer: An optimizer whose learning rate is a number.
+            last_epoch: The epoch to go on from. Unless it is -1, each group needs `"initial_lr"`.
+        """
         groups.rates(optimizer)
         self.optimizer = optimizer
         self.last_epoch: Any = validation.whole("last_epoch", last_epoch, -1)

@@ -64,7 +64,6 @@ class SequentialLR(_Combination):
         optimizer: The optimizer of all the schedulers.
         schedulers: The schedulers.
         milestones: The epochs at which the second and the later ones take over, in order.
-        last_epoch: The epoch to go on from; see `LRScheduler`.
     """
 
     def __init__(

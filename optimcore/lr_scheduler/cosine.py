@@ -22,10 +22,8 @@ class CosineAnnealingLR(LRScheduler):
     and Hutter, 2017, "SGDR: stochastic gradient descent with warm restarts".
 
     Args:
-        optimizer: An optimizer whose learning rate is a number.
         T_max: The epoch at which the rate is lowest.
         eta_min: The lowest rate.
-        last_epoch: The epoch to go on from; see `LRScheduler`.
     """
 
     def __init__(
@@ -59,11 +57,9 @@ class CosineAnnealingWarmRestarts(LRScheduler):
     descent with warm restarts".
 
     Args:
-        optimizer: An optimizer whose learning rate is a number.
         T_0: The length of the first cycle.
         T_mult: The length of a cycle divided by that of the one before.
         eta_min: The lowest rate.
-        last_epoch: The epoch to go on from; see `LRScheduler`.
     """
 
     def __init__(

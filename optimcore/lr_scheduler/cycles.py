@@ -46,7 +46,6 @@ class CyclicLR(_Cycle):
     Smith, 2017, "Cyclical learning rates for training neural networks".
 
     Args:
-        optimizer: An optimizer whose learning rate is a number.
         base_lr: The lowest rate, or one for each group.
         max_lr: The rate at a peak of scale 1, or one for each group.
         step_size_up: The length of a rise.
@@ -59,7 +58,6 @@ class CyclicLR(_Cycle):
         cycle_momentum: Whether to move the momentum too: `momentum`, `b1` or the first of `betas`.
         base_momentum: The momentum at a peak of the rate, or one for each group.
         max_momentum: The momentum at the lowest rate, or one for each group.
-        last_epoch: The epoch to go on from; see `LRScheduler`.
     """
 
     def __init__(
@@ -127,7 +125,6 @@ class OneCycleLR(_Cycle):
     of neural networks using large learning rates".
 
     Args:
-        optimizer: An optimizer whose learning rate is a number.
         max_lr: The highest rate, or one for each group.
         total_steps: The length of the cycle. A step beyond it is an error.
         epochs: With `steps_per_epoch`, another way to give `total_steps`.
@@ -141,7 +138,6 @@ class OneCycleLR(_Cycle):
         final_div_factor: The first rate divided by the last.
         three_phase: Whether to return to the first rate as fast as it rose, as the paper does,
             before the last fall.
-        last_epoch: The epoch to go on from; see `LRScheduler`.
     """
 
     def __init__(

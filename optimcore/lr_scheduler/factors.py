@@ -33,10 +33,8 @@ class StepLR(_Factor):
     """Decay in even jumps: `lr = initial_lr * gamma**(epoch // step_size)`.
 
     Args:
-        optimizer: An optimizer whose learning rate is a number.
         step_size: The number of epochs between two jumps.
         gamma: The factor of each jump.
-        last_epoch: The epoch to go on from; see `LRScheduler`.
     """
 
     def __init__(
@@ -57,10 +55,8 @@ class MultiStepLR(_Factor):
     """Decay in jumps at chosen epochs: `lr = initial_lr * gamma**(milestones reached)`.
 
     Args:
-        optimizer: An optimizer whose learning rate is a number.
         milestones: The epochs. One that is listed twice counts twice.
         gamma: The factor of each jump.
-        last_epoch: The epoch to go on from; see `LRScheduler`.
     """
 
     def __init__(
@@ -85,9 +81,7 @@ class ExponentialLR(_Factor):
     """Decay at every epoch: `lr = initial_lr * gamma**epoch`.
 
     Args:
-        optimizer: An optimizer whose learning rate is a number.
         gamma: The factor.
-        last_epoch: The epoch to go on from; see `LRScheduler`.
     """
 
     def __init__(self, optimizer: Optimizer, gamma: float, last_epoch: int = -1) -> None:
@@ -105,10 +99,8 @@ class ConstantLR(_Factor):
     """Begin with `lr = initial_lr * factor`, and later return to `initial_lr`.
 
     Args:
-        optimizer: An optimizer whose learning rate is a number.
         factor: The share of the rate to begin with.
         total_iters: The epoch at which the whole rate returns.
-        last_epoch: The epoch to go on from; see `LRScheduler`.
     """
 
     def __init__(
@@ -140,11 +132,9 @@ class LinearLR(_Factor):
     """Go in a straight line from `initial_lr * start_factor` to `initial_lr * end_factor`.
 
     Args:
-        optimizer: An optimizer whose learning rate is a number.
         start_factor: The share of the rate at epoch 0.
         end_factor: The share at the end.
         total_iters: The epoch at which the line ends.
-        last_epoch: The epoch to go on from; see `LRScheduler`.
     """
 
     def __init__(
@@ -179,10 +169,8 @@ class PolynomialLR(_Factor):
     """Decay to 0: `lr = initial_lr * (1 - epoch / total_iters)**power`.
 
     Args:
-        optimizer: An optimizer whose learning rate is a number.
         total_iters: The epoch at which the rate reaches 0.
         power: The exponent.
-        last_epoch: The epoch to go on from; see `LRScheduler`.
     """
 
     def __init__(

@@ -27,9 +27,7 @@ class LambdaLR(_ByFunction):
     """Scale the first rate: `lr = initial_lr * lr_lambda(epoch)`.
 
     Args:
-        optimizer: An optimizer whose learning rate is a number.
         lr_lambda (Callable | list): A function of the epoch, or one for each group.
-        last_epoch: The epoch to go on from; see `LRScheduler`.
     """
 
     def get_lr(self) -> list[float]:
@@ -40,9 +38,7 @@ class MultiplicativeLR(_ByFunction):
     """Scale the present rate at each epoch after the first: `lr *= lr_lambda(epoch)`.
 
     Args:
-        optimizer: An optimizer whose learning rate is a number.
         lr_lambda (Callable | list): A function of the epoch, or one for each group.
-        last_epoch: The epoch to go on from; see `LRScheduler`.
     """
 
     def get_lr(self) -> list[float]:

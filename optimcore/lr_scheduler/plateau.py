@@ -16,7 +16,6 @@ class ReduceLROnPlateau(LRScheduler):
     """When a metric has stopped improving, set `lr = max(lr * factor, min_lr)`.
 
     Args:
-        optimizer: An optimizer whose learning rate is a number.
         mode: Whether the metric should reach a `"min"` or a `"max"`.
         factor: What a reduction multiplies the rate by.
         patience: The number of epochs without improvement that pass without a reduction.

@@ -37,7 +37,6 @@ def control_delta_method(
     `f(loc) + sum(scale**2 * diag(H)) / 2`. It keeps no state.
 
     Args:
-        function: Takes one sample and returns a number.
         grad_fn: `grad_fn(x)` returns the gradient `g` of `function`. It is required.
         hvp_fn: `hvp_fn(x, vector)` returns its Hessian `H` times the vector. It is required.
 
@@ -108,7 +107,6 @@ def moving_avg_baseline(
     `decay * average + (1 - decay) * mean(function(samples))`.
 
     Args:
-        function: Takes one sample and returns a number.
         decay: The share of the average that is kept.
         zero_debias: Whether to divide by `1 - decay**(count + 1)`, to undo the start from zero.
         use_decay_early_training_heuristic: Whether to keep the decay at or below

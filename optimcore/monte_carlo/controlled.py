@@ -40,14 +40,10 @@ def control_variates_jacobians(
     gradient with respect to the sample.
 
     Args:
-        function: Takes one sample and returns a number.
         control_variate_from_function: Makes the control variate from `function`, as
             `control_delta_method` and `moving_avg_baseline` do.
         grad_estimator: One of the other functions called `*_jacobians`.
-        params: A tuple or list of arrays.
         dist_builder: `dist_builder(*params)` returns the distribution.
-        rng: An integer key.
-        num_samples: How many samples to draw.
         control_variate_state: The state that the previous call returned.
         estimate_cv_coeffs: Whether `c` is fitted for each parameter, as the covariance of the two
             estimates over the variance of the second. Otherwise it is 1.

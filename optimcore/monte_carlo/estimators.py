@@ -30,15 +30,8 @@ def score_function_jacobians(
     It asks nothing of `function`, and suits discrete distributions, but its variance is high.
 
     Args:
-        function: Takes one sample and returns a number.
-        params: A tuple or list of arrays.
         dist_builder: `dist_builder(*params)` returns the distribution, which has the methods
             `sample(shape, key)` and `log_prob_grads(samples)`.
-        rng: An integer key.
-        num_samples: How many samples to draw.
-
-    Returns:
-        For each of `params`, an array of shape `(num_samples, *param.shape)`.
     """
     draws = draw(params, dist_builder, rng, num_samples)
     scores = draws.jacobians("log_prob_grads", "samples")
@@ -66,15 +59,9 @@ def pathwise_jacobians(
 
     Args:
         function: The function that optax would differentiate. It is not called.
-        params: A tuple or list of arrays.
         dist_builder: `dist_builder(*params)` returns the distribution, which has the methods
             `sample(shape, key)` and `pathwise_grads(samples, cotangents)`.
-        rng: An integer key.
-        num_samples: How many samples to draw.
         grad_fn: `grad_fn(x)` returns the gradient of `function` at one sample. It is required.
-
-    Returns:
-        For each of `params`, an array of shape `(num_samples, *param.shape)`.
     """
     # A control variate arrives with its own, even through a wrapper that has fixed `grad_fn`.
     given = function.grad if isinstance(function, WithGrad) else grad_fn

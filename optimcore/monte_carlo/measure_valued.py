@@ -26,19 +26,13 @@ def measure_valued_jacobians(
     Let `f(t)` be `function` at a sample with one coordinate set to `loc + scale * t`. The estimate
     for `loc` is `(f(r) - f(-r')) / (scale * sqrt(2 pi))`, with Rayleigh draws `r` and `r'`. That
     for `log_scale` is `f(m) - f(z)`, with `m` a Maxwell draw of random sign and `z` a normal one.
-    It needs no derivative, but four calls for each coordinate of each sample.
+    It needs no derivative, but four calls for each coordinate of each sample. It returns a list.
 
     Args:
-        function: Takes one sample and returns a number.
         params: `loc` and `log_scale`.
         dist_builder: `multi_normal`.
-        rng: An integer key.
-        num_samples: How many samples to draw.
         coupling: Whether `r' = r`, and `z` is `m` times a uniform draw, rather than independent.
             That keeps the mean, and usually lowers the variance.
-
-    Returns:
-        A list: for each of `params`, an array of shape `(num_samples, *param.shape)`.
     """
     draws = draw(params, dist_builder, rng, num_samples)
     normal = draws.distribution

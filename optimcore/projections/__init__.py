@@ -1,5 +1,6 @@
 """The nearest point of a set, for a tree taken as one vector, and a rule that stays in the set.
 
+The first argument is the point to project, and the `scale` of a ball or a sphere is its radius.
 Each leaf keeps its shape, its library and its floating dtype.
 """
 

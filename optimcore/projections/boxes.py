@@ -27,7 +27,6 @@ def projection_box(tree: Tree, lower: Tree, upper: Tree) -> Tree:
     """Return the nearest tree between two bounds: `min(max(x, lower), upper)`. NaN stays NaN.
 
     Args:
-        tree: The point to project.
         lower: A number or an array for all leaves, or a tree with one for each leaf or subtree.
             An array broadcasts to its leaf, and `None` is no bound.
         upper: The same, and nowhere below `lower`.
@@ -40,7 +39,6 @@ def projection_hypercube(tree: Tree, scale: Tree = 1) -> Tree:
     """Return the nearest tree with all elements in `[0, scale]`: `min(max(x, 0), scale)`.
 
     Args:
-        tree: The point to project.
         scale: The length of a side, in any form that `projection_box` takes for a bound.
     """
     upper = _spread("scale", scale, tree, math.inf)
@@ -51,7 +49,6 @@ def projection_linf_ball(tree: Tree, scale: Tree = 1) -> Tree:
     """Return the nearest tree with no magnitude above `scale`: `min(max(x, -scale), scale)`.
 
     Args:
-        tree: The point to project.
         scale: The radius, in any form that `projection_box` takes for a bound.
     """
     upper = _spread("scale", scale, tree, math.inf)

@@ -19,7 +19,6 @@ def projection_simplex(tree: Tree, scale: Scalar = 1) -> Tree:
     The threshold `t` is one number for the whole tree, found by sorting.
 
     Args:
-        tree: The point to project.
         scale: The sum. With 1 the result is a probability distribution.
     """
     tree, scale = floating(tree), finite_radius(scale)
@@ -31,21 +30,12 @@ def projection_l1_sphere(tree: Tree, scale: Scalar = 1) -> Tree:
     """Return the nearest tree whose magnitudes sum to `scale`: `sign(x) * max(|x| - t, 0)`.
 
     An element that is 0 and has to grow becomes positive.
-
-    Args:
-        tree: The point to project.
-        scale: The radius.
     """
     return _onto_sphere(floating(tree), finite_radius(scale))
 
 
 def projection_l1_ball(tree: Tree, scale: Scalar = 1) -> Tree:
-    """Return `tree` if `sum(|x|) <= scale`, and otherwise the nearest point of the l1 sphere.
-
-    Args:
-        tree: The point to project.
-        scale: The radius.
-    """
+    """Return `tree` if `sum(|x|) <= scale`, and otherwise the nearest point of the l1 sphere."""
     tree, scale = floating(tree), radius(scale)
     with np.errstate(over="ignore"):  # A norm that overflows is outside, which is all we ask.
         inside = trees.norm(widened(tree, tree), ord=1) <= scale

@@ -19,12 +19,7 @@ _LARGEST_DIVISOR = 2.0**100
 
 
 def projection_l2_ball(tree: Tree, scale: Scalar = 1) -> Tree:
-    """Return the nearest tree whose norm is at most `scale`: `x * min(1, scale / norm(x))`.
-
-    Args:
-        tree: The point to project.
-        scale: The radius.
-    """
+    """Return the nearest tree whose norm is at most `scale`: `x * min(1, scale / norm(x))`."""
     tree, scale = floating(tree), radius(scale)
     wide = next(map(widest_float, filter(is_array, trees.leaves(tree))), "float64")
     # The extra term keeps the root away from 0, where its derivative would make that of all NaN.
@@ -37,10 +32,6 @@ def projection_l2_sphere(tree: Tree, scale: Scalar = 1) -> Tree:
 
     All points of the sphere are equally near to zero, which goes to the one whose elements are
     equal and positive.
-
-    Args:
-        tree: The point to project.
-        scale: The radius.
     """
     tree, scale = floating(tree), finite_radius(scale)
     if not trees.size(tree):

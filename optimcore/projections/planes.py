@@ -16,7 +16,6 @@ def projection_vector(x: Tree, a: Tree) -> Tree:
     """Return the nearest multiple of `a`: `a * vdot(a, x) / vdot(a, a)`.
 
     Args:
-        x: The point to project.
         a: The direction of the line: a tree like `x`, not all zeros.
     """
     x = floating(x)
@@ -28,7 +27,6 @@ def projection_hyperplane(x: Tree, a: Tree, b: Scalar) -> Tree:
     """Return the nearest `y` with `vdot(a, y) = b`: `x + a * (b - vdot(a, x)) / vdot(a, a)`.
 
     Args:
-        x: The point to project.
         a: The normal: a tree like `x`, not all zeros.
         b: The value of the inner product on the plane.
     """
@@ -39,7 +37,6 @@ def projection_halfspace(x: Tree, a: Tree, b: Scalar) -> Tree:
     """Return `x` if `vdot(a, x) <= b`, and otherwise the nearest point where the two are equal.
 
     Args:
-        x: The point to project.
         a: The outward normal: a tree like `x`, not all zeros.
         b: The largest inner product.
     """

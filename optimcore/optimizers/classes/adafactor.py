@@ -37,14 +37,11 @@ class Adafactor(PerParameterOptimizer):
     adaptive learning rates with sublinear memory cost".
 
     Args:
-        params: The parameters, in any form that `Optimizer` takes.
         lr: The largest step, relative to the parameter: a number or a schedule.
         beta2_decay: The newest square has the weight `t**beta2_decay`.
         eps: The two floors. `None` is the machine epsilon of the state's dtype.
         d: The largest `rms(u)`.
         weight_decay: The share of `p` that a step removes, for each unit of `lr`.
-        maximize: Whether to go uphill.
-        **options: Those of `Optimizer`, such as `clip_norm`.
     """
 
     state_keys = {"count": "step", "v_row": "row_var", "v_col": "col_var", "v": "variance"}

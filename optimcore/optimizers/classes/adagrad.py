@@ -20,15 +20,10 @@ class Adagrad(PerParameterOptimizer):
     optimization".
 
     Args:
-        params: The parameters, in any form that `Optimizer` takes.
-        lr: The learning rate: a number or a schedule.
         lr_decay: How quickly the rate falls with a parameter's count of steps `t`.
         weight_decay: The share of `p` that is added to `g`.
         initial_accumulator_value: The first `s`.
         eps: Added to the denominator.
-        foreach: Ignored.
-        maximize: Whether to go uphill.
-        **options: Those of `Optimizer`, such as `clip_norm`.
     """
 
     state_keys = {"count": "step", "sum_of_squares": "sum"}
@@ -73,18 +68,11 @@ class RMSprop(PerParameterOptimizer):
     From Tieleman and Hinton, 2012, "Neural networks for machine learning", lecture 6.5.
 
     Args:
-        params: The parameters, in any form that `Optimizer` takes.
-        lr: The learning rate: a number or a schedule.
         alpha: The decay of `v`.
         eps: Added to the denominator.
         weight_decay: The share of `p` that is added to `g`.
         momentum: The decay of a sum of the scaled gradients, which then takes their place.
         centered: Whether to take the square of the average gradient from `v` (Graves, 2013).
-        capturable: Ignored.
-        foreach: Ignored.
-        maximize: Whether to go uphill.
-        differentiable: Ignored, and must be false.
-        **options: Those of `Optimizer`, such as `clip_norm`.
     """
 
     state_keys = {"count": "step", "nu": "square_avg", "mu": "grad_avg", "trace": "momentum_buffer"}
@@ -135,14 +123,9 @@ class Adadelta(PerParameterOptimizer):
     "ADADELTA: an adaptive learning rate method".
 
     Args:
-        params: The parameters, in any form that `Optimizer` takes.
-        lr: The learning rate: a number or a schedule.
         rho: The decay of both averages.
         eps: Added under both roots.
         weight_decay: The share of `p` that is added to `g`.
-        foreach: Ignored.
-        maximize: Whether to go uphill.
-        **options: Those of `Optimizer`, such as `clip_norm`.
     """
 
     state_keys = {"count": "step", "e_g": "square_avg", "e_x": "acc_delta"}

@@ -17,17 +17,13 @@ class Adam(PerParameterOptimizer):
     stochastic optimization".
 
     Args:
-        params: The parameters, in any form that `Optimizer` takes.
-        lr: The learning rate: a number or a schedule.
         betas: The decays of `m` and `v`.
         eps: Added to the denominator.
         weight_decay: The share of `p` that is added to `g`.
         amsgrad: Whether to use the largest `v` so far (Reddi et al., 2018).
-        maximize: Whether to go uphill.
         decoupled_weight_decay: Whether to decay as `AdamW` does, rather than through `g`.
         cautious_weight_decay: Whether to decay only where `(p >= 0) == (m >= 0)`, with the updated
             first moment `m` (Chen et al., 2025). It needs `decoupled_weight_decay`.
-        **options: Those of `Optimizer`, such as `clip_norm`.
     """
 
     state_keys = {"count": "step", "mu": "exp_avg", "nu": "exp_avg_sq", "nu_max": "max_exp_avg_sq"}
@@ -79,19 +75,8 @@ class Adam(PerParameterOptimizer):
 class AdamW(Adam):
     """Adam's step, and beside it `p -= lr * weight_decay * p`.
 
-    From Loshchilov and Hutter, 2019, "Decoupled weight decay regularization".
-
-    Args:
-        params: The parameters, in any form that `Optimizer` takes.
-        lr: The learning rate: a number or a schedule.
-        betas: The decays of the first moment and of the second, `v`.
-        eps: Added to the denominator.
-        weight_decay: The share of `p` that a step removes, for each unit of `lr`.
-        amsgrad: Whether to use the largest `v` so far (Reddi et al., 2018).
-        maximize: Whether to go uphill.
-        cautious_weight_decay: Whether to decay only where `(p >= 0) == (m >= 0)`, with the updated
-            first moment `m` (Chen et al., 2025).
-        **options: Those of `Optimizer`, such as `clip_norm`.
+    From Loshchilov and Hutter, 2019, "Decoupled weight decay regularization". The arguments are
+    `Adam`'s, but `weight_decay` is the share of `p` that a step removes, for each unit of `lr`.
     """
 
     def __init__(

@@ -25,15 +25,11 @@ class NAdam(PerParameterOptimizer):
     From Dozat, 2016, "Incorporating Nesterov momentum into Adam".
 
     Args:
-        params: The parameters, in any form that `Optimizer` takes.
-        lr: The learning rate: a number or a schedule.
         betas: The decays of `m` and `v`.
         eps: Added to the denominator.
         weight_decay: The share of `p` that is added to `g`.
         momentum_decay: How quickly the momentum rises to `b1`.
         decoupled_weight_decay: Whether to decay as `AdamW` does, rather than through `g`.
-        maximize: Whether to go uphill.
-        **options: Those of `Optimizer`, such as `clip_norm`.
     """
 
     state_keys = {"count": "step", "mu": "exp_avg", "nu": "exp_avg_sq", "mu_product": "mu_product"}
@@ -80,14 +76,9 @@ class Adamax(PerParameterOptimizer):
     `m` is Adam's. From Kingma and Ba, 2015, "Adam: a method for stochastic optimization".
 
     Args:
-        params: The parameters, in any form that `Optimizer` takes.
-        lr: The learning rate: a number or a schedule.
         betas: The decays of `m` and `v`.
         eps: Keeps `v` above zero.
         weight_decay: The share of `p` that is added to `g`.
-        foreach: Ignored.
-        maximize: Whether to go uphill.
-        **options: Those of `Optimizer`, such as `clip_norm`.
     """
 
     state_keys = {"count": "step", "mu": "exp_avg", "nu": "exp_inf"}
@@ -127,14 +118,10 @@ class RAdam(PerParameterOptimizer):
     "On the variance of the adaptive learning rate and beyond".
 
     Args:
-        params: The parameters, in any form that `Optimizer` takes.
-        lr: The learning rate: a number or a schedule.
         betas: The decays of `m` and `v`.
         eps: Added to the denominator.
         weight_decay: The share of `p` that is added to `g`.
         decoupled_weight_decay: Whether to decay as `AdamW` does, rather than through `g`.
-        maximize: Whether to go uphill.
-        **options: Those of `Optimizer`, such as `clip_norm`.
     """
 
     state_keys = {"count": "step", "mu": "exp_avg", "nu": "exp_avg_sq"}

@@ -23,13 +23,10 @@ class Adan(PerParameterOptimizer):
     models". PyTorch has no such class.
 
     Args:
-        params: The parameters, in any form that `Optimizer` takes.
-        lr: The learning rate: a number or a schedule.
         betas: The decays of the three averages.
         eps: Added to the denominator.
         weight_decay: How strongly `p` shrinks, for each unit of `lr`.
         no_prox: Whether to decay as `AdamW` does: `p = p * (1 - lr * weight_decay) - lr * u`.
-        **options: Those of `Optimizer`, such as `clip_norm`.
     """
 
     state_keys = {

@@ -22,6 +22,14 @@ class FixedRuleOptimizer(Optimizer):
     _name_prefix = ""
 
     def __init__(self, arguments: Mapping[str, Any]) -> None:
+        """These arguments mean the same in every class that takes them.
+
+        - `params`: The parameters, in any form that `Optimizer` takes.
+        - `lr`: The learning rate: a number or a schedule.
+        - `maximize`: Whether to go uphill.
+        - `foreach`, `capturable`, `differentiable`: Ignored. The last must be false.
+        - `**options`: Those of `Optimizer`, such as `clip_norm`.
+        """
         kind = type(self)
         if not hasattr(kind, "rule") or not isinstance(arguments, Mapping):
             raise TypeError(

@@ -16,12 +16,9 @@ class LAMB(PerParameterOptimizer):
     class; the numbers are those of `lamb`.
 
     Args:
-        params: The parameters, in any form that `Optimizer` takes.
-        lr: The learning rate: a number or a schedule.
         betas: The decays of Adam's moments.
         eps: Added to Adam's denominator.
         weight_decay: The share of `p` in `r`.
-        **options: Those of `Optimizer`, such as `clip_norm`.
     """
 
     state_keys = {"count": "step", "mu": "exp_avg", "nu": "exp_avg_sq"}

@@ -54,7 +54,6 @@ class Muon(_MatrixOptimizer):
 
     Args:
         params: Matrices with a row for each output, in any form that `Optimizer` takes.
-        lr: The learning rate: a number or a schedule.
         weight_decay: The share of `p` that a step removes, for each unit of `lr`.
         momentum: The decay of `m`.
         nesterov: Whether to look ahead, to `momentum * m + (1 - momentum) * g`.
@@ -63,7 +62,6 @@ class Muon(_MatrixOptimizer):
         ns_steps: The number of iterations.
         adjust_lr_fn: `"match_rms_adamw"` replaces the root by `0.2 * sqrt(max(rows, columns))`,
             which suits AdamW's rates (Liu et al., 2025). `None` and `"original"` keep it.
-        **options: Those of `Optimizer`, such as `clip_norm`.
     """
 
     def __init__(
@@ -137,26 +135,19 @@ class MuonAdamW(_MatrixOptimizer):
 
     So a schedule, or a change of `lr`, scales both rates. The division of labour is that of Jordan
     et al., 2024, "Muon: an optimizer for hidden layers in neural networks", who also leave the
-    embeddings and the last layer to AdamW. PyTorch has no such class.
+    embeddings and the last layer to AdamW. PyTorch has no such class. The arguments from
+    `momentum` to `adjust_lr_fn` are `Muon`'s.
 
     Args:
-        params: The parameters, in any form that `Optimizer` takes.
         lr: Muon's learning rate: a number or a schedule.
         adamw_lr: AdamW's learning rate while `lr` is `base_lr`.
         muon_mask: Which matrices Muon takes, as for `masked`. By default it takes all.
         base_lr: By default the `lr` given here, or 0.02 if that is 0 or a schedule. With a
             schedule, give its peak.
         weight_decay: Muon's decay of weights.
-        momentum: As for `Muon`.
-        nesterov: As for `Muon`.
-        ns_coefficients: As for `Muon`.
-        eps: As for `Muon`.
-        ns_steps: As for `Muon`.
-        adjust_lr_fn: As for `Muon`.
         adamw_betas: The decays of AdamW's moments.
         adamw_eps: Added to AdamW's denominator.
         adamw_weight_decay: AdamW's decay of weights.
-        **options: Those of `Optimizer`, such as `clip_norm`.
     """
 
     def __init__(

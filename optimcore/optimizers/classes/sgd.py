@@ -20,14 +20,10 @@ class SGD(PerParameterOptimizer):
     the momentum is that of Sutskever et al., 2013.
 
     Args:
-        params: The parameters, in any form that `Optimizer` takes.
-        lr: The learning rate: a number or a schedule.
         momentum: The decay of `m`. With 0 there is no state.
         dampening: The share of `g` that is kept out of `m`. Unless it is 0, the state has a `step`.
         weight_decay: The share of `p` that is added to `g`.
         nesterov: Whether to step along `g + momentum * m`.
-        maximize: Whether to go uphill.
-        **options: Those of `Optimizer`, such as `clip_norm`.
     """
 
     state_keys = {"trace": "momentum_buffer", "count": "step"}
@@ -75,10 +71,7 @@ class Momentum(PerParameterOptimizer):
     `lr * g` whatever the momentum. PyTorch has no such class.
 
     Args:
-        params: The parameters, in any form that `Optimizer` takes.
-        lr: The learning rate: a number or a schedule.
         momentum: The decay of `m`.
-        **options: Those of `Optimizer`, such as `clip_norm`.
     """
 
     state_keys = {"count": "step", "ema": "momentum_buffer"}
@@ -107,17 +100,11 @@ class ASGD(PerParameterOptimizer):
     From Polyak and Juditsky, 1992, "Acceleration of stochastic approximation by averaging".
 
     Args:
-        params: The parameters, in any form that `Optimizer` takes.
         lr: A number or a schedule. As in PyTorch, a change reaches `p` one step later.
         lambd: Decays `p`, and sets how soon the rate falls.
         alpha: The power with which the rate falls.
         t0: The step at which averaging starts. Until then `ax` is `p`.
         weight_decay: The share of `p` that is added to `g`.
-        foreach: Ignored.
-        maximize: Whether to go uphill.
-        differentiable: Ignored, and must be false.
-        capturable: Ignored.
-        **options: Those of `Optimizer`, such as `clip_norm`.
     """
 
     state_keys = {"count": "step"}

@@ -25,12 +25,9 @@ class Rprop(PerParameterOptimizer):
     faster backpropagation learning: the RPROP algorithm".
 
     Args:
-        params: The parameters, in any form that `Optimizer` takes.
         lr: The first `size`. It is read once, at a parameter's first gradient.
         etas: The factors by which `size` shrinks and grows.
         step_sizes: The smallest and the largest `size`.
-        maximize: Whether to go uphill.
-        **options: Those of `Optimizer`, such as `clip_norm`.
     """
 
     state_keys = {"count": "step", "step_sizes": "step_size", "prev_updates": "prev"}
@@ -69,11 +66,9 @@ class Lion(PerParameterOptimizer):
     class; the numbers are those of `lion`.
 
     Args:
-        params: The parameters, in any form that `Optimizer` takes.
         lr: A number or a schedule; usually a third to a tenth of Adam's.
         betas: `b1` and `b2`.
         weight_decay: The share of `p` that a step removes, for each unit of `lr`.
-        **options: Those of `Optimizer`, such as `clip_norm`.
     """
 
     state_keys = {"count": "step", "mu": "exp_avg"}
