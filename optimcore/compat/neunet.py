@@ -151,9 +151,7 @@ class Adadelta(_NeunetOptimizer):
         return chain(scale_by_adadelta(rho, eps), scale(-1.0))
 
 
-class Adamax(_NeunetOptimizer):
-    """`u = max(b2 * u, abs(g))`, and `p -= lr * m / (1 - b1**t) / (u + eps)`."""
-
+class _AdamVariant(_NeunetOptimizer):
     betas = _hyperparameter("betas")
     eps = _hyperparameter("eps")
 
@@ -166,6 +164,10 @@ class Adamax(_NeunetOptimizer):
         **options: Any,
     ) -> None:
         super().__init__(locals())
+
+
+class Adamax(_AdamVariant):
+    """`u = max(b2 * u, abs(g))`, and `p -= lr * m / (1 - b1**t) / (u + eps)`."""
 
     @staticmethod
     def rule(lr: float, betas: tuple[float, float], eps: float) -> GradientTransformation:
@@ -185,21 +187,8 @@ class Adamax(_NeunetOptimizer):
         return chain(GradientTransformation(init, update), SGD.rule(lr))
 
 
-class NAdam(_NeunetOptimizer):
+class NAdam(_AdamVariant):
     """Adam with the numerator `(m + (1 - b1) * g) / (1 - b1**t)`. Its first step is twice `lr`."""
-
-    betas = _hyperparameter("betas")
-    eps = _hyperparameter("eps")
-
-    def __init__(
-        self,
-        params: Any,
-        lr: float = 0.002,
-        betas: tuple[float, float] = (0.9, 0.999),
-        eps: float = 1e-8,
-        **options: Any,
-    ) -> None:
-        super().__init__(locals())
 
     @staticmethod
     def rule(lr: float, betas: tuple[float, float], eps: float) -> GradientTransformation:

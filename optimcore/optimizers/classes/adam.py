@@ -92,15 +92,7 @@ class AdamW(Adam):
         cautious_weight_decay: bool = False,
         **options: Any,
     ) -> None:
+        options |= {"maximize": maximize, "cautious_weight_decay": cautious_weight_decay}
         super().__init__(
-            params,
-            lr,
-            betas,
-            eps,
-            weight_decay,
-            amsgrad,
-            maximize=maximize,
-            decoupled_weight_decay=True,
-            cautious_weight_decay=cautious_weight_decay,
-            **options,
+            params, lr, betas, eps, weight_decay, amsgrad, decoupled_weight_decay=True, **options
         )

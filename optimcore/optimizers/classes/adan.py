@@ -59,6 +59,4 @@ class Adan(PerParameterOptimizer):
         # (p - lr * u) / (1 + lr * weight_decay) is a step with decoupled decay, at a lower rate.
         rate = lr if no_prox else lr / (1 + lr * weight_decay)
         direction = scale_by_adan(b1, b2, b3, eps, change_weight=b2)
-        return descend(
-            direction, lr=rate, weight_decay=weight_decay, maximize=False, decoupled=True
-        )
+        return descend(direction, lr=rate, weight_decay=weight_decay, decoupled=True)

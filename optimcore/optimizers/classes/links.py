@@ -17,7 +17,7 @@ def descend(
     *direction: GradientTransformation,
     lr: float,
     weight_decay: float,
-    maximize: bool,
+    maximize: bool = False,
     decoupled: bool = False,
     cautious: bool = False,
 ) -> GradientTransformation:
