@@ -5,15 +5,8 @@ import math
 from collections.abc import Callable
 
 from optimcore.fusion import Kernel
-from optimcore_numpy import tables
-from optimcore_numpy.expressions import (
-    OPERATIONS,
-    SIZES,
-    convert,
-    evaluate,
-    load_element,
-    store_element,
-)
+from optimcore_numpy import expressions, tables
+from optimcore_numpy.expressions import OPERATIONS, SIZES, convert, evaluate, load_element
 from optimcore_numpy.ir import Function, Module, Value, Variable, vector
 from optimcore_numpy.jit import Target
 
@@ -85,7 +78,7 @@ def write_array_kernel(module: Module, target: Target, kernel: Kernel) -> Functi
                 f.prefetch(at[stream] + _BYTES_AHEAD)
             values = evaluate(kernel, target, loaded.__getitem__, spread, divide)
             for stream, position in kernel.stores:
-                store_element(at[stream], values[position])
+                expressions.store_element(at[stream], values[position])
             for total, (name, position) in zip(totals, kernel.reductions, strict=True):
                 total.set(REDUCTIONS[name][1](total.get(), values[position]))
 

@@ -17,13 +17,8 @@ from optimcore.fusion.plan.planner import Assignment, Launch, PythonCall, Step, 
 from optimcore.fusion.plan.stages import IN_MEMORY
 from optimcore.fusion.registry import backend_for
 from optimcore.fusion.trace import tracing
-from optimcore.fusion.trace.graph import (
-    NUMBER_DTYPES,
-    NUMBER_TYPES,
-    Node,
-    Untraceable,
-    fits_register,
-)
+from optimcore.fusion.trace.dtypes import NUMBER_DTYPES, NUMBER_TYPES
+from optimcore.fusion.trace.graph import Node, Untraceable, fits_register
 
 MOST_PLANS = 16
 _TRIES = range(2 * MOST_PLANS)

@@ -6,18 +6,8 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from optimcore.arrays import validation
-from optimcore.arrays.namespace import (
-    Array,
-    array_namespace,
-    astype,
-    at_least_float32,
-    device_of,
-    dtype_name,
-    holds_reals,
-    is_array,
-    library_of,
-)
+from optimcore.arrays import namespace, validation
+from optimcore.arrays.namespace import Array, array_namespace, astype, device_of, dtype_name
 
 Axis: TypeAlias = int | tuple[int, ...] | None
 """One axis, several, or `None` for all."""
@@ -31,28 +21,28 @@ def floating(name: str, value: Any) -> Array:
             f"{name} must have a real floating dtype, not {dtype_name(array.dtype)}; convert it "
             "to float32, or see whether the arguments are in the wrong order"
         )
-    return at_least_float32(array)
+    return namespace.at_least_float32(array)
 
 
 def beside(name: str, value: Any, predictions: Array) -> Array:
     """Return real numbers of any dtype, in the library and on the device of `predictions`."""
     array = _as_array(name, value)
-    if not holds_reals(array):
+    if not namespace.holds_reals(array):
         raise TypeError(f"{name} must hold real numbers, not {dtype_name(array.dtype)}")
-    xp = library_of(predictions)
-    if library_of(array) is xp:
+    xp = namespace.library_of(predictions)
+    if namespace.library_of(array) is xp:
         return array
-    if library_of(array) is not np:
+    if namespace.library_of(array) is not np:
         raise TypeError(
             f"{name} is a {type(array).__name__} but the predictions are a "
             f"{type(predictions).__name__}; convert both to one array library"
         )
     # A copy, since PyTorch takes neither a read-only array nor a reversed one.
-    return xp.asarray(np.array(at_least_float32(array)), device=device_of(predictions))
+    return xp.asarray(np.array(namespace.at_least_float32(array)), device=device_of(predictions))
 
 
 def _as_array(name: str, value: Any) -> Array:
-    if is_array(value):
+    if namespace.is_array(value):
         return value
     try:
         array = np.asarray(value)

@@ -3,15 +3,8 @@
 import math
 from typing import Any
 
-from optimcore.arrays.namespace import (
-    Array,
-    Scalar,
-    array_namespace,
-    astype,
-    device_of,
-    is_16_bit,
-    is_array,
-)
+from optimcore.arrays import namespace
+from optimcore.arrays.namespace import Array, Scalar, array_namespace, astype
 from optimcore.losses import checks
 from optimcore.losses.gradients import definition_of, with_gradient
 from optimcore.losses.stable import log_softmax, masked, sigmoid
@@ -63,13 +56,13 @@ def dice_loss(
             f"ignore_background to apply, but is {axis!r}"
         )
     ratios = 1 if channels.ndim - 1 in pixels else classes
-    weights = xp.ones(ratios, dtype=given.dtype, device=device_of(given))
+    weights = xp.ones(ratios, dtype=given.dtype, device=namespace.device_of(given))
     smooth = checks.coefficient("smooth", smooth, weights)
     alpha = checks.coefficient("alpha", alpha, weights)
     beta = checks.coefficient("beta", beta, weights)
     if not apply_softmax:
         # Rounding to bfloat16 moves a sum of probabilities by up to 2**-8.
-        is_coarse = is_array(predictions) and is_16_bit(predictions)
+        is_coarse = namespace.is_array(predictions) and namespace.is_16_bit(predictions)
         probs = _checked_probabilities(channels, 1e-2 if is_coarse else 1e-5)
     else:
         probs = sigmoid(channels) if classes == 1 else xp.exp(log_softmax(channels))
@@ -95,7 +88,7 @@ def dice_loss(
         losses = xp.sum(losses, axis=-1) / count
 
     def gradient() -> Array:
-        counted = xp.arange(ratios, device=device_of(given)) >= first
+        counted = xp.arange(ratios, device=namespace.device_of(given)) >= first
         scale = masked(weights / total, is_defined & counted) / count
         slope_of_misses = alpha * (1 - targets) - beta * targets
         slope = scale * (hits / total * slope_of_misses - dice * targets)

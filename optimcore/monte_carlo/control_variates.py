@@ -6,15 +6,8 @@ from typing import Any, TypeAlias
 from optimcore import second_order, tree
 from optimcore.arrays import validation
 from optimcore.arrays.namespace import Array, Scalar, array_namespace
-from optimcore.monte_carlo.sampling import (
-    GRAD_FN,
-    Function,
-    Params,
-    WithGrad,
-    checked_params,
-    rows,
-    values_at,
-)
+from optimcore.monte_carlo import sampling
+from optimcore.monte_carlo.sampling import Function, Params, WithGrad, rows, values_at
 from optimcore.tree.averages import moving_average
 from optimcore.utilities.distributions import DiagonalNormal
 from optimcore.utilities.user_functions import derivative, one_number, require_callable, shaped_like
@@ -44,7 +37,7 @@ def control_delta_method(
         The three functions that `control_variates_jacobians` describes.
     """
     require_callable("function", function)
-    gradient = derivative("control_delta_method", "grad_fn", grad_fn, GRAD_FN)
+    gradient = derivative("control_delta_method", "grad_fn", grad_fn, sampling.GRAD_FN)
     product = derivative("control_delta_method", "hvp_fn", hvp_fn, _HVP_FN)
 
     def height(mean: Array) -> Scalar:
@@ -86,7 +79,7 @@ def control_delta_method(
 
 
 def _normal(params: Params) -> DiagonalNormal:
-    params = checked_params(params)
+    params = sampling.checked_params(params)
     if len(params) != 2:
         raise ValueError(
             "control_delta_method needs the params of multi_normal, (loc, log_scale), not "
@@ -126,7 +119,7 @@ def moving_avg_baseline(
 
     def update(params: Params, samples: Array, state: Any = None) -> tuple[Scalar, Scalar]:
         average, count = _average_and_count(state)
-        like = checked_params(params)[0]
+        like = sampling.checked_params(params)[0]
         average = one_number("the average in control_variate_state", average, like)
         xp, rate = array_namespace(like), decay
         if use_decay_early_training_heuristic:

@@ -5,15 +5,8 @@ from typing import Any
 
 from optimcore import tree
 from optimcore.arrays.namespace import Array, array_namespace
-from optimcore.monte_carlo.sampling import (
-    GRAD_FN,
-    Function,
-    Params,
-    WithGrad,
-    draw,
-    rows,
-    values_at,
-)
+from optimcore.monte_carlo import sampling
+from optimcore.monte_carlo.sampling import Function, Params, WithGrad, rows, values_at
 from optimcore.tree.averages import times
 from optimcore.utilities.user_functions import derivative, shaped_like
 
@@ -33,7 +26,7 @@ def score_function_jacobians(
         dist_builder: `dist_builder(*params)` returns the distribution, which has the methods
             `sample(shape, key)` and `log_prob_grads(samples)`.
     """
-    draws = draw(params, dist_builder, rng, num_samples)
+    draws = sampling.draw(params, dist_builder, rng, num_samples)
     scores = draws.jacobians("log_prob_grads", "samples")
     values = values_at(function, rows(draws.samples), draws.params[0])
     xp = array_namespace(values)
@@ -65,8 +58,8 @@ def pathwise_jacobians(
     """
     # A control variate arrives with its own, even through a wrapper that has fixed `grad_fn`.
     given = function.grad if isinstance(function, WithGrad) else grad_fn
-    gradient = derivative("pathwise_jacobians", "grad_fn", given, GRAD_FN)
-    draws = draw(params, dist_builder, rng, num_samples)
+    gradient = derivative("pathwise_jacobians", "grad_fn", given, sampling.GRAD_FN)
+    draws = sampling.draw(params, dist_builder, rng, num_samples)
     grads = [shaped_like("the result of grad_fn", gradient(x), x) for x in rows(draws.samples)]
     cotangents = array_namespace(grads).stack(grads)
     return draws.jacobians("pathwise_grads", "samples, cotangents", cotangents)

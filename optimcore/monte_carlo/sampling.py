@@ -5,22 +5,11 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeAlias
 
 from optimcore import tree
-from optimcore.arrays import validation
-from optimcore.arrays.namespace import (
-    Array,
-    Scalar,
-    array_namespace,
-    at_least_float32,
-    is_array,
-    is_number,
-)
+from optimcore.arrays import namespace, validation
+from optimcore.arrays.namespace import Array, Scalar, array_namespace, is_array, is_number
 from optimcore.arrays.randomness import check_key
-from optimcore.utilities.user_functions import (
-    float_arrays,
-    one_number,
-    require_callable,
-    shaped_like,
-)
+from optimcore.utilities import user_functions
+from optimcore.utilities.user_functions import float_arrays, one_number, shaped_like
 
 Function: TypeAlias = Callable[[Array], Scalar]
 Params: TypeAlias = Sequence[Array]
@@ -70,13 +59,13 @@ def checked_params(params: Params) -> Params:
             "params must be a tuple or list of arrays, the arguments of dist_builder, such as "
             f"(loc, log_scale), not {tree.map(lambda leaf: type(leaf).__name__, params)}"
         )
-    return tree.map(at_least_float32, float_arrays("params", params))  # type: ignore[no-any-return]
+    return tree.map(namespace.at_least_float32, float_arrays("params", params))  # type: ignore[no-any-return]
 
 
 def draw(params: Params, dist_builder: Callable[..., Any], rng: int, num_samples: int) -> Draws:
     """Check the arguments that all estimators take, and sample."""
     params = checked_params(params)
-    require_callable("dist_builder", dist_builder)
+    user_functions.require_callable("dist_builder", dist_builder)
     key, count = check_key("rng", rng), validation.whole("num_samples", num_samples, 1)
     distribution = dist_builder(*params)
     if not hasattr(distribution, "sample"):
@@ -107,6 +96,6 @@ def rows(samples: Array) -> Iterator[Array]:
 
 def values_at(function: Function, points: Iterable[Array], like: Array) -> Array:
     """Return a vector beside `like` of the values of `function`, called on one point at a time."""
-    require_callable("function", function)
+    user_functions.require_callable("function", function)
     values = [one_number("the result of function", function(point), like) for point in points]
     return array_namespace(like).stack(values)

@@ -8,28 +8,16 @@ from dataclasses import dataclass
 import optree
 
 from optimcore import tree
-from optimcore.arrays import validation
+from optimcore.arrays import namespace, validation
 from optimcore.arrays.memory import numpy_dtype
-from optimcore.arrays.namespace import (
-    Array,
-    Scalar,
-    array_namespace,
-    astype,
-    at_least_float32,
-    dtype_name,
-)
+from optimcore.arrays.namespace import Array, Scalar, array_namespace, astype
 from optimcore.arrays.randomness import check_key, split_key
 from optimcore.perturbations.autodiff import is_tracked, untracked
 from optimcore.perturbations.noise import Gumbel, Noise
 from optimcore.tree import Tree
 from optimcore.tree.averages import times
-from optimcore.utilities.user_functions import (
-    beside,
-    float_arrays,
-    is_float,
-    require_callable,
-    shaped_like,
-)
+from optimcore.utilities import user_functions
+from optimcore.utilities.user_functions import float_arrays, shaped_like
 
 _GUMBEL = Gumbel()
 
@@ -54,7 +42,7 @@ def make_perturbed_fun(
         use_baseline: Whether the gradient subtracts `fun(x)` from each value. That keeps its mean,
             and usually lowers its variance.
     """
-    require_callable("fun", fun)
+    user_functions.require_callable("fun", fun)
     if isinstance(noise, type) or not callable(getattr(noise, "sample", None)):
         raise TypeError(
             "noise must be an object with a method sample(key, sample_shape, dtype), "
@@ -138,10 +126,10 @@ class PerturbedFunction:
         return term
 
     def _mean(self, term: Callable[[Tree], Tree], key: int, x: Tree) -> Tree:
-        wide = tree.map(at_least_float32, x)
+        wide = tree.map(namespace.at_least_float32, x)
 
         def sample(sample_key: int, like: Array) -> Array:
-            dtype = numpy_dtype(dtype_name(like.dtype))
+            dtype = numpy_dtype(namespace.dtype_name(like.dtype))
             drawn = self.noise.sample(sample_key, tuple(like.shape), dtype)
             return shaped_like("the result of noise.sample", drawn, like)
 
@@ -166,8 +154,8 @@ class PerturbedFunction:
         fallback = tree.leaves(x)[0]
 
         def widened(y: Array) -> Array:
-            like = at_least_float32(y if is_float(y) else fallback)
-            return beside("the result of fun", y, like)
+            like = namespace.at_least_float32(y if user_functions.is_float(y) else fallback)
+            return user_functions.beside("the result of fun", y, like)
 
         output = self.fun(tree.cast_like(point, x))
         if not tree.leaves(output):

@@ -8,15 +8,8 @@ import numpy as np
 import optree
 
 from optimcore import tree as trees
-from optimcore.arrays import validation
-from optimcore.arrays.namespace import (
-    Array,
-    array_namespace,
-    astype,
-    at_least_float32,
-    is_array,
-    is_number,
-)
+from optimcore.arrays import namespace, validation
+from optimcore.arrays.namespace import Array, array_namespace, astype, is_number
 from optimcore.projections.leaves import beside, floating, restored
 from optimcore.transforms.complex import require_real
 from optimcore.transforms.numerics import shape_of
@@ -66,7 +59,7 @@ def _spread(name: str, bound: Tree, tree: Tree, unbounded: float) -> Tree:
     def checked(limit: Any, leaf: Array) -> Array:
         if limit is None:
             return unbounded
-        if not is_array(limit) or isinstance(limit, np.generic):
+        if not namespace.is_array(limit) or isinstance(limit, np.generic):
             return validation.real(name, limit, "a number or an array", lambda x: x == x)
         require_real(limit, "a box")
         own, shape = shape_of(limit), shape_of(leaf)
@@ -91,7 +84,7 @@ def _clipped(tree: Tree, lowers: Tree, uppers: Tree, requirement: str) -> Tree:
     require_real(tree, "a box")
 
     def clipped(path: tuple[Any, ...], leaf: Array, lower: Array, upper: Array) -> Array:
-        x = at_least_float32(leaf)
+        x = namespace.at_least_float32(leaf)
         if not is_number(x):
             lower, upper = astype(lower, x.dtype), astype(upper, x.dtype)
         if validation.is_known_to_fail(lower <= upper):

@@ -5,17 +5,14 @@ from typing import Any
 import numpy as np
 
 from optimcore import tree as trees
+from optimcore.arrays import namespace
 from optimcore.arrays.namespace import (
     Array,
     Symbolic,
     array_namespace,
     astype,
-    device_of,
-    dtype_name,
-    is_array,
     is_complex,
     is_number,
-    widest_float,
 )
 from optimcore.tree import Tree
 
@@ -26,10 +23,10 @@ def floating(tree: Tree) -> Tree:
     def converted(leaf: Any) -> Array:
         if is_number(leaf):
             return leaf * 1.0
-        if not is_array(leaf):
+        if not namespace.is_array(leaf):
             raise TypeError(f"the leaves must be arrays or numbers, not {type(leaf).__name__}")
-        if dtype_name(leaf.dtype).startswith(("int", "uint", "bool")):
-            return astype(leaf, widest_float(leaf))
+        if namespace.dtype_name(leaf.dtype).startswith(("int", "uint", "bool")):
+            return astype(leaf, namespace.widest_float(leaf))
         return leaf
 
     return trees.map(converted, tree)
@@ -40,14 +37,14 @@ def beside(value: Array, like: Array) -> Array:
     if isinstance(value, Symbolic) or not (is_number(value) or isinstance(value, np.ndarray)):
         return value
     xp = array_namespace(like)
-    dtype = widest_float(like) if is_number(value) else None
-    return xp.asarray(value, dtype=dtype, device=device_of(like))
+    dtype = namespace.widest_float(like) if is_number(value) else None
+    return xp.asarray(value, dtype=dtype, device=namespace.device_of(like))
 
 
 def widened(tree: Tree, like: Tree) -> Tree:
     """Return `tree` as arrays of the library of `like`, in its widest floats."""
-    first = next(filter(is_array, trees.leaves(like)), np.zeros(()))
-    xp, real = array_namespace(first), widest_float(first)
+    first = next(filter(namespace.is_array, trees.leaves(like)), np.zeros(()))
+    xp, real = array_namespace(first), namespace.widest_float(first)
 
     def converted(leaf: Array) -> Array:
         array = beside(leaf, first)

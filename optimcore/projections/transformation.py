@@ -6,21 +6,11 @@ from typing import Any
 import numpy as np
 
 from optimcore import tree
-from optimcore.arrays.namespace import (
-    Array,
-    array_namespace,
-    at_least_float32,
-    dtype_name,
-    is_complex,
-    is_number,
-)
+from optimcore.arrays import namespace
+from optimcore.arrays.namespace import Array, array_namespace, dtype_name, is_number
 from optimcore.projections.checks import require_alike
-from optimcore.transforms.base import (
-    GradientTransformation,
-    GradientTransformationExtraArgs,
-    apply_updates,
-    require_params,
-)
+from optimcore.transforms import base
+from optimcore.transforms.base import GradientTransformation, GradientTransformationExtraArgs
 from optimcore.transforms.combining import wrapped
 from optimcore.transforms.recipes import recorded
 from optimcore.tree import Tree
@@ -50,12 +40,12 @@ def projected(
     def update(
         updates: Tree, state: Any, params: Tree = None, **extra_args: Any
     ) -> tuple[Tree, Any]:
-        require_params(params, "projected")
+        base.require_params(params, "projected")
         updates, state = tx.update(updates, state, params, **extra_args)
-        params = tree.map(at_least_float32, params)
+        params = tree.map(namespace.at_least_float32, params)
         updates = tree.map(_in_dtype_of, params, updates)
         with np.errstate(over="ignore"):  # A box takes an infinity back.
-            free = apply_updates(params, updates)
+            free = base.apply_updates(params, updates)
         targets = projection(free)
         require_alike("the result of projection", targets, "the parameters", params)
         targets = tree.cast_like(targets, params)
@@ -77,7 +67,7 @@ def _update_towards(param: Array, update: Array, free: Array, target: Array) -> 
     """
     xp = array_namespace(param, target)
     step = target - param
-    if not is_complex(param):
+    if not namespace.is_complex(param):
         limits = np.finfo("float64" if is_number(param) else dtype_name(param.dtype))
         half_eps, largest = float(limits.eps) / 2, float(limits.max)
         step = xp.minimum(xp.maximum(step, -largest), largest)

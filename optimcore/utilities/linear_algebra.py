@@ -11,15 +11,8 @@ from functools import partial
 from typing import Any
 
 from optimcore import tree
-from optimcore.arrays import validation
-from optimcore.arrays.namespace import (
-    Array,
-    Scalar,
-    array_namespace,
-    astype,
-    at_least_float32,
-    device_of,
-)
+from optimcore.arrays import namespace, validation
+from optimcore.arrays.namespace import Array, Scalar, array_namespace, astype
 from optimcore.arrays.randomness import draw_like
 from optimcore.transforms.numerics import add_scaled, dot, scaled
 from optimcore.tree import Tree
@@ -53,7 +46,7 @@ def power_iteration(
             raise ValueError("a matrix that is given as a function needs v0, the first vector")
         multiply = matrix
     else:
-        square = at_least_float32(_square(matrix))
+        square = namespace.at_least_float32(_square(matrix))
         multiply = partial(operator.matmul, square)
         if v0 is None:
             v0 = 2 * draw_like(square[0, :], key or 0, 0, "uniform") - 1
@@ -116,8 +109,8 @@ def matrix_inverse_pth_root(
     num_iters = validation.whole("num_iters", num_iters)
     ridge_epsilon = validation.non_negative("ridge_epsilon", ridge_epsilon)
     error_tolerance = validation.non_negative("error_tolerance", error_tolerance)
-    xp, a = array_namespace(matrix), at_least_float32(_square(matrix))
-    eye = xp.eye(a.shape[0], dtype=a.dtype, device=device_of(a))
+    xp, a = array_namespace(matrix), namespace.at_least_float32(_square(matrix))
+    eye = xp.eye(a.shape[0], dtype=a.dtype, device=namespace.device_of(a))
     a = a + ridge_epsilon * max(float(abs(power_iteration(a)[0])), 1e-16) * eye
     # The iteration converges where the eigenvalues of M are in (0, p + 1).
     shrink = (1 + p) / (2 * xp.linalg.vector_norm(a)) if a.shape[0] > 1 else 1 / a[0, 0]
@@ -158,8 +151,8 @@ def nnls(A: Array, b: Array, iters: int, unroll: int | bool = 1, L: Scalar = Non
             "A must be a matrix, and b a vector or a matrix with as many rows, "
             f"not of shapes {tuple(A.shape)} and {tuple(b.shape)}"
         )
-    xp, a = array_namespace(A, b), at_least_float32(A)
-    gram, target = a.mT @ a, a.mT @ at_least_float32(b)
+    xp, a = array_namespace(A, b), namespace.at_least_float32(A)
+    gram, target = a.mT @ a, a.mT @ namespace.at_least_float32(b)
     x = ahead = xp.zeros_like(target)
     if L is not None:
         L = validation.non_negative("L", L)

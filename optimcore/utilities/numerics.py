@@ -3,25 +3,16 @@
 import math
 from collections.abc import Callable
 
-from optimcore.arrays.namespace import (
-    Array,
-    Scalar,
-    array_namespace,
-    astype,
-    at_least_float32,
-    dtype_name,
-    is_complex,
-    is_number,
-    widest_float,
-)
+from optimcore.arrays import namespace
+from optimcore.arrays.namespace import Array, Scalar, array_namespace, astype
 from optimcore.tree.averages import abs_square
 
 
 def safe_increment(count: Scalar) -> Scalar:
     """Return `count + 1`. An array stops at the largest value of its dtype."""
-    if is_number(count):
+    if namespace.is_number(count):
         return count + 1
-    name = dtype_name(count.dtype)
+    name = namespace.dtype_name(count.dtype)
     if name.startswith(("float", "bfloat")):
         return astype(count + 1, count.dtype)
     if not name.startswith(("int", "uint")):
@@ -52,10 +43,10 @@ def safe_norm(
     axes = (axis,) if isinstance(axis, int) else tuple(range(x.ndim) if axis is None else axis)
 
     def norm(x: Array) -> Array:
-        if is_complex(x):
+        if namespace.is_complex(x):
             return norm_as_given(x)
         # The squares of float32 numbers overflow long before their norm does.
-        return astype(norm_as_given(astype(x, widest_float(x))), x.dtype)
+        return astype(norm_as_given(astype(x, namespace.widest_float(x))), x.dtype)
 
     def norm_as_given(x: Array) -> Array:
         if ord is None or len(axes) == 1:
@@ -84,7 +75,7 @@ def safe_root_mean_squares(x: Array, min_rms: Scalar) -> Scalar:
 
 def _no_less_than(least: Scalar, measure: Callable[[Array], Array], x: Array) -> Array:
     xp = array_namespace(x)
-    x = at_least_float32(x)
+    x = namespace.at_least_float32(x)
     small = measure(x) <= least
     # A root has no derivative at 0, and the side that `where` drops is differentiated too.
     measured = measure(xp.where(small, xp.ones_like(x), x))

@@ -6,16 +6,9 @@ from typing import Any
 import optree
 
 from optimcore import tree
+from optimcore.arrays import namespace
 from optimcore.arrays.memory import HOST, place_of
-from optimcore.arrays.namespace import (
-    Array,
-    astype,
-    dtype_name,
-    holds_reals,
-    is_array,
-    is_number,
-    library_of,
-)
+from optimcore.arrays.namespace import Array, astype, dtype_name, is_array, is_number
 from optimcore.tree import Tree
 
 
@@ -58,9 +51,9 @@ def float_arrays(name: str, values: Tree) -> Tree:
 
 def beside(name: str, value: Any, like: Array) -> Array:
     """Return `value` in the library and dtype of `like`: a copy, as its buffer may be refilled."""
-    if not is_number(value) and (not is_array(value) or not holds_reals(value)):
+    if not is_number(value) and (not is_array(value) or not namespace.holds_reals(value)):
         raise TypeError(f"{name} must be real numbers or arrays of them, not {_kind(value)}")
-    if library_of(value) is library_of(like):
+    if namespace.library_of(value) is namespace.library_of(like):
         return astype(value, like.dtype) * 1
     return place_of(like).copy(value, like.dtype)
 

@@ -126,7 +126,7 @@ def _kernel(
         operations.append(Operation(name, dtype_name(node.dtype), args))
 
     def use(node: Node) -> int:
-        # Operands are numbered by first use, which is alike for all tensors; their age is not.
+        # Number operands by first use, not node index, so equal formulas give equal kernels.
         if node not in position:
             if node.shape is None:
                 emit(node, "scalar", (len(scalars),))

@@ -13,7 +13,8 @@ from optimcore.fusion.plan.passes import Output
 from optimcore.fusion.plan.stages import ARRAYS, IN_MEMORY, Stages, Time
 from optimcore.fusion.protocol import ArrayPass, Buffer, Program, ScalarBatch, ScalarPass, Segment
 from optimcore.fusion.trace import operations
-from optimcore.fusion.trace.graph import FLOAT, REDUCTIONS, Graph, Node, ancestors
+from optimcore.fusion.trace.dtypes import FLOAT
+from optimcore.fusion.trace.graph import REDUCTIONS, Graph, Node, ancestors
 
 
 class Trace(NamedTuple):

@@ -17,15 +17,8 @@ from optimcore.fusion.plan.passes import Output
 from optimcore.fusion.plan.planner import Trace
 from optimcore.fusion.plan.stages import IN_MEMORY
 from optimcore.fusion.trace import calls
-from optimcore.fusion.trace.graph import (
-    BOOL,
-    FLOAT,
-    REDUCTIONS,
-    Graph,
-    Node,
-    Untraceable,
-    ancestors,
-)
+from optimcore.fusion.trace.dtypes import BOOL, FLOAT
+from optimcore.fusion.trace.graph import REDUCTIONS, Graph, Node, Untraceable, ancestors
 
 Exchange = Callable[[NDArray[np.float64]], NDArray[np.float64]]
 """Takes a vector from each process, and gives all of them, as rows."""
@@ -92,7 +85,7 @@ def narrow(trace: Trace, parts: dict[Node, Part], exchange: Exchange) -> Trace:
 class _Narrowing:
     def __init__(self, trace: Trace, parts: dict[Node, Part], exchange: Exchange) -> None:
         self.trace, self.parts, self.exchange = trace, dict(parts), exchange
-        self.graph = Graph(tuple(trace.graph.outcomes))
+        self.graph = Graph(tuple(trace.graph.outcomes), trace.graph.lowerings)
         self.made: dict[tuple[Node, Part | None], Node] = {}
 
     def result(self) -> Trace:
@@ -179,7 +172,7 @@ class _Narrowing:
     def _make(self, node: Node, part: Part | None) -> Node:
         graph = self.graph
         if part is not None and node.op in IN_MEMORY and node not in self.parts:
-            # Every process has all of it, as of a random draw or a mask.
+            # This array is replicated on every rank (a mask, or random noise).
             cut = calls.Call.of(part.of)
             call = graph.node("call", (self._local(node, None),), None, BOOL, None, cut)
             return graph.node("result", (call,), part.shape, node.dtype, node.place, 0)

@@ -12,7 +12,8 @@ from optimcore.arrays import control
 from optimcore.arrays.memory import place_of
 from optimcore.arrays.namespace import ELEMENTWISE, PYTHON_NUMBERS, Symbolic, is_array
 from optimcore.fusion.trace import operations
-from optimcore.fusion.trace.graph import BOOL, NUMBER_DTYPES, Graph, Node, Untraceable
+from optimcore.fusion.trace.dtypes import BOOL, NUMBER_DTYPES
+from optimcore.fusion.trace.graph import Graph, Node, Untraceable
 
 _ELEMENTWISE = ELEMENTWISE | {"astype", "copy", "imag", "nan_to_num"}
 

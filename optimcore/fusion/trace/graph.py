@@ -8,10 +8,8 @@ import numpy as np
 
 from optimcore.arrays.memory import HOST, Place
 from optimcore.arrays.namespace import on_numbers
+from optimcore.fusion.trace.dtypes import BOOL, NUMBER_DTYPES, NUMBER_TYPES
 
-BOOL, INT, FLOAT32, FLOAT = (np.dtype(name) for name in ("bool", "int64", "float32", "float64"))
-NUMBER_DTYPES: dict[type, np.dtype[Any]] = {bool: BOOL, int: INT, float: FLOAT}
-NUMBER_TYPES = {dtype: kind for kind, dtype in NUMBER_DTYPES.items()}
 LARGEST_EXACT_INTEGER = 2**53
 """Scalars are kept as float64."""
 
@@ -76,9 +74,11 @@ class Graph:
 
     Args:
         outcomes: What the first guards are known to give. Later ones are evaluated.
+        lowerings: By name, the array functions that are recorded in terms of simpler ones.
     """
 
-    def __init__(self, outcomes: tuple[bool, ...] = ()) -> None:
+    def __init__(self, outcomes: tuple[bool, ...], lowerings: dict[str, Any]) -> None:
+        self.lowerings = lowerings
         self.guards: list[Node] = []
         self.outcomes = list(outcomes)
         self._constants: dict[str, Node] = {}

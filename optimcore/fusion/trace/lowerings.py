@@ -9,8 +9,11 @@ import numpy as np
 from optimcore.arrays.memory import HOST
 from optimcore.arrays.namespace import is_number
 from optimcore.fusion.trace import operations
-from optimcore.fusion.trace.graph import BOOL, FLOAT, FLOAT32, INT
-from optimcore.fusion.trace.tracer import LOWERINGS, Tracer, apply, call_python, to_node
+from optimcore.fusion.trace.dtypes import BOOL, FLOAT, FLOAT32, INT
+from optimcore.fusion.trace.tracer import Tracer, apply, call_python, to_node
+
+LOWERINGS: dict[str, Callable[..., Any]] = {}
+"""By the function's name. Each returns `None` for a use that it leaves to the library."""
 
 
 def _lowers(*names: str) -> Callable[[Callable[..., Any]], Callable[..., Any]]:

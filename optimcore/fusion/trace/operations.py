@@ -7,16 +7,8 @@ import numpy as np
 
 from optimcore.arrays.memory import HOST, Place
 from optimcore.arrays.namespace import dtype_name
-from optimcore.fusion.trace.graph import (
-    BOOL,
-    FLOAT,
-    FLOAT32,
-    INT,
-    NUMBER_TYPES,
-    Graph,
-    Node,
-    Untraceable,
-)
+from optimcore.fusion.trace.dtypes import BOOL, FLOAT, FLOAT32, INT, NUMBER_TYPES
+from optimcore.fusion.trace.graph import Graph, Node, Untraceable
 
 _ON_FLOATS = {
     "divide",

@@ -13,16 +13,8 @@ from optimcore.arrays import control
 from optimcore.arrays.memory import HOST, Place, place_of
 from optimcore.arrays.namespace import ELEMENTWISE, PYTHON_NUMBERS, Symbolic, is_array, on_numbers
 from optimcore.fusion.trace import calls, operations
-from optimcore.fusion.trace.graph import (
-    BOOL,
-    FLOAT,
-    INT,
-    LARGEST_EXACT_INTEGER,
-    NUMBER_TYPES,
-    Graph,
-    Node,
-    Untraceable,
-)
+from optimcore.fusion.trace.dtypes import BOOL, FLOAT, INT, NUMBER_TYPES
+from optimcore.fusion.trace.graph import LARGEST_EXACT_INTEGER, Graph, Node, Untraceable
 
 
 class Tracer(Symbolic):
@@ -237,8 +229,9 @@ def apply(name: str, *args: Any, **kwargs: Any) -> Any:
     """Record an array function: inside the kernels if it can be, else as a call to the library."""
     name = _SYNONYMS.get(name, name)
     result = None
-    if name in LOWERINGS and type(args[0]) is Tracer and operations.in_kernels(args[0].dtype):
-        result = LOWERINGS[name](*args, **kwargs)
+    lower = args[0].graph.lowerings.get(name) if args and type(args[0]) is Tracer else None
+    if lower is not None and operations.in_kernels(args[0].dtype):
+        result = lower(*args, **kwargs)
     if result is None and not kwargs:
         if name in _MIRRORED:
             return apply(_MIRRORED[name], *reversed(args))
@@ -246,9 +239,6 @@ def apply(name: str, *args: Any, **kwargs: Any) -> Any:
             result = _primitive(name, args)
     return _library(name, args, kwargs) if result is None else result
 
-
-LOWERINGS: dict[str, Callable[..., Any]] = {}
-"""Functions written in terms of simpler ones. Each returns `None` for a use that it leaves out."""
 
 _SYNONYMS = {"absolute": "abs", "power": "pow", "conjugate": "conj", "amax": "max", "amin": "min"}
 _SYNONYMS |= {"invert": "bitwise_invert"}

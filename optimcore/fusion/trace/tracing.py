@@ -10,11 +10,10 @@ from optimcore.fusion.plan.passes import Output
 from optimcore.fusion.plan.planner import Trace
 from optimcore.fusion.plan.sharding import Exchange, GuessingGraph, Part, narrow
 from optimcore.fusion.protocol import Buffer
-from optimcore.fusion.trace import (
-    lowerings,  # noqa: F401 (lowerings registers itself)
-    operations,
-)
-from optimcore.fusion.trace.graph import BOOL, NUMBER_DTYPES, SHARED, Graph, Node, Untraceable
+from optimcore.fusion.trace import operations
+from optimcore.fusion.trace.dtypes import BOOL, NUMBER_DTYPES
+from optimcore.fusion.trace.graph import SHARED, Graph, Node, Untraceable
+from optimcore.fusion.trace.lowerings import LOWERINGS
 from optimcore.fusion.trace.tracer import Tracer, apply, to_node
 
 
@@ -65,7 +64,7 @@ def trace(
     signature: Signature, arrays: list[Any], numbers: list[float], outcomes: tuple[bool, ...]
 ) -> Trace:
     """Trace the step that these values take. Its first guards are known to give `outcomes`."""
-    graph = GuessingGraph(outcomes) if signature.exchange else Graph(outcomes)
+    graph = (GuessingGraph if signature.exchange else Graph)(outcomes, LOWERINGS)
     registers: list[Node] = []
 
     def register(kind: type, owner: int, value: Any) -> Node:

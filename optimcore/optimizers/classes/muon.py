@@ -10,24 +10,16 @@ from optimcore.arrays.namespace import Array
 from optimcore.optimizers.classes.base import PerParameterOptimizer
 from optimcore.optimizers.classes.links import descend
 from optimcore.optimizers.rule import is_real
+from optimcore.transforms import base, newton_schulz
 from optimcore.transforms.adam import scale_by_adam
-from optimcore.transforms.base import (
-    GradientTransformation,
-    ScalarOrSchedule,
-    with_extra_args_support,
-)
+from optimcore.transforms.base import GradientTransformation, ScalarOrSchedule
 from optimcore.transforms.combining import per_leaf
 from optimcore.transforms.complex import on_real_pairs
 from optimcore.transforms.masking import MaskOrFn
 from optimcore.transforms.matrices import matrix_view
 from optimcore.transforms.momentum import TraceState
 from optimcore.transforms.muon import MuonDimensionNumbers, scale_by_shape
-from optimcore.transforms.newton_schulz import (
-    STANDARD_COEFFICIENTS,
-    checked_polynomials,
-    is_table,
-    orthogonalize,
-)
+from optimcore.transforms.newton_schulz import STANDARD_COEFFICIENTS, orthogonalize
 from optimcore.transforms.numerics import init_moment, moving_average
 from optimcore.transforms.partitioning import partition
 from optimcore.tree import Tree
@@ -42,7 +34,7 @@ class _MatrixOptimizer(PerParameterOptimizer):
 
     state_keys = {"trace": "momentum_buffer", "count": "step", "mu": "exp_avg", "nu": "exp_avg_sq"}
 
-    wrap = staticmethod(with_extra_args_support)
+    wrap = staticmethod(base.with_extra_args_support)
 
 
 class Muon(_MatrixOptimizer):
@@ -92,8 +84,8 @@ class Muon(_MatrixOptimizer):
     ) -> GradientTransformation:
         momentum = validation.non_negative("momentum", momentum)
         eps = validation.non_negative("eps", eps)
-        rows = checked_polynomials("ns_coefficients", ns_coefficients, ns_steps)
-        polynomials = rows if is_table(ns_coefficients) else rows * int(ns_steps)
+        rows = newton_schulz.checked_polynomials("ns_coefficients", ns_coefficients, ns_steps)
+        polynomials = rows if newton_schulz.is_table(ns_coefficients) else rows * int(ns_steps)
         if adjust_lr_fn not in _CONSISTENT_RMS:
             raise ValueError(
                 f"adjust_lr_fn must be one of {list(_CONSISTENT_RMS)}, not {adjust_lr_fn!r}"
@@ -125,7 +117,6 @@ class Muon(_MatrixOptimizer):
             scale_by_shape(_ROW_PER_OUTPUT, _CONSISTENT_RMS[adjust_lr_fn]),
             lr=lr,
             weight_decay=weight_decay,
-            maximize=False,
             decoupled=True,
         )
 
@@ -200,7 +191,6 @@ class MuonAdamW(_MatrixOptimizer):
             scale_by_adam(b1, b2, validation.non_negative("adamw_eps", adamw_eps)),
             lr=share * validation.non_negative("adamw_lr", adamw_lr),
             weight_decay=validation.non_negative("adamw_weight_decay", adamw_weight_decay),
-            maximize=False,
             decoupled=True,
         )
 
