@@ -3,30 +3,7 @@
 The names here are all that a back end sees.
 """
 
-from optimcore.fusion.protocol import (
-    ArrayPass,
-    Backend,
-    Buffer,
-    Executable,
-    Kernel,
-    Operation,
-    Program,
-    Row,
-    ScalarBatch,
-    ScalarPass,
-    Segment,
-)
+import lazy_loader
 
-__all__ = [
-    "ArrayPass",
-    "Backend",
-    "Buffer",
-    "Executable",
-    "Kernel",
-    "Operation",
-    "Program",
-    "Row",
-    "ScalarBatch",
-    "ScalarPass",
-    "Segment",
-]
+# __init__.pyi lists the public names. Each is imported on first use.
+__getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)

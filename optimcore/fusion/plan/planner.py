@@ -89,7 +89,7 @@ class _Planner:
     def __init__(self, trace: Trace) -> None:
         self.trace = trace
         self.nodes = ancestors([*trace.graph.guards, *(value for _, value in trace.stores)])
-        self.times = Stages(self.nodes)
+        self.stages = Stages(self.nodes)
         self.steps: list[Step] = []
         self.buffers = [(node.place, buffer) for node, buffer in trace.inputs.items()]
         self.segments: dict[Place, list[Segment]] = {HOST: []}
@@ -104,7 +104,7 @@ class _Planner:
         self.register_count = trace.registers
 
     def plan(self) -> Plan:
-        last_round = max((time[0] for time in self.times.ready.values()), default=0)
+        last_round = max((time[0] for time in self.stages.ready.values()), default=0)
         work = self._work_by_time(last_round)
         for time, place in sorted(work, key=lambda key: key[0]):
             if time[1] == ARRAYS:
@@ -144,18 +144,18 @@ class _Planner:
 
     def _work_by_time(self, last_round: int) -> dict[tuple[Time, Place], list[Any]]:
         work: dict[tuple[Time, Place], list[Any]] = defaultdict(list)
-        times = self.times
+        stages = self.stages
         self.results: dict[Node, list[Node]] = defaultdict(list)
         for node in self.nodes:
-            time = times.ready[node]
+            time = stages.ready[node]
             if node.op == "result":
                 self.results[node.args[0]].append(node)
             elif node.op in REDUCTIONS:
-                work[(time[0] - 1, ARRAYS), times.site[node]].append(Output(node, node.args[0]))
-            elif node in times.stored_in:
+                work[(time[0] - 1, ARRAYS), stages.site[node]].append(Output(node, node.args[0]))
+            elif node in stages.stored_in:
                 work[(time[0], ARRAYS), node.place or HOST].append(Output(node, node))
             elif node.shape is None and node.args:
-                work[time, times.site.get(node, HOST)].append(node)
+                work[time, stages.site.get(node, HOST)].append(node)
         return work
 
     def _segment(self, place: Place) -> Segment:
@@ -182,7 +182,7 @@ class _Planner:
 
         def read(node: Node) -> int:
             register = self._register(node)
-            site = self.times.site[node]
+            site = self.stages.site[node]
             if site == place:
                 if segment is not None:
                     self.computed_in.setdefault(node, segment)
@@ -208,7 +208,7 @@ class _Planner:
         return self.temporaries[node]
 
     def _add_arrays(self, place: Place, round: int, outputs: list[Output]) -> None:
-        stored_in = self.times.stored_in
+        stored_in = self.stages.stored_in
 
         def in_memory(node: Node) -> bool:
             return node.op in IN_MEMORY or stored_in.get(node, round) < round

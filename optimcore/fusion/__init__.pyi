@@ -1,0 +1,11 @@
+from .protocol import ArrayPass as ArrayPass
+from .protocol import Backend as Backend
+from .protocol import Buffer as Buffer
+from .protocol import Executable as Executable
+from .protocol import Kernel as Kernel
+from .protocol import Operation as Operation
+from .protocol import Program as Program
+from .protocol import Row as Row
+from .protocol import ScalarBatch as ScalarBatch
+from .protocol import ScalarPass as ScalarPass
+from .protocol import Segment as Segment
