@@ -44,10 +44,7 @@ def hungarian_algorithm(cost_matrix: Array) -> tuple[Array, Array]:
     """Return the pairs of `base_hungarian_algorithm`, in the order of optax's function.
 
     That is `j` ascending for a square matrix, `i` descending for a wide one, and `j` descending
-    for a tall one.
-
-    Args:
-        cost_matrix: Real costs of shape `(n, m)`.
+    for a tall one. The argument is the same.
     """
 
     def order(rows: Indices, columns: Indices, shape: tuple[int, ...]) -> Indices:

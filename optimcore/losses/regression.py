@@ -58,9 +58,7 @@ def huber_loss(predictions: Array, targets: Array | None = None, *, delta: Scala
 def log_cosh(predictions: Array, targets: Array | None = None) -> Array:
     """Return `log(cosh(predictions - targets))`, element by element.
 
-    Args:
-        predictions: An array of any shape.
-        targets: An array of the same shape, or one that the examples share. `None` stands for 0.
+    It takes `predictions` and `targets` as `huber_loss` does.
     """
     errors = _errors(predictions, targets, checks.targets)
     xp = array_namespace(errors)

@@ -39,10 +39,9 @@ def sigmoid_focal_loss(
     """Return the binary cross-entropy times `q**gamma`, which discounts the easy examples.
 
     For a label `y` and `p = sigmoid(logit)`, `q = y (1 - p) + (1 - y) p` is the chance of a miss.
+    It takes `logits` and `labels` as `sigmoid_binary_cross_entropy` does.
 
     Args:
-        logits: Log-odds, of any shape.
-        labels: Probabilities or booleans of the same shape, or ones that the examples share.
         alpha: If given, the loss is also weighted by `alpha * y + (1 - alpha) * (1 - y)`.
         gamma: The exponent. Like `alpha`, it is a number, or an array such as one for each class.
     """

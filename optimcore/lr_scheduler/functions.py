@@ -37,8 +37,7 @@ class LambdaLR(_ByFunction):
 class MultiplicativeLR(_ByFunction):
     """Scale the present rate at each epoch after the first: `lr *= lr_lambda(epoch)`.
 
-    Args:
-        lr_lambda (Callable | list): A function of the epoch, or one for each group.
+    The arguments are `LambdaLR`'s.
     """
 
     def get_lr(self) -> list[float]:

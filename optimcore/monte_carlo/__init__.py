@@ -6,7 +6,8 @@
 Each estimator returns one array a parameter, of shape `(num_samples, *param.shape)`. Its mean over
 the first axis is the gradient, and its spread tells the error. A distribution other than
 `multi_normal` brings its own derivatives, by the methods that `score_function_jacobians` and
-`pathwise_jacobians` name.
+`pathwise_jacobians` name. `control_delta_method` and `moving_avg_baseline` return the three
+functions that `control_variates_jacobians` describes.
 """
 
 import lazy_loader

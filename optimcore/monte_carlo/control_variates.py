@@ -32,9 +32,6 @@ def control_delta_method(
     Args:
         grad_fn: `grad_fn(x)` returns the gradient `g` of `function`. It is required.
         hvp_fn: `hvp_fn(x, vector)` returns its Hessian `H` times the vector. It is required.
-
-    Returns:
-        The three functions that `control_variates_jacobians` describes.
     """
     require_callable("function", function)
     gradient = derivative("control_delta_method", "grad_fn", grad_fn, sampling.GRAD_FN)
@@ -104,9 +101,6 @@ def moving_avg_baseline(
         zero_debias: Whether to divide by `1 - decay**(count + 1)`, to undo the start from zero.
         use_decay_early_training_heuristic: Whether to keep the decay at or below
             `(1 + count) / (10 + count)`, so that early values are soon forgotten.
-
-    Returns:
-        The three functions that `control_variates_jacobians` describes.
     """
     require_callable("function", function)
     decay = (validation.decay_rate if zero_debias else validation.fraction)("decay", decay)

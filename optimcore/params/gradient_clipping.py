@@ -50,12 +50,7 @@ def clip_grad_norm_(
 def clip_grad_value_(parameters: Any, clip_value: float, foreach: bool | None = None) -> None:
     """Limit each element of every `.grad` to `[-clip_value, clip_value]`.
 
-    A gradient that is read-only, or shares memory with another or with a parameter, is rebound.
-
-    Args:
-        parameters: Objects with `.grad`, in any form that `Optimizer` takes, other than groups.
-        clip_value: The largest magnitude.
-        foreach: Ignored.
+    It takes `parameters` and `foreach`, and rebinds gradients, as `clip_grad_norm_` does.
     """
     limit = clip(validation.positive("clip_value", clip_value))
     gradients, replace = _gradients(parameters)

@@ -22,14 +22,8 @@ class NAdam(PerParameterOptimizer):
     p -= lr * m_hat / (sqrt(v / (1 - b2**t)) + eps)
     ```
 
-    From Dozat, 2016, "Incorporating Nesterov momentum into Adam".
-
-    Args:
-        betas: The decays of `m` and `v`.
-        eps: Added to the denominator.
-        weight_decay: The share of `p` that is added to `g`.
-        momentum_decay: How quickly the momentum rises to `b1`.
-        decoupled_weight_decay: Whether to decay as `AdamW` does, rather than through `g`.
+    From Dozat, 2016, "Incorporating Nesterov momentum into Adam". `momentum_decay` is how quickly
+    the momentum rises to `b1`, and the other arguments are `Adam`'s.
     """
 
     state_keys = {"count": "step", "mu": "exp_avg", "nu": "exp_avg_sq", "mu_product": "mu_product"}
@@ -73,12 +67,8 @@ class NAdam(PerParameterOptimizer):
 class Adamax(PerParameterOptimizer):
     """Adamax: `v = max(b2 * v, |g| + eps)`, `p -= lr * m / (1 - b1**t) / v`.
 
-    `m` is Adam's. From Kingma and Ba, 2015, "Adam: a method for stochastic optimization".
-
-    Args:
-        betas: The decays of `m` and `v`.
-        eps: Keeps `v` above zero.
-        weight_decay: The share of `p` that is added to `g`.
+    `m` and the arguments are `Adam`'s, but `eps` keeps `v` above zero. From Kingma and Ba, 2015,
+    "Adam: a method for stochastic optimization".
     """
 
     state_keys = {"count": "step", "mu": "exp_avg", "nu": "exp_inf"}
@@ -115,13 +105,7 @@ class RAdam(PerParameterOptimizer):
     ```
 
     `m` and `v` are Adam's, and `rho` and `r` are those of `scale_by_radam`. From Liu et al., 2020,
-    "On the variance of the adaptive learning rate and beyond".
-
-    Args:
-        betas: The decays of `m` and `v`.
-        eps: Added to the denominator.
-        weight_decay: The share of `p` that is added to `g`.
-        decoupled_weight_decay: Whether to decay as `AdamW` does, rather than through `g`.
+    "On the variance of the adaptive learning rate and beyond". The arguments are `Adam`'s.
     """
 
     state_keys = {"count": "step", "mu": "exp_avg", "nu": "exp_avg_sq"}
