@@ -66,7 +66,7 @@ def hessian_diag(
     """Return the exact diagonal of the Hessian, `(H e_i)_i` for unit vectors `e_i`, flat.
 
     It takes one product for each element of `params`. For a large model there is
-    `contrib.hutchinson_estimator_diag_hessian`. The arguments are `hvp`'s, with `hvp_fn`.
+    `contrib.hutchinson_estimator_diag_hessian`. The arguments mean what they do for `hvp`.
     """
     derivative("hessian_diag", "hvp_fn", hvp_fn, _HVP_FN)
     params = float_arrays("params", params)

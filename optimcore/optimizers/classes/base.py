@@ -22,7 +22,7 @@ class FixedRuleOptimizer(Optimizer):
     _name_prefix = ""
 
     def __init__(self, arguments: Mapping[str, Any]) -> None:
-        """These arguments mean the same in every class that takes them.
+        """The arguments that the classes share, unless one describes its own.
 
         - `params`: The parameters, in any form that `Optimizer` takes.
         - `lr`: The learning rate: a number or a schedule.
