@@ -22,14 +22,6 @@ class FixedRuleOptimizer(Optimizer):
     _name_prefix = ""
 
     def __init__(self, arguments: Mapping[str, Any]) -> None:
-        """The arguments that the classes share, unless one describes its own.
-
-        - `params`: The parameters, in any form that `Optimizer` takes.
-        - `lr`: The learning rate: a number or a schedule.
-        - `maximize`: Whether to go uphill.
-        - `foreach`, `capturable`, `differentiable`: Ignored. The last must be false.
-        - `**options`: Those of `Optimizer`, such as `clip_norm`.
-        """
         kind = type(self)
         if not hasattr(kind, "rule") or not isinstance(arguments, Mapping):
             raise TypeError(
@@ -86,6 +78,17 @@ class PerParameterOptimizer(FixedRuleOptimizer):
     """
 
     takes_keywords: ClassVar[bool] = False
+
+    def __init__(self, arguments: Mapping[str, Any]) -> None:
+        """The arguments that the classes share, unless one describes its own.
+
+        - `params`: The parameters, in any form that `Optimizer` takes.
+        - `lr`: The learning rate: a number or a schedule.
+        - `maximize`: Whether to go uphill.
+        - `foreach`, `capturable`, `differentiable`: Ignored. The last must be false.
+        - `**options`: Those of `Optimizer`, such as `clip_norm`.
+        """
+        super().__init__(arguments)
 
     def _without_ignored(
         self,
