@@ -401,7 +401,9 @@ def test_schedules_that_the_docs_offer_instead_follow_the_same_curves():
     rows = re.findall(r"^\| `(\w+LR\(opt.*?)`.*? \| `(.+)` \|$", page, re.MULTILINE)
     assert len(rows) == 7
     names = {"lr": 0.1, "n": 6, "gamma": 0.5, "a": 2, "b": 5, "start": 0.2, "end": 0.9}
-    names |= {"power": 2, "low": 0.01, "f": lambda step: 0.9**step} | dict(inspect.getmembers(oc.schedules))
+    names |= {"power": 2, "low": 0.01, "f": lambda step: 0.9**step} | dict(
+        inspect.getmembers(oc.schedules)
+    )
     for made, offered in rows:
         scheduler = eval(made, {**dict(inspect.getmembers(ours)), **names, "opt": optimizer()})
         rates = [row[0] for row in history(scheduler, range(6))]

@@ -114,6 +114,15 @@ def is_writable(array: Array) -> bool:
     return bool(array_api_compat.is_writeable_array(array))
 
 
+def read_only(value: Any) -> Any:
+    """Stop a rule that is not pure before it changes anything, where the library lets us."""
+    if type(value) is not np.ndarray:
+        return value
+    view = value.astype(native_dtype(value), copy=False).view()
+    view.flags.writeable = False
+    return view
+
+
 def _addresses(array: Array) -> tuple[int, tuple[int, ...]] | None:
     """Return the address of the first element and the strides in bytes, if the library tells."""
     if isinstance(array, np.ndarray):

@@ -6,15 +6,9 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
+from optimcore.arrays import namespace
 from optimcore.arrays.control import call
-from optimcore.arrays.namespace import (
-    Scalar,
-    Symbolic,
-    array_namespace,
-    dtype_name,
-    is_array,
-    is_number,
-)
+from optimcore.arrays.namespace import Scalar, Symbolic, dtype_name, is_array, is_number
 
 
 def real(
@@ -134,6 +128,6 @@ def require_value(value: Any, rule: str) -> None:
 def is_known_to_fail(holds: Any) -> bool:
     """Whether a condition is false somewhere. In a fused step this is a guard."""
     try:
-        return not (holds if is_number(holds) else array_namespace(holds).all(holds))
+        return not (holds if is_number(holds) else namespace.array_namespace(holds).all(holds))
     except TypeError:  # JAX's tracers have no value yet.
         return False

@@ -81,9 +81,7 @@ def load(ranks: "Ranks", path: Path, optimizer: Optimizer) -> Any:
         unread = None
         with ranks.together("load") as invariants:
             # The options decide which tensors a rank will ask for.
-            options = optimizer._stepper.options
-            invariants |= {x.name: getattr(options, x.name) for x in dataclasses.fields(options)}
-            invariants["comm"] = None
+            invariants |= optimizer._stepper.options.but_comm()
             if not ranks.rank:
                 file = stack.enter_context(tensor_file.reading(path))
                 unread = documents.map_stored(numbered, sections.read(path, file))

@@ -23,7 +23,7 @@ def encode(
 ) -> tuple[dict[str, Array], dict[str, str]]:
     """Return the tensors and the metadata of a file."""
     parameters = optimizer._stepper.parameters
-    arrays = checks.checked_parameters(parameters, parameters.data())
+    arrays = checks.checked_parameters(parameters)
     sections = {
         "params": dict(zip(parameters.names, arrays, strict=True)),
         **snapshot.state_dict(optimizer._stepper, state, keep=lambda leaf: leaf),
@@ -86,7 +86,7 @@ def _prepare_parameters(
 ) -> tuple[list[Array] | None, Callable[[], None]]:
     """Check them. Return the new arrays if some have no data yet, and a writer."""
     parameters = optimizer._stepper.parameters
-    arrays = checks.checked_parameters(parameters, parameters.data())
+    arrays = checks.checked_parameters(parameters)
     names = set(parameters.names)
     found = [f"parameter {name!r} is extra" for name in saved if name not in names]
     for name, array in zip(parameters.names, arrays, strict=True):

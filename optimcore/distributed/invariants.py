@@ -1,6 +1,5 @@
 """What must be the same on every rank, as values that print alike in every process."""
 
-import dataclasses
 import zlib
 from collections.abc import Mapping
 from typing import Any
@@ -26,7 +25,7 @@ def of_parameters(names: list[str], specs: list[Any]) -> dict[str, Any]:
 def of_rule(hyperparameters: Hyperparameters, options: Options) -> dict[str, Any]:
     """Return all about a rule that seldom changes."""
     rule = hyperparameters.rule
-    invariants = {name: _plain(value) for name, value in _but_comm(options).items()}
+    invariants = {name: _plain(value) for name, value in options.but_comm().items()}
     invariants["the rule"] = rule.name
     if rule.is_ready:
         invariants["the checksum of the rule's arguments"] = zlib.crc32(
@@ -36,12 +35,6 @@ def of_rule(hyperparameters: Hyperparameters, options: Options) -> dict[str, Any
         static = {name: value for name, value in values.items() if not _is_dynamic(value)}
         invariants |= {f"{name} of group {group}": _plain(value) for name, value in static.items()}
     return invariants
-
-
-def _but_comm(options: Options) -> dict[str, Any]:
-    return {
-        x.name: getattr(options, x.name) for x in dataclasses.fields(options) if x.name != "comm"
-    }
 
 
 def of_dynamic_args(hyperparameters: Hyperparameters) -> dict[str, Any]:

@@ -60,9 +60,6 @@ class Ranks:
         self.rank: int = comm.Get_rank()
         self.size: int = comm.Get_size()
 
-    def __reduce__(self) -> Any:
-        return Ranks, (self.comm,)
-
     def agree(self, invariants: dict[str, Any], error: Exception | None = None) -> None:
         """Raise on every rank, if one has an error or if their invariants differ."""
         digest = _digest(invariants)

@@ -52,7 +52,7 @@ class ReplicatedStepper(Stepper):
         """As `Stepper.reconfigure`. New parameters are rank 0's, and make the call collective."""
         if parameters is not None:
             with self.ranks.together("add_param_group") as known:
-                arrays = checks.checked_parameters(parameters, parameters.data())
+                arrays = checks.checked_parameters(parameters)
                 trial = self.state_for(arrays, hyperparameters, parameters, options)
                 known |= self._vetted(trial, hyperparameters or self.hyperparameters)
             del trial
@@ -60,15 +60,11 @@ class ReplicatedStepper(Stepper):
             take_first_ranks(self.ranks, parameters, new)
         super().reconfigure(hyperparameters, parameters, options)
 
-    def _new_state(
-        self,
-        function: StepFunction,
-        dynamic_args: Sequence[float],
-        arrays: list[Array],
-        old: FlatState | None,
+    def _first_state(
+        self, function: StepFunction, dynamic_args: Sequence[float], arrays: list[Array]
     ) -> FlatState:
         refuse_unmatched(function.parameters, arrays)
-        return super()._new_state(function, dynamic_args, arrays, old)
+        return super()._first_state(function, dynamic_args, arrays)
 
     def _vetted(self, state: FlatState, hyperparameters: Hyperparameters) -> dict[str, Any]:
         """Refuse a rule that cannot be spread over ranks, and return the invariants it brings."""

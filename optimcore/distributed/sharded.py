@@ -15,7 +15,7 @@ from optimcore.distributed.messages import Messages
 from optimcore.distributed.replicated import ReplicatedStepper
 from optimcore.distributed.start import refuse_unmatched
 from optimcore.fusion.plan.sharding import NeedsWhole
-from optimcore.fusion.runtime import MOST_PLANS, CompiledPlan
+from optimcore.fusion.runtime import MOST_PLANS
 from optimcore.fusion.trace import tracing
 from optimcore.fusion.trace.graph import Untraceable
 from optimcore.fusion.trace.tracing import DoesNotFit
@@ -23,7 +23,6 @@ from optimcore.optimizers.hyperparameters import Hyperparameters
 from optimcore.optimizers.state.flat import SKIPPED, FlatState, own_copy
 from optimcore.optimizers.state.stored import Stored
 from optimcore.optimizers.step.cache import StepKey
-from optimcore.optimizers.step.eager import read_only
 from optimcore.optimizers.step.function import StepFunction
 from optimcore.optimizers.step.fused import CompiledStep, Extras, split_extras
 
@@ -31,12 +30,8 @@ from optimcore.optimizers.step.fused import CompiledStep, Extras, split_extras
 class ShardedStepper(ReplicatedStepper):
     """The parameters stay whole on every rank, and so does a window of its own micro-batches."""
 
-    def _new_state(
-        self,
-        function: StepFunction,
-        dynamic_args: Sequence[float],
-        arrays: list[Array],
-        old: FlatState | None,
+    def _first_state(
+        self, function: StepFunction, dynamic_args: Sequence[float], arrays: list[Array]
     ) -> FlatState:
         refuse_unmatched(function.parameters, arrays)
         for name, array in zip(function.parameters.names, arrays, strict=True):
@@ -44,11 +39,8 @@ class ShardedStepper(ReplicatedStepper):
                 raise _refusal(
                     f"{name!r} is a {place_of(array)} array, and only NumPy's and CuPy's fuse"
                 )
-        arrays, kept = list(map(read_only, arrays)), old.cuts if old else []
-        state = shards.first_state(function, dynamic_args, arrays, kept, Messages(self.ranks))
-        if state.evaluates_loss:
-            function.options.check_line_search(len(function.parameters.trees))
-        return state
+        kept = self.state.cuts if hasattr(self, "state") else []
+        return shards.first_state(function, dynamic_args, arrays, kept, Messages(self.ranks))
 
     def _vetted(self, state: FlatState, hyperparameters: Hyperparameters) -> dict[str, Any]:
         known = super()._vetted(state, hyperparameters)
@@ -140,19 +132,8 @@ class ShardedStepper(ReplicatedStepper):
 
         return Stored(self.layout().specs[owner].shape, own.dtype, read)
 
-    def next_plan(self) -> CompiledPlan | str:
-        """As `Stepper.next_plan`, for the step that applies an update."""
-        state = self.current_state()
-        for entry in self.cache.entries:
-            is_current = entry.key == _applying_key(state, entry.key.extras)
-            if is_current and isinstance(entry, CompiledStep) and entry.fused.current:
-                return entry.fused.current
-        compiled = self.compiled_for(_applying_key(state, None))
-        numbers = compiled.numbers(self.hyperparameters.dynamic_args)
-        try:
-            return compiled.fused.plan_for([None] * 2 * len(state.specs), numbers, state)
-        except Untraceable as error:
-            return str(error)
+    def _usual_key(self, extras: Any) -> StepKey:
+        return _applying_key(self.state, extras)
 
 
 def _applying_key(state: FlatState, extras: Any) -> StepKey:

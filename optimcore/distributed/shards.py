@@ -29,6 +29,7 @@ def first_state(
     messages: Messages,
 ) -> FlatState:
     """Return it. `kept` are the cuts of the first parameters, which an earlier state has fixed."""
+    arrays = list(map(memory.read_only, arrays))
     # At the true shapes, since a mask or a first value may depend on them.
     with memory.broadcasting_zeros():
         init = functools.partial(function.init, dynamic_args)

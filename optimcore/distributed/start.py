@@ -30,7 +30,7 @@ def refuse_unmatched(parameters: Parameters, arrays: list[Any]) -> None:
 def take_first_ranks(ranks: Ranks, parameters: Parameters, positions: Iterable[int]) -> None:
     """Overwrite the parameters at these positions with those of rank 0."""
     messages = Messages(ranks)
-    arrays = checks.checked_parameters(parameters, parameters.data())
+    arrays = checks.checked_parameters(parameters)
     with uninterrupted():
         for position in positions:
             array = arrays[position]

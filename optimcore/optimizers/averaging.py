@@ -17,11 +17,11 @@ def swapped_in(stepper: Stepper, announce: Callable[[bool], None]) -> Iterator[N
     if stepper.options.average_decay is None:
         raise ValueError("there is no average; make the optimizer with average_decay=0.999, say")
     average = stepper.whole_average()
-    trained = list(map(own_copy, checks.checked_parameters(parameters, parameters.data())))
+    trained = list(map(own_copy, checks.checked_parameters(parameters)))
 
     def swap_in(values: list[Array], is_averaged: bool) -> None:
         with uninterrupted():
-            arrays = checks.checked_parameters(parameters, parameters.data())
+            arrays = checks.checked_parameters(parameters)
             for position, (array, value) in enumerate(zip(arrays, values, strict=True)):
                 if value is not None:
                     parameters.write(position, array, own_copy(value, like=array))

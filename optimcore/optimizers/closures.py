@@ -37,7 +37,7 @@ def trial_function(closure: Callable[..., Any], parameters: Parameters) -> Calla
     """Return the `value_and_grad_fn` of a rule that tries points. It leaves no trace of them."""
 
     def value_and_grad(point: Tree, **unused: Any) -> tuple[Any, Tree]:
-        arrays = checks.checked_parameters(parameters, parameters.data())
+        arrays = checks.checked_parameters(parameters)
         kept = list(map(own_copy, arrays))
         try:
             _write_all(parameters, arrays, parameters.from_trees([point]))

@@ -122,10 +122,9 @@ class Hyperparameters:
             for group in groups:
                 if type(self.given[group].get(name)) is not float:
                     break
+                self.given[group][name] = value
+                self._set_rate(group, name, value)
             else:
-                for group in groups:
-                    self.given[group][name] = value
-                    self._set_rate(group, name, value)
                 return
         self.assign({group: {name: value} for group in groups}, step)
 

@@ -2,8 +2,6 @@
 
 import math
 import reprlib
-from collections.abc import Mapping
-from types import MappingProxyType
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -32,31 +30,25 @@ class StepInfo(NamedTuple):
 
     fused: bool
     reason: str | None
-    passes: int = 0
-    bytes_per_element: float = 0.0
-    library_calls: Mapping[str, int] = MappingProxyType({})
-    guards: int = 0
-    traces: int = 0
-    slow_steps: int = 0
-    state_bytes: int = 0
+    passes: int
+    bytes_per_element: float
+    library_calls: dict[str, int]
+    guards: int
+    traces: int
+    slow_steps: int
+    state_bytes: int
 
 
 def step_info(stepper: Stepper) -> StepInfo:
     """Return the figures."""
-    if isinstance(compiled := stepper.next_plan(), str):
-        info = StepInfo(False, compiled, library_calls={})
-    else:
-        cost = report.cost(compiled.plan, _elements_updated(stepper))
-        traffic, guards = round(cost.bytes_per_element, 1), len(compiled.plan.guards)
-        info = StepInfo(True, None, len(cost.passes), traffic, cost.calls, guards)
-    return info._replace(
-        traces=stepper.cache.traces,
-        slow_steps=stepper.slow_steps,
-        state_bytes=sum(
-            math.prod(x.shape) * numpy_dtype(dtype_name(x.dtype)).itemsize
-            for x in stepper.state.arrays
-        ),
-    )
+    compiled, arrays = stepper.next_plan(), stepper.state.arrays
+    size = sum(math.prod(x.shape) * numpy_dtype(dtype_name(x.dtype)).itemsize for x in arrays)
+    so_far = stepper.cache.traces, stepper.slow_steps, size
+    if isinstance(compiled, str):
+        return StepInfo(False, compiled, 0, 0.0, {}, 0, *so_far)
+    cost = report.cost(compiled.plan, _elements_updated(stepper))
+    traffic, guards = round(cost.bytes_per_element, 1), len(compiled.plan.guards)
+    return StepInfo(True, None, len(cost.passes), traffic, cost.calls, guards, *so_far)
 
 
 def explain(stepper: Stepper, source: bool) -> str:

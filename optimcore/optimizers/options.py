@@ -65,6 +65,10 @@ class Options:
                 ", since its search needs the true gradient of all parameters; leave that out"
             )
 
+    def but_comm(self) -> dict[str, Any]:
+        """Return the options that ranks must agree on."""
+        return {x.name: getattr(self, x.name) for x in dataclasses.fields(self) if x.name != "comm"}
+
     def changed(self) -> dict[str, Any]:
         """Return the options that differ from their defaults."""
         values = ((field, getattr(self, field.name)) for field in dataclasses.fields(self))

@@ -75,7 +75,7 @@ def restore_state(record: Record, rule: Rule) -> tuple[FlatState, Hyperparameter
     if record["outdated"]:  # The state has yet to follow an assignment, so it must match none.
         static_args = dataclasses.replace(static_args, keys=[])
     function = StepFunction(parameters, static_args, Options(**record["options"]))
-    specs = checks.specs_of(checks.checked_parameters(parameters, parameters.data()))
+    specs = checks.specs_of(checks.checked_parameters(parameters))
     for position, saved in enumerate(record["specs"]):
         # A parameter that has moved since then gets a spec that fits nothing, and so new state.
         if saved != _described(specs[position]):

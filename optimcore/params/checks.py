@@ -45,12 +45,12 @@ def _plain(array: Array, what: str) -> Array:
     return array.detach() if hasattr(array, "detach") else array
 
 
-def checked_parameters(parameters: Parameters, data: list[Any]) -> list[Array]:
+def checked_parameters(parameters: Parameters, data: list[Any] | None = None) -> list[Array]:
     """Return the parameters' arrays, with `None` for an object that has no data yet."""
     are_objects = parameters.objects is not None
     arrays = [
         None if value is None and are_objects else _parameter(name, value, are_objects)
-        for name, value in zip(parameters.names, data, strict=True)
+        for name, value in zip(parameters.names, data or parameters.data(), strict=True)
     ]
     if overlap := next(memory.overlaps(arrays), None):
         first, second = (parameters.names[position] for position in overlap)

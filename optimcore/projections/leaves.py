@@ -6,14 +6,7 @@ import numpy as np
 
 from optimcore import tree as trees
 from optimcore.arrays import namespace
-from optimcore.arrays.namespace import (
-    Array,
-    Symbolic,
-    array_namespace,
-    astype,
-    is_complex,
-    is_number,
-)
+from optimcore.arrays.namespace import Array, Symbolic, array_namespace, astype, is_number
 from optimcore.tree import Tree
 
 
@@ -48,7 +41,9 @@ def widened(tree: Tree, like: Tree) -> Tree:
 
     def converted(leaf: Array) -> Array:
         array = beside(leaf, first)
-        return astype(array, xp.result_type(real, xp.complex64) if is_complex(array) else real)
+        return astype(
+            array, xp.result_type(real, xp.complex64) if namespace.is_complex(array) else real
+        )
 
     return trees.map(converted, tree)
 

@@ -5,14 +5,8 @@ from typing import Any
 
 import optree
 
-from optimcore.arrays.namespace import (
-    Array,
-    array_namespace,
-    astype,
-    dtype_beside,
-    dtype_name,
-    is_number,
-)
+from optimcore.arrays import namespace
+from optimcore.arrays.namespace import Array, astype, dtype_beside, dtype_name, is_number
 from optimcore.tree.core import Tree, leaves, map
 
 
@@ -37,7 +31,7 @@ def dtype(tree: Tree, mixed_dtype_handler: str | None = None) -> Any:
             library promotes them to, `"highest"` the one among them that all others promote to,
             `"lowest"` the one that promotes to all others, and `None` an error.
     """
-    xp = array_namespace(tree)
+    xp = namespace.array_namespace(tree)
 
     def dtype_of(leaf: Array) -> Any:
         return (xp.asarray(leaf) if is_number(leaf) else leaf).dtype

@@ -236,7 +236,7 @@ class OptimizerV2(WithSlots):
         """Return what `explain` says as a named tuple."""
         if self._updates_by_hand():
             size = sum(weight.nbytes for weight in self.weights[1:])
-            return StepInfo(False, _BY_HAND, slow_steps=self.iterations, state_bytes=size)
+            return StepInfo(False, _BY_HAND, 0, 0.0, {}, 0, 0, self.iterations, size)
         return super().step_info()
 
     def __repr__(self) -> str:

@@ -109,4 +109,4 @@ def checked_specs(parameters: Parameters) -> list[Any]:
             "these variables hold Python numbers, which have no slots; use a class such as "
             "optimcore.Adam, which takes them as one vector"
         )
-    return checks.specs_of(checks.checked_parameters(parameters, parameters.data()))
+    return checks.specs_of(checks.checked_parameters(parameters))

@@ -5,15 +5,11 @@ from typing import Any
 from optimcore.arrays import validation
 from optimcore.optimizers.classes.base import PerParameterOptimizer
 from optimcore.optimizers.classes.links import orient, pair
+from optimcore.transforms import rprop
 from optimcore.transforms.base import GradientTransformation, ScalarOrSchedule
 from optimcore.transforms.combining import chain
 from optimcore.transforms.lion import lion
-from optimcore.transforms.rprop import (
-    growing_factor,
-    scale_by_rprop,
-    shrinking_factor,
-    step_size_limits,
-)
+from optimcore.transforms.rprop import growing_factor, scale_by_rprop, step_size_limits
 from optimcore.transforms.scaling import scale
 
 
@@ -51,7 +47,7 @@ class Rprop(PerParameterOptimizer):
         eta_minus, eta_plus = pair("etas", etas)
         steps = scale_by_rprop(
             validation.non_negative("lr", lr),
-            shrinking_factor("etas[0]", eta_minus),
+            rprop.shrinking_factor("etas[0]", eta_minus),
             growing_factor("etas[1]", eta_plus),
             *step_size_limits(("step_sizes[0]", "step_sizes[1]"), *pair("step_sizes", step_sizes)),
             variant="pytorch",

@@ -122,6 +122,8 @@ class FlatState:
                     f"Optimizer cannot run this rule ({reason}); call its init and update yourself"
                 )
         self.evaluates_loss = any(getattr(node, "evaluates_loss", False) for node in marked)
+        if self.evaluates_loss:
+            function.options.check_line_search(len(self.parameters.trees))
         self.parts: dict[int, Part] = {}
         self.cuts: list[list[int]] = []
         self.are_parts = [False] * len(leaves)

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from optimcore.arrays.arena import Arena
+from optimcore.arrays.memory import read_only
 from optimcore.arrays.namespace import Array, is_array
 from optimcore.optimizers.state.flat import FlatState, own_copy
 from optimcore.optimizers.state.owners import find_owners
@@ -20,6 +21,7 @@ def first_state(
     function: "StepFunction", dynamic_args: Sequence[float], arrays: list[Array]
 ) -> FlatState:
     """Return a state whose arrays share memory with nothing."""
+    arrays = list(map(read_only, arrays))
     init = functools.partial(function.init, dynamic_args)
     with Arena(arrays).in_use():
         owners = find_owners(init, arrays)

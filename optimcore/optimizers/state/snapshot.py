@@ -114,7 +114,7 @@ def prepare_load(
         refuse([f"it holds {pending} micro-batches, which update_every is too small for"])
 
     hyperparameters = _with_saved_values(stepper.hyperparameters, saved["param_groups"], steps)
-    arrays = arrays or checks.checked_parameters(stepper.parameters, stepper.parameters.data())
+    arrays = arrays or checks.checked_parameters(stepper.parameters)
     state = stepper.state_for(arrays, hyperparameters)
     # The last norm is a report, which optimizers with other options need not agree on.
     norm = Address(None, None, "grad_norm")

@@ -1,10 +1,14 @@
 """The cache of compiled steps, and the one key that says whether a step is valid."""
 
-from typing import Any, NamedTuple, Protocol
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 
 from optimcore.optimizers.step.function import StepFunction
 from optimcore.params.checks import Spec
 
+if TYPE_CHECKING:
+    from optimcore.optimizers.step.fused import CompiledStep
+
+Entry: TypeAlias = "CompiledStep | EagerStep"
 _MOST_ENTRIES = 4
 
 
@@ -26,18 +30,6 @@ class StepKey(NamedTuple):
     extras: Any
 
 
-class Entry(Protocol):
-    """What is known for a key: a compiled step, or that there can be none."""
-
-    @property
-    def key(self) -> StepKey:
-        """What it holds for."""
-
-    @property
-    def traces(self) -> int:
-        """The number of plans that it has traced."""
-
-
 class EagerStep(NamedTuple):
     """The entry of a step that could not be traced."""
 
@@ -53,7 +45,7 @@ class StepCache:
         self.entries: list[Entry] = []
         self._evicted_traces = 0
 
-    def get(self, key: StepKey) -> Entry | None:
+    def get(self, key: StepKey) -> "Entry | None":
         """Return the entry for `key`, if there is one."""
         return next((entry for entry in self.entries if entry.key == key), None)
 

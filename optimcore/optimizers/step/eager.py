@@ -7,6 +7,7 @@ import numpy as np
 import optree
 
 from optimcore.arrays import memory
+from optimcore.arrays.memory import read_only
 from optimcore.arrays.namespace import Array, dtype_name, is_array, is_number
 from optimcore.optimizers.state.flat import FlatState, own_copy
 
@@ -43,15 +44,6 @@ def compute_step(
         return changed, state.holding(list(map(_successor, leaves, given_leaves, old_leaves)))
     reshaped = FlatState(whole, state.function, state.specs, state.known_owners)
     return changed, reshaped.holding(list(map(own_copy, leaves)))
-
-
-def read_only(value: Any) -> Any:
-    """Stop a rule that is not pure before it changes anything, where the library lets us."""
-    if type(value) is not np.ndarray:
-        return value
-    view = value.astype(memory.native_dtype(value), copy=False).view()
-    view.flags.writeable = False
-    return view
 
 
 def _successor(new: Any, given: Any, old: Any) -> Any:

@@ -83,7 +83,7 @@ class CompiledStep:
 
     @property
     def traces(self) -> int:
-        """As `Entry.traces`."""
+        """The number of plans that it has traced."""
         return len(self.fused.plans)
 
     def numbers(

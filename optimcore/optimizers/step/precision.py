@@ -2,15 +2,9 @@
 
 from typing import Any
 
+from optimcore.arrays import namespace
 from optimcore.arrays.memory import place_of
-from optimcore.arrays.namespace import (
-    Array,
-    Scalar,
-    array_namespace,
-    astype,
-    at_least_float32,
-    is_16_bit,
-)
+from optimcore.arrays.namespace import Array, Scalar, array_namespace, at_least_float32, is_16_bit
 
 FIRST_SCALE = 2.0**15
 _CLEAN_STEPS_TO_DOUBLE = 2000
@@ -36,7 +30,7 @@ def master(array: Array, residual: Array) -> Array:
     rounded = at_least_float32(array)
     exact = rounded + residual
     # A residual that would round to another weight, or is NaN, was left by an earlier one.
-    belongs = at_least_float32(astype(exact, array.dtype)) == rounded
+    belongs = at_least_float32(namespace.astype(exact, array.dtype)) == rounded
     return array_namespace(exact).where(belongs, exact, rounded)
 
 

@@ -51,8 +51,8 @@ class Stepper:
         self._fast_path: list[CompiledStep] = []
         if state is None:
             function = StepFunction(parameters, hyperparameters.static_args, options)
-            arrays = checks.checked_parameters(parameters, parameters.data())
-            state = self._new_state(function, hyperparameters.dynamic_args, arrays, None)
+            arrays = checks.checked_parameters(parameters)
+            state = self._first_state(function, hyperparameters.dynamic_args, arrays)
         self.adopt(state, hyperparameters)
 
     @property
@@ -190,23 +190,25 @@ class Stepper:
         state = self.current_state()
         if reason := self.reason_not_to_fuse(state):
             return reason
-        absent = [None] * len(state.specs)
         last = self.cache.entries[0].key.extras if self.cache.entries else None
-        entry = self.cache.get(self.key_for(absent, last))
+        entry = self.cache.get(self._usual_key(last))
         if isinstance(entry, EagerStep):
             return entry.reason
         if isinstance(entry, CompiledStep) and entry.fused.current:
             return entry.fused.current
-        arrays = checks.checked_parameters(self.parameters, self.parameters.data())
+        arrays = checks.checked_parameters(self.parameters)
         live = [array for array in arrays if array is not None]
         try:
-            compiled = self.compiled_for(self.key_for(absent, None))
+            compiled = self.compiled_for(self._usual_key(None))
             numbers = compiled.numbers(self.hyperparameters.dynamic_args)
-            return compiled.fused.plan_for(live + absent[: len(live)], numbers, state)
+            return compiled.fused.plan_for(live + [None] * len(live), numbers, state)
         except DoesNotFit:
             return "the next step changes the form of the state; later ones are traced"
         except Untraceable as error:
             return f"the rule could not be traced: {error}"
+
+    def _usual_key(self, extras: Any) -> StepKey:
+        return self.key_for([None] * len(self.state.specs), extras)
 
     def remarks(self) -> list[str]:
         """Return the lines that `explain` adds to those about the plan."""
@@ -218,8 +220,7 @@ class Stepper:
 
     def current_state(self) -> FlatState:
         """Return the state, brought in line with the parameters and hyperparameters of now."""
-        parameters = self.parameters
-        self.adopt(self.state_for(checks.checked_parameters(parameters, parameters.data())))
+        self.reconfigure()
         return self.state
 
     def is_up_to_date(self) -> bool:
@@ -248,20 +249,13 @@ class Stepper:
                     f"parameter {name!r} had shape {before.shape}, and now "
                     f"{f'has shape {now.shape}' if now else 'is None'}; make a new optimizer for it"
                 )
-        fresh = self._new_state(function, hyperparameters.dynamic_args, arrays, old)
+        fresh = self._first_state(function, hyperparameters.dynamic_args, arrays)
         return initial.carry_over(old, fresh)
 
-    def _new_state(
-        self,
-        function: StepFunction,
-        dynamic_args: Sequence[float],
-        arrays: list[Array],
-        old: FlatState | None,
+    def _first_state(
+        self, function: StepFunction, dynamic_args: Sequence[float], arrays: list[Array]
     ) -> FlatState:
-        state = initial.first_state(function, dynamic_args, list(map(eager.read_only, arrays)))
-        if state.evaluates_loss:
-            function.options.check_line_search(len(function.parameters.trees))
-        return state
+        return initial.first_state(function, dynamic_args, arrays)
 
     def adopt(self, state: FlatState, hyperparameters: Hyperparameters | None = None) -> None:
         """Go on from `state`, and with the parameters and options that it was made for."""
@@ -290,7 +284,7 @@ class Stepper:
     ) -> None:
         """Replace the hyperparameters, the parameters or the options, unless that is refused."""
         parameters = parameters or self.parameters
-        arrays = checks.checked_parameters(parameters, parameters.data())
+        arrays = checks.checked_parameters(parameters)
         self.adopt(self.state_for(arrays, hyperparameters, parameters, options), hyperparameters)
 
     def whole_average(self) -> list[Array]:
