@@ -170,7 +170,7 @@ class Binder:
         self._extents = np.zeros((2, len(self._exclusive) + 1), np.int64)
         record = (tables.address(self.views), 0, *map(tables.address, self._extents), 1)
         self._binding = np.array(record, tables.Binding.dtype)
-        self._address = tables.address(self._binding)
+        self._address = ctypes.c_int64(tables.address(self._binding))
         word = ctypes.c_int64
         self._bind = ctypes.PYFUNCTYPE(word, word, word, ctypes.py_object)(code[write_bind,])
 

@@ -46,7 +46,7 @@ class NumpyExecutable:
         for segment in program.segments:
             commands = [command for work in segment.passes for command in self._commands(work)]
             self._tables.append(np.array([*commands, (0, 0, 0)], tables.Command.dtype))
-            self._segments.append(tables.address(self._tables[-1]))
+            self._segments.append(ctypes.c_int64(tables.address(self._tables[-1])))
         self._most_threads = max((sweep.most_threads for sweep in self._sweeps), default=1)
         self._threads = 1
         # Taking the GIL back from a busy thread can cost far more than a small step.

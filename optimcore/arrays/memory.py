@@ -136,7 +136,7 @@ def _addresses(array: Array) -> tuple[int, tuple[int, ...]] | None:
 
 def is_broadcast(array: Array) -> bool:
     """Whether several elements of `array` are one and the same in memory."""
-    _, strides = _addresses(array) or (0, ())
+    strides = array.strides if type(array) is np.ndarray else (_addresses(array) or (0, ()))[1]
     pairs = zip(array.shape, strides, strict=False)
     return (
         0 in strides and 0 not in array.shape and any(n > 1 and not stride for n, stride in pairs)

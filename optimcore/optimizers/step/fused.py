@@ -57,7 +57,7 @@ def split_extras(extra: dict[str, Any] | None) -> Extras:
 
 def gradient_dtype(gradient: Array, parameter: Spec) -> Any:
     """Return the dtype that a kernel reads a gradient in. One of any other is copied to it."""
-    if not isinstance(parameter.dtype, np.dtype) or parameter.dtype.kind == "c":
+    if gradient.dtype is parameter.dtype or getattr(parameter.dtype, "kind", "c") == "c":
         return parameter.dtype
     if dtype_name(gradient.dtype) in _LOADABLE:
         return spec_of(gradient).dtype

@@ -99,11 +99,11 @@ class Stepper:
             key = self.key_for(gradients, extras.form)
             if isinstance(entry := self.cache.get(key), EagerStep):
                 reason = entry.reason
-            elif any(map(callable, tree.leaves(extra))):
+            elif extra and any(map(callable, tree.leaves(extra))):
                 reason = "the rule was given a function to evaluate"
             elif failure is None:
                 try:
-                    compiled = self.compiled_for(key)
+                    compiled = entry or self.compiled_for(key)
                     numbers = compiled.numbers(dynamic_args, extras, is_batch)
                     compiled.run_with_copies(arrays, gradients, extras, numbers, state)
                     self._use(compiled)
@@ -177,6 +177,8 @@ class Stepper:
         return CompiledStep(key, state)
 
     def _use(self, compiled: CompiledStep) -> None:
+        if self._fast_path[:1] == [compiled]:
+            return
         self.cache.put(compiled)
         self._fast_path[:] = [
             entry
@@ -241,7 +243,7 @@ class Stepper:
             parameters or self.parameters, hyperparameters.static_args, options or self.options
         )
         specs = checks.specs_of(arrays)
-        if (function, specs) == (old.function, old.specs):
+        if specs == old.specs and function == old.function:
             return old
         for name, now, before in zip(function.parameters.names, specs, old.specs, strict=False):
             if before is not None and (now is None or now.shape != before.shape):
