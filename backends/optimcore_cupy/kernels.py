@@ -45,7 +45,11 @@ def table_source(kernel: Kernel) -> Source:
     types = [TYPES[dtype] for dtype in kernel.streams]
     reductions = [(name.upper(), position) for name, position in kernel.reductions]
     element = statements(kernel, lambda stream: f"p{stream}.lane[k]")
-    element += [f"r{j} = combine({op}, r{j}, x{x});" for j, (op, x) in enumerate(reductions)]
+    anys = kernel.anys  # Most cards are slow in double precision.
+    element += [
+        f"r{j} |= x{anys[j]};" if j in anys else f"r{j} = combine({op}, r{j}, x{x});"
+        for j, (op, x) in enumerate(reductions)
+    ]
 
     def stretch(count: str, read: str, write: str) -> str:
         packs = [
@@ -58,7 +62,10 @@ def table_source(kernel: Kernel) -> Source:
 
     opening = [f"const Stream<{types[s]}> s{s}(step, row[{3 + s}]);" for s in streams]
     opening += scalar_statements(kernel, f"(row + {3 + len(streams)})")
-    opening += [f"double r{j} = neutral({op});" for j, (op, _) in enumerate(reductions)]
+    opening += [
+        f"bool r{j} = false;" if j in anys else f"double r{j} = neutral({op});"
+        for j, (op, _) in enumerate(reductions)
+    ]
     closing = [
         f"reduce_block({op}, r{j}, partials + (Word)blockIdx.x * {len(reductions)} + {j});"
         for j, (op, _) in enumerate(reductions)

@@ -2,6 +2,7 @@
 
 import functools
 import math
+import operator
 from collections.abc import Callable
 
 from optimcore.fusion import Kernel
@@ -58,7 +59,12 @@ def write_array_kernel(module: Module, target: Target, kernel: Kernel) -> Functi
     streams = [f.load(stream_addresses + 8 * stream) for stream in range(len(kernel.streams))]
     scalars = _scalars(f, kernel, target, scalar_addresses)
     reciprocals, in_range = _reciprocals(f, kernel, scalars)
-    reductions = [REDUCTIONS[name] for name, _ in kernel.reductions]
+    anys = kernel.anys
+    # An `any` gathers bits in integer lanes, which keeps up with memory where doubles would not.
+    reductions = [
+        ("i32", 0, operator.or_) if index in anys else ("double", *REDUCTIONS[name])
+        for index, (name, _) in enumerate(kernel.reductions)
+    ]
 
     def body(lanes: int) -> Callable[[Value, list[Variable]], None]:
         spread = {position: f.pack([scalar] * lanes) for position, scalar in scalars.items()}
@@ -79,8 +85,9 @@ def write_array_kernel(module: Module, target: Target, kernel: Kernel) -> Functi
             values = evaluate(kernel, target, loaded.__getitem__, spread, divide)
             for stream, position in kernel.stores:
                 expressions.store_element(at[stream], values[position])
-            for total, (name, position) in zip(totals, kernel.reductions, strict=True):
-                total.set(REDUCTIONS[name][1](total.get(), values[position]))
+            for nth, (_, position) in enumerate(kernel.reductions):
+                value = values[anys[nth]].to("sext", "i32") if nth in anys else values[position]
+                totals[nth].set(reductions[nth][2](totals[nth].get(), value))
 
         return write
 
@@ -90,7 +97,7 @@ def write_array_kernel(module: Module, target: Target, kernel: Kernel) -> Functi
     parts = 1 if kernel.stores else max(_STREAMS_IN_FLIGHT // max(len(streams), 1), 1)
     length = in_range.choose(count // (parts * lanes) * lanes, 0)
     by_part = [
-        [f.variable(f.constant(start, vector("double", lanes))) for start, _ in reductions]
+        [f.variable(f.constant(start, vector(kind, lanes))) for kind, start, _ in reductions]
         for _ in range(parts)
     ]
     write_vector, write_element = body(lanes), body(1)
@@ -98,7 +105,7 @@ def write_array_kernel(module: Module, target: Target, kernel: Kernel) -> Functi
         for part, partials in enumerate(by_part):
             write_vector(index + length * part, partials)
     totals = []
-    for position, (_, combine) in enumerate(reductions):
+    for position, (_, _, combine) in enumerate(reductions):
         value = functools.reduce(combine, [partials[position].get() for partials in by_part])
         while value.lanes > 2:
             half = value.lanes // 2
@@ -108,7 +115,8 @@ def write_array_kernel(module: Module, target: Target, kernel: Kernel) -> Functi
     for index in f.range(length * parts, count):
         write_element(index, totals)
     for position, total in enumerate(totals):
-        f.store(results + 8 * position, total)
+        result = (total != 0).to("uitofp", "double") if position in anys else total
+        f.store(results + 8 * position, result)
     return f
 
 

@@ -1,5 +1,6 @@
 """Branches and calls to Python that hold eagerly, under tracing and under `jax.jit`."""
 
+import contextvars
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -9,6 +10,9 @@ import optree
 from optimcore.arrays.namespace import PYTHON_NUMBERS, Scalar, Symbolic, array_namespace, library_of
 
 T = TypeVar("T")
+
+call_watcher = contextvars.ContextVar[Callable[..., Any] | None]("call_watcher", default=None)
+"""If set, `call` runs `watcher(function, *args)`. MPI ranks compare their results that way."""
 
 
 def cond(pred: Scalar, if_true: Callable[[], T], if_false: Callable[[], T]) -> T:
@@ -27,6 +31,18 @@ def cond(pred: Scalar, if_true: Callable[[], T], if_false: Callable[[], T]) -> T
     return if_true() if holds else if_false()
 
 
+class CheckFailed(Exception):
+    """The condition of a `check` was false."""
+
+
+def check(holds: Scalar) -> None:
+    """Raise `CheckFailed` unless `holds`. Unlike a branch, its failure needs no second trace."""
+    if isinstance(holds, Symbolic):
+        holds.trace_check()
+    elif not holds:
+        raise CheckFailed
+
+
 def select(pred: Scalar, if_true: T, if_false: T) -> T:
     """Choose between two trees, leaf by leaf, without branching."""
     xp = array_namespace(pred)
@@ -43,7 +59,8 @@ def call(function: Callable[..., Any], *args: Any) -> Any:
     for arg in args:
         if isinstance(arg, Symbolic):
             return arg.trace_call(function, args)
-    result = function(*args)
+    watcher = call_watcher.get()
+    result = watcher(function, *args) if watcher else function(*args)
     is_numpy_scalar = library_of(result) is np and result.ndim == 0
     if is_numpy_scalar and all(type(arg) in PYTHON_NUMBERS for arg in args):
         result = result.item()

@@ -1,25 +1,101 @@
-"""Keep Ctrl-C from tearing a change that takes more than one call."""
+"""Keep signal handlers, such as Ctrl-C's, from tearing a change that takes more than one call."""
 
 import contextlib
+import functools
+import importlib
 import signal
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from types import FrameType
 from typing import Any
+
+# `signal` wraps these functions in conversions to enums, which would double a small eager step.
+_signal: Any = importlib.import_module("_signal")
+_SIGNALS = sorted(map(int, signal.valid_signals()))
+
+Deliver = Callable[[], Any]
+"""Runs the handler of a signal that has arrived."""
+
+
+class Interception:
+    """Sends each signal that has a Python handler to `intercept`, between `start` and `stop`."""
+
+    def __init__(self, intercept: Callable[[Deliver, FrameType | None], Any]) -> None:
+        self._intercept: Any = intercept
+        self._handlers: dict[int, Any] = {}
+
+    def __call__(self, number: int, frame: FrameType | None) -> None:
+        deliver = functools.partial(self._handlers[number], number, frame)
+        # A handler that raises during `stop` leaves this object in place of the remaining ones.
+        self._intercept(deliver, frame) if self._intercept else deliver()
+
+    def start(self) -> None:
+        """Take the handlers' place. Python runs them on the main thread alone."""
+        if threading.current_thread() is threading.main_thread():
+            pairs = zip(_SIGNALS, map(_signal.getsignal, _SIGNALS), strict=True)
+            self._handlers = {number: handler for number, handler in pairs if callable(handler)}
+            for number in self._handlers:
+                _signal.signal(number, self)
+
+    def stop(self) -> None:
+        """Put the handlers back, unless the user has set others since."""
+        self._intercept = None
+        for number, handler in self._handlers.items():
+            if _signal.getsignal(number) is self:
+                _signal.signal(number, handler)
 
 
 @contextlib.contextmanager
 def uninterrupted() -> Iterator[None]:
-    """Hold back SIGINT until the block ends, then deliver it."""
-    handler = signal.getsignal(signal.SIGINT)
-    # Python runs handlers on the main thread alone.
-    if not callable(handler) or threading.current_thread() is not threading.main_thread():
-        yield
-        return
-    held: list[tuple[int, Any]] = []
+    """Hold back every signal until the block ends, then run its handler."""
+    held: list[Deliver] = []
+    interception = Interception(lambda deliver, frame: held.append(deliver))
     try:
-        signal.signal(signal.SIGINT, lambda number, frame: held.append((number, frame)))
+        interception.start()
         yield
     finally:
-        signal.signal(signal.SIGINT, handler)
-        if held:
-            handler(*held[0])
+        try:
+            interception.stop()
+        finally:
+            deliver_all(held)
+
+
+def deliver_all(held: list[Deliver]) -> None:
+    """Run the handlers in order, the later ones even if one raises."""
+    if held:
+        try:
+            held.pop(0)()
+        finally:
+            deliver_all(held)
+
+
+class _Interrupted(BaseException):
+    """Carries a handler's exception past `except Exception`."""
+
+
+@contextlib.contextmanager
+def interruptible() -> Iterator[None]:
+    """Make what a signal handler raises in the block come out of it, whatever the block catches.
+
+    Tracing takes any exception for the rule's, and NumPy drops those of some attribute lookups.
+    """
+    raised: list[BaseException] = []
+
+    def intercept(deliver: Deliver, frame: FrameType | None) -> None:
+        try:
+            deliver()
+        except BaseException as error:
+            raised.append(error)
+            # In this module's own frames, or contextlib's, nothing would unwrap the carrier.
+            if frame and frame.f_globals["__name__"] in (__name__, "contextlib"):
+                raise
+            raise _Interrupted from None
+
+    interception = Interception(intercept)
+    try:
+        interception.start()
+        yield
+    finally:
+        interception.stop()
+        if raised:
+            raise raised.pop(0) from None

@@ -14,15 +14,19 @@ from optimcore.arrays import arena
 from optimcore.arrays.namespace import Array, device_of, dtype_name, is_array, library_of
 from optimcore.arrays.namespace import numpy_dtype as numpy_dtype
 
-_broadcast_zeros = contextvars.ContextVar("broadcast_zeros", default=False)
+_broadcast_zeros = contextvars.ContextVar[dict[int, Array] | None]("broadcast_zeros", default=None)
 
 
 @contextlib.contextmanager
-def broadcasting_zeros() -> Iterator[None]:
-    """Have `Place.zeros` broadcast one element, for arrays of which only a part will be kept."""
-    token = _broadcast_zeros.set(True)
+def broadcasting_zeros() -> Iterator[dict[int, Array]]:
+    """Have `Place.zeros` broadcast one element, for arrays that will not be kept whole.
+
+    The block is given those arrays, by their ids.
+    """
+    made: dict[int, Array] = {}
+    token = _broadcast_zeros.set(made)
     try:
-        yield
+        yield made
     finally:
         _broadcast_zeros.reset(token)
 
@@ -45,8 +49,9 @@ class Place:
 
     def zeros(self, shape: tuple[int, ...], dtype: Any) -> Array:
         """Return a new array of zeros here."""
-        if shape and _broadcast_zeros.get():
-            return self.xp.broadcast_to(self.zeros((), dtype), shape)
+        if shape and (made := _broadcast_zeros.get()) is not None:
+            array = self.xp.broadcast_to(self.zeros((), dtype), shape)
+            return made.setdefault(id(array), array)
         if self.library == "numpy" and (blocks := arena.current.get()):
             return blocks.zeros(shape, dtype)
         with self.activated():

@@ -34,6 +34,10 @@ class Symbolic:
         """Record `cond` with this value as the predicate."""
         raise NotImplementedError
 
+    def trace_check(self) -> None:
+        """Record `check` with this value as the condition."""
+        raise NotImplementedError
+
     def trace_call(self, function: Callable[..., Any], args: tuple[Any, ...]) -> Any:
         """Record `call`; this value is among `args`."""
         raise NotImplementedError

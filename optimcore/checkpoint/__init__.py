@@ -22,11 +22,13 @@ def save(path: str | os.PathLike[str], optimizer: Optimizer, extra: Any = None) 
         extra: The caller's own state: JSON values and arrays, in any nesting.
     """
     _check_arguments("save", path, optimizer)
-    if optimizer._ranks:
-        collective.save(optimizer._ranks, Path(path), optimizer, extra)
-    else:
-        state = optimizer._stepper.current_state()
-        tensor_file.write(Path(path), *sections.encode(optimizer, state, extra))
+    with optimizer._lock:
+        _check_optimizer("save", optimizer)
+        if optimizer._ranks:
+            collective.save(optimizer._ranks, Path(path), optimizer, extra)
+        else:
+            state = optimizer._stepper.current_state()
+            tensor_file.write(Path(path), *sections.encode(optimizer, state, extra))
 
 
 def load(path: str | os.PathLike[str], optimizer: Optimizer) -> Any:
@@ -44,10 +46,12 @@ def load(path: str | os.PathLike[str], optimizer: Optimizer) -> Any:
         The `extra` that was saved, with NumPy arrays for its arrays.
     """
     _check_arguments("load", path, optimizer)
-    if optimizer._ranks:
-        return collective.load(optimizer._ranks, Path(path), optimizer)
-    with tensor_file.reading(Path(path)) as file:
-        return sections.restore(optimizer, sections.read(path, file), contextlib.nullcontext())
+    with optimizer._lock:
+        _check_optimizer("load", optimizer)
+        if optimizer._ranks:
+            return collective.load(optimizer._ranks, Path(path), optimizer)
+        with tensor_file.reading(Path(path)) as file:
+            return sections.restore(optimizer, sections.read(path, file), contextlib.nullcontext())
 
 
 def _check_arguments(action: str, path: Any, optimizer: Any) -> None:
@@ -58,7 +62,14 @@ def _check_arguments(action: str, path: Any, optimizer: Any) -> None:
                 f"{action} takes a path and then an optimizer, not a {type(path).__name__} and a "
                 f"{type(optimizer).__name__}"
             )
-        optimizer._refuse_while_averaged(action)
+
+
+def _check_optimizer(action: str, optimizer: Optimizer) -> None:
+    with optimizer._broadcast_errors():
+        # A signal handler may save during a step: it finds that step done, or not begun.
+        (optimizer._refuse_while_averaged if action == "save" else optimizer._refuse_while_busy)(
+            action
+        )
         if optimizer._stepper.parameters.ambiguous:
             raise ValueError(
                 f"{action} cannot tell these parameters apart: their names repeat, and their order "

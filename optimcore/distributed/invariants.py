@@ -12,6 +12,7 @@ from optimcore.arrays.namespace import dtype_name, is_array
 from optimcore.optimizers.hyperparameters import Hyperparameters
 from optimcore.optimizers.options import Options
 from optimcore.optimizers.rule import is_real
+from optimcore.optimizers.state.flat import FlatState
 from optimcore.params.checks import Spec
 from optimcore.transforms.recipes import Recipe, owner_of, recipe_of
 
@@ -45,6 +46,28 @@ def of_dynamic_args(hyperparameters: Hyperparameters) -> dict[str, Any]:
         for name, value in values.items()
         if _is_dynamic(value)
     }
+
+
+def of_start(state: FlatState, arrays: list[Any]) -> dict[str, Any]:
+    """Return what a first update starts from, since the ranks may each have loaded weights."""
+    names = (f"parameter {name!r}, at the first step," for name in state.parameters.names)
+    shared = zip(state.addresses, state.leaves(), strict=True)
+    return dict(zip(names, map(_plain, arrays), strict=True)) | {
+        f"the rule's {address.key!r} in group {address.group}": _checksum(leaf)
+        for address, leaf in shared
+        if address.group is not None
+    }
+
+
+def of_result(result: Any) -> dict[str, Any]:
+    """Return what a schedule, or another function that the rule calls, must give on every rank."""
+    leaves = [x for x in tree.leaves(result) if not is_array(x) or not x.shape]
+    return {"the value of a schedule in the rule": _plain(leaves)}
+
+
+def _checksum(leaf: Any) -> str:
+    """A random key may be a secret, which must not appear in a message."""
+    return f"of checksum {zlib.crc32(ascii(_plain(leaf)).encode()) % 2**16}"
 
 
 def of_keywords(extra: dict[str, Any]) -> dict[str, Any]:

@@ -1,10 +1,12 @@
 """Every rank holds the whole state, and takes the same step with the ranks' mean gradient."""
 
+import functools
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
-from optimcore.arrays.namespace import Array
+from optimcore.arrays.control import call_watcher
+from optimcore.arrays.namespace import PYTHON_NUMBERS, Array
 from optimcore.distributed import invariants, window
 from optimcore.distributed.layout import Layout
 from optimcore.distributed.ranks import Ranks, SpoiledWindow
@@ -90,12 +92,9 @@ class ReplicatedStepper(Stepper):
             layout = self._layout = Layout(state, self.hyperparameters, self.ranks)
         return layout
 
-    def _is_micro_batch(self) -> bool:
-        return bool(self.state.numbers[PENDING] + 1 < self.options.update_every)
-
     def fail(self, error: Exception) -> None:
         """Raise on every rank. During accumulation, defer it to the next collective call."""
-        if self._is_micro_batch():
+        if self.is_micro_batch():
             self.spoiled = self.spoiled or error
             self.state.numbers[PENDING] += 1
         else:
@@ -109,12 +108,12 @@ class ReplicatedStepper(Stepper):
             self.ranks.agree(known, error)
         except SpoiledWindow:
             self.spoiled = None
-            window.empty(self.state)
+            self.state.drop_window()
             raise
 
     def step(self, values: list[Any], extra: dict[str, Any] | None, is_batch: bool = True) -> None:
         """As `Stepper.step`."""
-        if is_batch and self._is_micro_batch():
+        if is_batch and self.is_micro_batch():
             try:
                 super().step(values, None)
             except Exception as error:
@@ -125,13 +124,16 @@ class ReplicatedStepper(Stepper):
         extra, data = dict(extra or {}), values[: len(values) // 2]
         try:
             gradients = self._checked(data, values[len(data) :])
+            if self.is_starting():
+                self.start_from(self.layout().arrays)
+                known |= invariants.of_start(self.state, self.layout().arrays)
             known |= self.invariants() | invariants.of_keywords(extra)
             loss = [float(extra["value"])] if "value" in extra else []
         except Exception as error:
             self._agree(known, error)
         self._agree(known, None)
 
-        earlier = window.sums(self.state)
+        earlier = self.state.window()
         held = zip(gradients, earlier or gradients, strict=True)
         totals = self.ranks.total([x is not None or y is not None for x, y in held] + loss).tolist()
         if loss:
@@ -139,11 +141,31 @@ class ReplicatedStepper(Stepper):
         if not any(totals):
             if is_batch:
                 warnings.warn(NO_GRADIENT, RuntimeWarning, stacklevel=3)
-            window.empty(self.state)
+            self.state.drop_window()
             return
         sums = self.layout().buckets.sum(gradients, earlier, self.loss_scale)
         sums = [total if ranks else None for total, ranks in zip(sums, totals, strict=True)]
-        self._apply(data, sums, extra, is_batch)
+        token = call_watcher.set(functools.partial(self._call_together, {}))
+        try:
+            self._apply(data, sums, extra, is_batch)
+        finally:
+            call_watcher.reset(token)
+
+    def _call_together(self, made: dict[Any, Any], function: Callable[..., Any], *args: Any) -> Any:
+        """Call a rule's schedule. If it raises or differs on one rank, raise on all."""
+        is_of_numbers = all(type(arg) in PYTHON_NUMBERS for arg in args)
+        if is_of_numbers and (id(function), args) in made:  # As for each leaf of `per_leaf`.
+            return made[id(function), args][1]
+        token = call_watcher.set(None)
+        try:
+            with self.ranks.together("step") as known:
+                result = function(*args)
+                known |= invariants.of_result(result)
+        finally:
+            call_watcher.reset(token)
+        if is_of_numbers:
+            made[id(function), args] = function, result
+        return result
 
     def _apply(
         self, data: list[Any], sums: list[Array], extra: dict[str, Any], is_batch: bool

@@ -1,17 +1,20 @@
 """Each rank holds the state for its own part of the parameters, and updates that part for all."""
 
 import dataclasses
+import functools
 import itertools
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
+from optimcore.arrays.control import CheckFailed
 from optimcore.arrays.interrupts import uninterrupted
 from optimcore.arrays.memory import place_of, to_numpy
 from optimcore.arrays.namespace import Array
 from optimcore.distributed import shards
 from optimcore.distributed.messages import Messages
+from optimcore.distributed.ranks import Ranks
 from optimcore.distributed.replicated import ReplicatedStepper
 from optimcore.distributed.start import refuse_unmatched
 from optimcore.fusion.plan.sharding import NeedsWhole
@@ -22,6 +25,7 @@ from optimcore.fusion.trace.tracing import DoesNotFit
 from optimcore.optimizers.hyperparameters import Hyperparameters
 from optimcore.optimizers.state.flat import SKIPPED, FlatState, own_copy
 from optimcore.optimizers.state.stored import Stored
+from optimcore.optimizers.step import nonfinite
 from optimcore.optimizers.step.cache import StepKey
 from optimcore.optimizers.step.function import StepFunction
 from optimcore.optimizers.step.fused import CompiledStep, Extras, split_extras
@@ -75,7 +79,11 @@ class ShardedStepper(ReplicatedStepper):
             branches += [(*outcomes[:i], not outcomes[i]) for i in range(len(taken), len(outcomes))]
 
     def _compile(self, key: StepKey, state: FlatState) -> CompiledStep:
-        return CompiledStep(key, state, None if key.function.accumulates else self.ranks.rows)
+        return CompiledStep(
+            key,
+            state,
+            None if key.function.accumulates else functools.partial(_exchange, self.ranks),
+        )
 
     def _apply(
         self, data: list[Any], sums: list[Array], extra: dict[str, Any], is_batch: bool
@@ -93,10 +101,14 @@ class ShardedStepper(ReplicatedStepper):
             try:
                 if compiled.fused.run(given, numbers, self.state):
                     raise Untraceable("the back end refused a contiguous array")
+            except CheckFailed:
+                found = nonfinite.first_nonfinite(own, sums, None)
+                positions = [x for x in self.ranks.comm.allgather(found) if x is not None]
+                self.refuse_nonfinite(min(positions, default=None), extra)
             except Untraceable as error:
-                if _is_the_rules_own(error):
-                    raise error.__cause__ from None  # type: ignore[misc]
-                raise _refusal(error) from error
+                # A trace may fail on one rank alone, as when a schedule raises there.
+                cause: Any = error.__cause__ if _is_the_rules_own(error) else _refusal(error)
+                self.ranks.agree({}, cause)
             if not self.state.numbers[SKIPPED]:
                 self.layout().buckets.share_parts(vectors)
                 for i in copied:
@@ -134,6 +146,11 @@ class ShardedStepper(ReplicatedStepper):
 
     def _usual_key(self, extras: Any) -> StepKey:
         return _applying_key(self.state, extras)
+
+
+def _exchange(ranks: Ranks, vector: Array) -> Array:
+    ranks.agree({"the call": "step"})  # A rank whose trace has failed reports it here.
+    return ranks.rows(vector)
 
 
 def _applying_key(state: FlatState, extras: Any) -> StepKey:

@@ -8,29 +8,13 @@ from optimcore import tree
 from optimcore.arrays.memory import numpy_dtype, place_of, to_numpy
 from optimcore.arrays.namespace import Array, dtype_name
 from optimcore.distributed.ranks import Ranks
-from optimcore.optimizers.state.flat import PENDING, FlatState
+from optimcore.optimizers.state.flat import FlatState
 from optimcore.optimizers.state.stored import Stored
-
-
-def sums(state: FlatState) -> list[Array] | None:
-    """Unless it is empty, return each parameter's sum, or `None` for one that had no gradient."""
-    if not state.numbers[PENDING]:
-        return None
-    whole = state.whole()
-    totals, seen = map(state.parameters.from_trees, (whole.accumulated, whole.seen))
-    return [total if counts else None for total, counts in zip(totals, seen, strict=True)]
-
-
-def empty(state: FlatState) -> None:
-    """Drop what it holds."""
-    whole = state.whole()
-    emptied = whole._replace(pending=0, seen=tree.map(lambda _: False, whole.seen))
-    state.numbers[:] = state.split(tree.leaves(emptied))[1]
 
 
 def averaged_over(ranks: Ranks, state: FlatState) -> FlatState:
     """Return `state` with the ranks' mean for its window. Reading that is collective too."""
-    if (totals := sums(state)) is None:
+    if (totals := state.window()) is None:
         return state
     parameters, whole = state.parameters, state.whole()
     seen = ranks.total([total is not None for total in totals]) > 0

@@ -66,6 +66,19 @@ class Kernel(NamedTuple):
         """The streams that are written."""
         return [stream for stream, _ in self.stores]
 
+    @property
+    def anys(self) -> dict[int, int]:
+        """The reductions that are the maximum of a boolean, each with that boolean's position.
+
+        A back end may compute these with a logical or, which is cheaper.
+        """
+        return {
+            index: operation.args[0]
+            for index, (name, position) in enumerate(self.reductions)
+            if name == "max" and (operation := self.operations[position]).name == "astype"
+            if self.operations[operation.args[0]].dtype == "bool"
+        }
+
 
 class Row(NamedTuple):
     """One use of a kernel, on arrays of one shape.

@@ -11,10 +11,19 @@ from optimcore.fusion.runtime import CompiledPlan
 
 
 class Cost(NamedTuple):
-    """Each pass with the bytes that it moves for an element, and the library calls by name."""
+    """What a plan does, apart from its check.
+
+    Attributes:
+        passes: Each pass, with the bytes that it moves for an element.
+        calls: The library calls, by name.
+        guards: The number of branches taken.
+        check_bytes: The bytes for an element that the check adds.
+    """
 
     passes: list[tuple[ArrayPass, float]]
     calls: dict[str, int]
+    guards: int
+    check_bytes: float
 
     @property
     def bytes_per_element(self) -> float:
@@ -25,21 +34,35 @@ class Cost(NamedTuple):
 def cost(plan: Plan, elements: int) -> Cost:
     """Measure a plan, with traffic given for each of the parameters' `elements`."""
     steps = (*plan.decide, *plan.commit)
-    passes = [
-        (work, _bytes_moved(work, plan.programs[step.place]) / max(elements, 1))
-        for step in steps
-        if isinstance(step, Launch)
-        for work in plan.programs[step.place].segments[step.segment].passes
-        if isinstance(work, ArrayPass)
-    ]
+    passes, check_bytes = [], 0.0
+    for step in steps:
+        if isinstance(step, Launch):
+            program = plan.programs[step.place]
+            for work in program.segments[step.segment].passes:
+                if isinstance(work, ArrayPass):
+                    own = _without(plan.for_check, work)
+                    traffic, total = (
+                        _bytes_moved(x, program) / max(elements, 1) for x in (own, work)
+                    )
+                    passes += [(own, traffic)] if own.rows else []
+                    check_bytes += total - traffic
     calls = Counter(step.node.detail.name for step in steps if isinstance(step, PythonCall))
-    return Cost(passes, dict(calls))
+    return Cost(passes, dict(calls), len(plan.guards) - (plan.check is not None), check_bytes)
+
+
+def _without(results: set[int], work: ArrayPass) -> ArrayPass:
+    """Drop the rows that only reduce into these registers."""
+    rows = {
+        kernel: [row for row in rows if kernel.stores or not results.issuperset(row.results)]
+        for kernel, rows in work.rows.items()
+    }
+    return ArrayPass({kernel: kept for kernel, kept in rows.items() if kept})
 
 
 def describe(compiled: CompiledPlan, elements: int, source: bool) -> str:
     """Say what a step does."""
     plan = compiled.plan
-    passes, calls = measured = cost(plan, elements)
+    passes, calls, guards, check_bytes = measured = cost(plan, elements)
     places = [place for place, program in plan.programs.items() if any(program.buffers)]
     lines = [
         f"fused on {' and '.join(backend_for(place.library).describe() for place in places)}",
@@ -49,8 +72,11 @@ def describe(compiled: CompiledPlan, elements: int, source: bool) -> str:
     if calls:
         made = ", ".join(f"{name} x{count}" for name, count in calls.items())
         lines.append(f"calls between the passes, whose traffic is not counted: {made}")
-    if plan.guards:
-        lines.append(f"this plan holds under {_count(len(plan.guards), 'guard')}")
+    if guards:
+        lines.append(f"this plan holds under {_count(guards, 'guard')}")
+    if plan.check is not None:
+        added = "one more read of the gradients" if check_bytes else "no more reading"
+        lines.append(f"check_finite: {added}")
     if source:
         lines += [executable.source() for executable in compiled.executables.values()]
     return "\n".join(lines)

@@ -11,7 +11,8 @@ from typing import Any, Protocol
 import numpy as np
 from numpy.typing import NDArray
 
-from optimcore.arrays.interrupts import uninterrupted
+from optimcore.arrays.control import CheckFailed, call_watcher
+from optimcore.arrays.interrupts import interruptible, uninterrupted
 from optimcore.arrays.memory import HOST
 from optimcore.fusion.plan.planner import Assignment, Launch, PythonCall, Step, Trace, make_plan
 from optimcore.fusion.plan.stages import IN_MEMORY
@@ -143,13 +144,17 @@ def _uses(step: Step) -> Sequence[Node]:
 
 
 @contextlib.contextmanager
-def _collector_paused() -> Iterator[None]:
-    """A graph has no cycles, yet the collector would walk its nodes again and again as it grows."""
-    was_enabled = gc.isenabled()
+def _tracing() -> Iterator[None]:
+    """Pause the watcher, since tracing runs calls only to learn their shapes, and the collector.
+
+    A graph has no cycles, yet the collector would walk its nodes again and again as it grows.
+    """
+    was_enabled, token = gc.isenabled(), call_watcher.set(None)
     try:
         gc.disable()
         yield
     finally:
+        call_watcher.reset(token)
         if was_enabled:
             gc.enable()
 
@@ -179,7 +184,7 @@ class FusedStep:
                 "in place of an if on each parameter's own values"
             )
         every_number = [*memory.numbers.tolist(), *numbers]
-        with _collector_paused():
+        with interruptible(), _tracing():
             traced = tracing.trace(self.signature, arrays + memory.arrays, every_number, outcomes)
             self.plans.append(CompiledPlan(traced, len(memory.numbers), len(numbers)))
             del traced
@@ -207,6 +212,8 @@ class FusedStep:
             failed = plan.run_on_host(0) if plan.is_one_call else plan.run(arrays + memory.arrays)
             if not failed:
                 return ()
+            if failed == plan.plan.check:
+                raise CheckFailed
             position = plan.plan.guards.index(failed)
             outcomes = (*plan.outcomes[:position], not plan.outcomes[position])
             plan = self.plan_for(arrays, numbers, memory, outcomes)

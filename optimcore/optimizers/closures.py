@@ -1,12 +1,14 @@
 """Closures: the one that gives a step its gradients, and the trials of a line search."""
 
+import math
 from collections.abc import Callable
 from typing import Any
 
 from optimcore import tree
-from optimcore.arrays.interrupts import uninterrupted
-from optimcore.arrays.namespace import astype, is_array
+from optimcore.arrays.interrupts import Deliver, Interception, uninterrupted
+from optimcore.arrays.namespace import is_array
 from optimcore.optimizers.state.flat import own_copy
+from optimcore.optimizers.step import nonfinite
 from optimcore.params import checks, frameworks
 from optimcore.params.parameters import Parameters
 from optimcore.tree import Tree
@@ -33,14 +35,36 @@ def loss_value(loss: Any) -> Any:
     return float(loss) if type(loss) is int else loss
 
 
+def is_nonfinite(loss: Any) -> bool:
+    """Whether a loss of any framework is a NaN or an infinity."""
+    if isinstance(loss, float):
+        return not math.isfinite(loss)
+    return not nonfinite.all_finite([loss_value(loss)])
+
+
 def trial_function(closure: Callable[..., Any], parameters: Parameters) -> Callable[..., Any]:
     """Return the `value_and_grad_fn` of a rule that tries points. It leaves no trace of them."""
 
     def value_and_grad(point: Tree, **unused: Any) -> tuple[Any, Tree]:
         arrays = checks.checked_parameters(parameters)
         kept = list(map(own_copy, arrays))
+        try_point = parameters.prepare_write(
+            arrays, dict(enumerate(parameters.from_trees([point])))
+        )
+        put_back = parameters.prepare_write(arrays, dict(enumerate(kept)))
+
+        def intercept(deliver: Deliver, frame: Any) -> None:
+            """A signal handler may save or raise, so it must find the step not begun."""
+            with uninterrupted():
+                put_back()
+            deliver()
+            if is_trying:
+                try_point()
+
+        is_trying, signals = True, Interception(intercept)
         try:
-            _write_all(parameters, arrays, parameters.from_trees([point]))
+            signals.start()
+            try_point()
             loss, grads = evaluate(closure, parameters)
             raw = parameters.read(grads)[len(arrays) :]
             specs = map(checks.spec_of, kept)
@@ -53,12 +77,10 @@ def trial_function(closure: Callable[..., Any], parameters: Parameters) -> Calla
             ]
             return own_copy(loss_value(loss)), parameters.as_trees(gradients)[0]
         finally:
-            with uninterrupted():
-                _write_all(parameters, arrays, kept)
+            is_trying = False
+            try:
+                put_back()
+            finally:
+                signals.stop()
 
     return value_and_grad
-
-
-def _write_all(parameters: Parameters, arrays: list[Any], values: list[Any]) -> None:
-    for position, (array, value) in enumerate(zip(arrays, values, strict=True)):
-        parameters.write(position, array, astype(value, array.dtype))

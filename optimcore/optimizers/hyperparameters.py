@@ -23,6 +23,7 @@ class Hyperparameters:
         given: For each group, its arguments as they were set, schedules included.
         labels: For each group, its keys that are not the rule's, such as a name.
         current: For each group, its arguments with each schedule replaced by its value.
+        assigned: For each group, the arguments that were set during the run.
         schedules: For each group that has some, its schedules by name.
         dynamic_args: The dynamic numbers of all groups, for the next step.
         on_static_change: Called before `static_args` changes.
@@ -33,6 +34,7 @@ class Hyperparameters:
         self.given: list[dict[str, Any]] = []
         self.labels: list[dict[str, Any]] = []
         self.current: list[dict[str, Any]] = []
+        self.assigned: list[set[str]] = []
         self.schedules: dict[int, dict[str, Any]] = {}
         self.dynamic_args = array("d")
         self.on_static_change: Callable[[], None] | None = None
@@ -51,6 +53,7 @@ class Hyperparameters:
         twin = copy.copy(self)
         for name in ("given", "labels", "current", "_templates", "_keys"):
             setattr(twin, name, list(map(dict, getattr(self, name))))
+        twin.assigned = list(map(set, self.assigned))
         twin.schedules, twin.dynamic_args = dict(self.schedules), self.dynamic_args[:]
         twin.on_static_change, twin._positions = None, dict(self._positions)
         return twin
@@ -103,6 +106,7 @@ class Hyperparameters:
         for column in (self.given, self.current, self._templates, self._keys):
             column.append({})
         self.labels.append(labels)
+        self.assigned.append(set())
         self._store(len(self.given) - 1, given, current, current)
 
     def assign(self, changes: Mapping[int, Mapping[str, Any]], step: int) -> None:
@@ -113,6 +117,7 @@ class Hyperparameters:
         }
         for group, (given, current) in checked.items():
             self._store(group, given, current, [*changes[group], *self.schedules.get(group, ())])
+            self.assigned[group].update(changes[group])
 
     def assign_rate(self, groups: range, value: Any, step: int) -> None:
         """Set the learning rate, which some loops do at every step."""
@@ -123,6 +128,7 @@ class Hyperparameters:
                 if type(self.given[group].get(name)) is not float:
                     break
                 self.given[group][name] = value
+                self.assigned[group].add(name)
                 self._set_rate(group, name, value)
             else:
                 return

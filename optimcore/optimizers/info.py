@@ -18,7 +18,8 @@ class StepInfo(NamedTuple):
     Attributes:
         fused: Whether the step runs as kernels.
         reason: If it does not, why.
-        passes: Its sweeps over memory; 0 for an eager step, as are the next three.
+        passes: Its sweeps over memory. This and the next three leave out `check_finite`, and are
+            0 for an eager step.
         bytes_per_element: What they move for each element of the parameters, calls left out.
         library_calls: How often it calls each library function between the passes.
         guards: The branches that its plan has taken.
@@ -47,8 +48,8 @@ def step_info(stepper: Stepper) -> StepInfo:
     if isinstance(compiled, str):
         return StepInfo(False, compiled, 0, 0.0, {}, 0, *so_far)
     cost = report.cost(compiled.plan, _elements_updated(stepper))
-    traffic, guards = round(cost.bytes_per_element, 1), len(compiled.plan.guards)
-    return StepInfo(True, None, len(cost.passes), traffic, cost.calls, guards, *so_far)
+    traffic = round(cost.bytes_per_element, 1)
+    return StepInfo(True, None, len(cost.passes), traffic, cost.calls, cost.guards, *so_far)
 
 
 def explain(stepper: Stepper, source: bool) -> str:

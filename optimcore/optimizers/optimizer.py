@@ -13,13 +13,14 @@ from optimcore.arrays import validation
 from optimcore.arrays.interrupts import uninterrupted
 from optimcore.optimizers import averaging, closures, info, record, upgrade
 from optimcore.optimizers.hyperparameters import Hyperparameters
+from optimcore.optimizers.locking import new_lock, synchronized
 from optimcore.optimizers.options import Options
 from optimcore.optimizers.param_groups import ParamGroup
 from optimcore.optimizers.rule import Rule, unknown_argument
 from optimcore.optimizers.state import snapshot
 from optimcore.optimizers.state.flat import PENDING, SKIPPED, SKIPS_IN_A_ROW, FlatState
 from optimcore.optimizers.step.stepper import NO_GRADIENT, Stepper
-from optimcore.params import frameworks
+from optimcore.params import buffers, frameworks
 from optimcore.params.forms import split_groups
 from optimcore.params.param import Param
 from optimcore.params.parameters import Parameters
@@ -33,16 +34,26 @@ _SKIPS_TO_WARN = 20
 """More than a dynamic loss scale needs to fall from its first value to 1."""
 
 _OPTIONS = [field.name for field in dataclasses.fields(Options)]
-_INTERNALS = ("_stepper", "_groups", "_scheduler_references", "_ranks", "_is_averaged")
+_INTERNALS = ("_stepper", "_groups", "_scheduler_references", "_ranks", "_busy", "_lock")
 """The attributes that a pickle leaves out. Those of a subclass go in as they are."""
 
 
+_STEP = "by a signal handler or a line search's closure, while a step is under way"
+
+
+def _has_no_gradient(values: list[Any]) -> bool:
+    return all(gradient is None for gradient in values[len(values) // 2 :])
+
+
 def _option(name: str, description: str) -> Any:
+    def assign(self: "Optimizer", value: Any) -> None:
+        stepper = self._stepper
+        stepper.reconfigure(options=dataclasses.replace(stepper.options, **{name: value}))
+        stepper.assigned_options.add(name)
+
     return property(
         lambda self: getattr(self._stepper.options, name),
-        lambda self, value: self._stepper.reconfigure(
-            options=dataclasses.replace(self._stepper.options, **{name: value})
-        ),
+        synchronized(assign),
         doc=f"{description} It can be assigned, at the cost of a new trace.",
     )
 
@@ -59,7 +70,9 @@ class Optimizer:
             a number, may be a schedule: a function of `steps`.
         **options: These apply in the order given. `loss_scale`, a number or `"dynamic"`, is divided
             out of the gradients. `update_every=k` applies the mean of `k` calls' gradients.
-            `skip_nonfinite` skips an update that holds a NaN or an infinity. `clip_value` limits
+            A NaN or an infinity in them, or in `value`, raises `ValueError`; with `skip_nonfinite`
+            or a `loss_scale` it skips the update, and with `check_finite=False` it is applied.
+            `clip_value` limits
             each element, and `clip_norm` the norm over all groups. After the rule, `average_decay`
             keeps a moving average of the parameters. `comm`, an mpi4py communicator, starts all
             ranks from rank 0's parameters and averages their gradients, and `shard=True` then
@@ -68,7 +81,9 @@ class Optimizer:
     """
 
     _ranks: "Ranks | None" = None
-    _is_averaged = False
+    _buffers: Any = None
+    _busy: str | None = None
+    """While the weights or the state may not be changed, where the caller is."""
     _optimizer_record: record.Record
 
     def __init__(
@@ -80,6 +95,7 @@ class Optimizer:
     ) -> None:
         self._connect(options.get("comm"))
         with self._broadcast_errors():
+            self._buffers = buffers.find(params, options.pop("buffers", None))
             described = self._describe(rule)
             checked_options = self._checked_options(described, options)
             if not isinstance(hyperparams, Mapping | None):
@@ -111,6 +127,11 @@ class Optimizer:
 
         kind = sharded.ShardedStepper if options.shard else replicated.ReplicatedStepper
         return kind(self._ranks, parameters, hyperparameters, options, state)
+
+    @functools.cached_property
+    def _lock(self) -> Any:
+        """Made on first use, which serves copies too. `setdefault` settles a race to make it."""
+        return vars(self).setdefault("_lock", new_lock())
 
     @property
     def _hyperparameters(self) -> Hyperparameters:
@@ -168,36 +189,39 @@ class Optimizer:
         Returns:
             The closure's loss, or `None`.
         """
-        stepper = self._stepper
-        loss = keywords = None
-        try:
-            if self._is_averaged:
-                self._refuse_while_averaged("step")
-            if closure is not None or callable(grads):
-                if closure is not None and grads is not None:
-                    raise TypeError(
-                        "step() takes gradients or a closure that computes them, not both"
-                    )
-                closure = closure or grads
-                loss, grads = closures.evaluate(closure, stepper.parameters)
-                value = loss if value is None else value
-            if value is not None or extra is not None or stepper.state.evaluates_loss:
-                keywords = self._keywords(value, extra, closure)
-            values = stepper.parameters.read(grads)
-            if stepper.hyperparameters.schedules:
-                stepper.hyperparameters.follow_schedules(stepper.steps)
-        except Exception as error:
-            stepper.fail(error)
-            return loss
-        is_empty = values[-1] is None and all(grad is None for grad in values[len(values) // 2 :])
-        if is_empty and stepper.options.comm is None:
-            warnings.warn(NO_GRADIENT, RuntimeWarning, stacklevel=2)
-            return loss
-        if stepper.parameters.scalars or stepper.options.checks_finite:
-            self._step_and_write_back(values, keywords, is_batch=True)
-        else:
-            stepper.step(values, keywords)
-        return loss
+        with self._lock:
+            stepper, loss, keywords, is_free = self._stepper, None, None, not self._busy
+            try:
+                try:
+                    if not is_free:
+                        self._refuse_while_busy("step")
+                    if closure is not None or callable(grads):
+                        if closure is not None and grads is not None:
+                            raise TypeError(
+                                "step() takes gradients or a closure that computes them, not both"
+                            )
+                        closure = closure or grads
+                        loss, grads = closures.evaluate(closure, stepper.parameters)
+                        value = loss if value is None else value
+                    self._busy = _STEP
+                    if value is not None or extra is not None or stepper.needs_keywords:
+                        keywords = self._keywords(value, extra, closure)
+                    values = stepper.parameters.read(grads)
+                    if stepper.hyperparameters.schedules:
+                        stepper.hyperparameters.follow_schedules(stepper.steps)
+                except Exception as error:
+                    stepper.fail(error)
+                    return loss
+                if values[-1] is None and _has_no_gradient(values) and stepper.options.comm is None:
+                    warnings.warn(NO_GRADIENT, RuntimeWarning, stacklevel=2)
+                elif stepper.parameters.scalars or stepper.options.skips:
+                    self._step_and_write_back(values, keywords, is_batch=True)
+                else:
+                    stepper.step(values, keywords)
+                return loss
+            finally:
+                if is_free:
+                    self._busy = None
 
     def _step_and_write_back(self, values: list[Any], keywords: Any, is_batch: bool) -> None:
         """Step, write parameters that are Python numbers back, and warn of a run of skips."""
@@ -216,6 +240,7 @@ class Optimizer:
             )
             warnings.warn(message, RuntimeWarning, stacklevel=3)
 
+    @synchronized
     def flush(self, *, value: Any = None, extra: Mapping[str, Any] | None = None) -> None:
         """Apply the mean of the micro-batches that `update_every` still holds, if there are any.
 
@@ -225,27 +250,30 @@ class Optimizer:
         """
         stepper = self._stepper
         with self._broadcast_errors():
-            self._refuse_while_averaged("flush")
+            self._refuse_while_busy("flush")
             keywords, data = None, stepper.parameters.data()
             if pending := stepper.state.numbers[PENDING]:
                 keywords = self._keywords(value, extra, None)
                 self._hyperparameters.follow_schedules(stepper.steps)
         if pending or stepper.options.comm is not None:  # Another rank may hold some.
-            self._step_and_write_back(data + [None] * len(data), keywords, is_batch=False)
+            try:
+                self._busy = _STEP
+                self._step_and_write_back(data + [None] * len(data), keywords, is_batch=False)
+            finally:
+                self._busy = None
 
-    @contextlib.contextmanager
-    def averaged(self) -> Iterator[None]:
+    def averaged(self) -> contextlib.AbstractContextManager[None]:
         """Put the moving average in place of the parameters, for the length of a `with` block."""
-        self._refuse_while_averaged("averaged")
-        with averaging.swapped_in(self._stepper, lambda now: setattr(self, "_is_averaged", now)):
-            yield
+        return averaging.Averaged(self)
+
+    def _refuse_while_busy(self, action: str) -> None:
+        """Refuse a change of the state. Other threads have waited for the lock instead."""
+        if self._busy:
+            raise ValueError(f"{action} cannot be called {self._busy}")
 
     def _refuse_while_averaged(self, action: str) -> None:
-        if self._is_averaged:
-            raise ValueError(
-                f"{action} cannot be called inside `with optimizer.averaged()`, where the "
-                "parameters hold the average; leave that block first"
-            )
+        if self._busy is averaging.BLOCK:
+            self._refuse_while_busy(action)
 
     def _keywords(self, value: Any, extra: Any, closure: Any) -> dict[str, Any] | None:
         if not isinstance(extra, Mapping | None):
@@ -264,6 +292,7 @@ class Optimizer:
             )
         return keywords
 
+    @synchronized
     def add_param_group(self, param_group: Mapping[str, Any]) -> None:
         """Add parameters, as a dict with `"params"` and any hyperparameters of their own.
 
@@ -300,9 +329,10 @@ class Optimizer:
 
     @lr.setter
     def lr(self, value: Any) -> None:
-        stepper = self._stepper
-        hyperparameters = stepper.hyperparameters
-        hyperparameters.assign_rate(range(len(hyperparameters.given)), value, stepper.steps)
+        with self._lock:
+            stepper = self._stepper
+            hyperparameters = stepper.hyperparameters
+            hyperparameters.assign_rate(range(len(hyperparameters.given)), value, stepper.steps)
 
     clip_norm = _option("clip_norm", "The limit on the norm of all gradients, or `None`.")
     clip_value = _option("clip_value", "The limit on each element of a gradient, or `None`.")
@@ -337,11 +367,13 @@ class Optimizer:
         return self._stepper.loss_scale
 
     @property
+    @synchronized
     def state(self) -> Any:
         """The rule's state, or a list of them if there are groups. It is only to be read."""
         states = self._stepper.current_state().whole().rule
         return states if self._stepper.parameters.grouped else states[0]
 
+    @synchronized
     def state_dict(self) -> dict[str, Any]:
         """Return a copy of the state and the numeric hyperparameters, without the parameters.
 
@@ -349,16 +381,18 @@ class Optimizer:
         """
         return snapshot.state_dict(self._stepper, self._stepper.current_state())
 
+    @synchronized
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         """Take over a copy of what `state_dict` returned, matching parameters by name.
 
         Schedules stay as they are. If anything does not fit, nothing is loaded.
         """
-        self._refuse_while_averaged("load_state_dict")
+        self._refuse_while_busy("load_state_dict")
         commit = snapshot.prepare_load(self._stepper, state_dict)
         with uninterrupted():
             commit()
 
+    @synchronized
     def explain(self, source: bool = False) -> str:
         """Say how a step runs: its back end, passes and traffic, or why it is eager.
 
@@ -367,6 +401,7 @@ class Optimizer:
         """
         return info.explain(self._stepper, source)
 
+    @synchronized
     def step_info(self) -> info.StepInfo:
         """Return what `explain` says as a named tuple, with counts of traces and slow steps."""
         return info.step_info(self._stepper)
@@ -375,7 +410,7 @@ class Optimizer:
         twin = object.__new__(type(self))
         if "_optimizer_record" in vars(self):
             self._stepper  # noqa: B018  Rebuild it now, so that the two share it.
-        vars(twin).update(vars(self))
+        vars(twin).update(vars(self), _lock=self._lock)
         return twin
 
     def __init_subclass__(cls, **keywords: Any) -> None:
@@ -390,12 +425,13 @@ class Optimizer:
             cls.__setstate__ = __setstate__  # type: ignore[method-assign]
 
     def __getstate__(self) -> dict[str, Any]:
-        return dict(vars(self))
+        return {name: value for name, value in vars(self).items() if name != "_lock"}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
         self._read_record()
 
+    @synchronized
     def __reduce__(self) -> tuple[Any, ...]:
         # The copy would have the average for its weights, and no block to leave.
         self._refuse_while_averaged("copy or pickle")
@@ -407,6 +443,7 @@ class Optimizer:
         saved = record.of_stepper(self._stepper) | {
             "rule": None if source is self._class_rule() else source,
             "schedulers": self._schedulers,
+            "whole": record.Witness(self._stepper, self._lock),
         }
         own = {name: value for name, value in attributes.items() if name not in _INTERNALS}
         return own | {"_optimizer_record": saved}

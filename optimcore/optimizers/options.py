@@ -19,6 +19,7 @@ class Options:
     update_every: int = 1
     loss_scale: float | str | None = None
     skip_nonfinite: bool = False
+    check_finite: bool = True
     average_decay: float | None = None
     comm: Any = None
     shard: bool = False
@@ -35,7 +36,7 @@ class Options:
             self.loss_scale = validation.real(
                 "loss_scale", self.loss_scale, expected, lambda x: 0 < x < math.inf
             )
-        for name in ("skip_nonfinite", "shard"):
+        for name in ("skip_nonfinite", "check_finite", "shard"):
             if not isinstance(getattr(self, name), bool | np.bool_):
                 raise TypeError(f"{name} must be True or False, not {getattr(self, name)!r}")
         if self.shard and self.comm is None:
@@ -50,14 +51,20 @@ class Options:
         """Whether the loss scale adapts."""
         return isinstance(self.loss_scale, str) and self.loss_scale == "dynamic"
 
-    @functools.cached_property
-    def checks_finite(self) -> bool:
-        """Whether an update with a NaN or an infinity is skipped."""
+    @property
+    def always_skips(self) -> bool:
+        """Whether an update with a NaN or an infinity is skipped, whatever the rule."""
         return bool(self.skip_nonfinite) or self.scales_dynamically
+
+    @functools.cached_property
+    def skips(self) -> bool:
+        """Whether a failed check skips its update, rather than raise."""
+        return self.always_skips or (self.loss_scale is not None and bool(self.check_finite))
 
     def check_line_search(self, groups: int) -> None:
         """Refuse what a rule that evaluates the loss again cannot honour."""
-        refused = [name for name in self.changed() if name not in ("fused", "average_decay")]
+        honoured = ("fused", "average_decay", "check_finite")
+        refused = [name for name in self.changed() if name not in honoured]
         if refused or groups > 1:
             raise ValueError(
                 "a rule that evaluates the loss again cannot honour "

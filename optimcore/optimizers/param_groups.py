@@ -5,6 +5,7 @@ import weakref
 from collections.abc import Iterator, MutableMapping
 from typing import Any
 
+from optimcore.optimizers.locking import synchronized
 from optimcore.optimizers.step.stepper import Stepper
 
 
@@ -14,7 +15,7 @@ class ParamGroup(MutableMapping[str, Any]):
     optimizer: Any
 
     def __init__(self, optimizer: Any, index: int) -> None:
-        self._stepper, self.index = optimizer._stepper, index
+        self._stepper, self._lock, self.index = optimizer._stepper, optimizer._lock, index
         # A cycle would keep the state's memory until the next garbage collection.
         self._optimizer = weakref.ref(optimizer)
 
@@ -28,6 +29,10 @@ class ParamGroup(MutableMapping[str, Any]):
         """An unpickled group finds the stepper at its first use, when the optimizer is whole."""
         return self.optimizer._stepper  # type: ignore[no-any-return]
 
+    @functools.cached_property
+    def _lock(self) -> Any:
+        return self.optimizer._lock
+
     def __getitem__(self, key: str) -> Any:
         hyperparameters = self._stepper.hyperparameters
         if key == "params":
@@ -37,6 +42,7 @@ class ParamGroup(MutableMapping[str, Any]):
             return hyperparameters.value(self.index, name)
         return hyperparameters.labels[self.index][key]
 
+    @synchronized
     def __setitem__(self, key: str, value: Any) -> None:
         if key == "lr":
             groups = range(self.index, self.index + 1)
@@ -44,6 +50,7 @@ class ParamGroup(MutableMapping[str, Any]):
         else:
             self.update({key: value})
 
+    @synchronized
     def update(self, other: Any = (), /, **keywords: Any) -> None:
         """Set several keys, or none if one is refused."""
         hyperparameters = self._stepper.hyperparameters

@@ -24,6 +24,22 @@ VERSION = 1
 Record = dict[str, Any]
 
 
+class Witness:
+    """Pickled after the arrays, which no lock can cover, to tell if another thread has stepped."""
+
+    def __init__(self, stepper: Stepper, lock: Any) -> None:
+        self._stepper, self._lock, self._before = stepper, lock, stepper.state.numbers.tobytes()
+
+    def __reduce__(self) -> Any:
+        with self._lock:
+            if self._stepper.state.numbers.tobytes() != self._before:
+                raise ValueError(
+                    "another thread took a step while the optimizer was being copied or pickled; "
+                    "use optimcore.save or state_dict(), which make it wait"
+                )
+        return bool, (True,)
+
+
 def check_version(record: Record) -> None:
     """Refuse a record that a later release wrote."""
     if record["version"] > VERSION:

@@ -2,13 +2,13 @@
 
 import functools
 import zlib
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import numpy as np
 import optree
 
-from optimcore.arrays.memory import is_writable, place_of
+from optimcore.arrays.memory import is_writable, native_dtype, place_of
 from optimcore.arrays.namespace import Array, is_array
 from optimcore.params import frameworks
 from optimcore.params.forms import Path, dotted, match, path_of, sketch
@@ -186,8 +186,26 @@ class Parameters:
     def _by_name(self) -> dict[str, int]:
         return {name: position for position, name in enumerate(self.names)}
 
+    def prepare_write(self, arrays: list[Array], values: dict[int, Array]) -> Callable[[], None]:
+        """Return a function that writes `values` by position, and that cannot run out of memory."""
+        ready = dict(values)
+        for position, new in values.items():
+            array = arrays[position]
+            if (
+                not is_writable(array)
+                or new.dtype != array.dtype
+                or place_of(new) != place_of(array)
+            ):
+                ready[position] = place_of(array).copy(new, native_dtype(array))
+
+        def write() -> None:
+            for position, new in ready.items():
+                self.write(position, arrays[position], new)
+
+        return write
+
     def write(self, position: int, array: Array, new: Array) -> None:
-        """Give a parameter new values: in its `array` if that can change, else by rebinding."""
+        """Give a parameter new values: in its `array` if that can change, else `new` itself."""
         parameter = self.objects[position] if self.objects else None
         if (
             parameter is not None
@@ -198,7 +216,7 @@ class Parameters:
             current = frameworks.unwrapped(parameter.data)
             array = current if type(current) is np.ndarray else array
         if not is_writable(array):
-            frameworks.write_data(parameter, place_of(new).copy(new))
+            frameworks.write_data(parameter, new)
             return
         array[...] = new
         if type(parameter) is Scalars:

@@ -106,6 +106,12 @@ class MultiStepsState(NamedTuple):
     acc_grads: Tree
     skip_state: Tree = ()
 
+    @property
+    def handles_nonfinite(self) -> bool:
+        """Whether the report is one of the two skip functions here, which both leave NaN out."""
+        report = self.skip_state
+        return isinstance(report, dict) and ("num_not_finite" in report or "norm_squared" in report)
+
 
 @recorded
 class MultiSteps(Recorded):

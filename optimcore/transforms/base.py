@@ -111,7 +111,8 @@ def marked(**marks: bool | str) -> Callable[[_Marked], _Marked]:
     In the body of a named tuple, a type checker would take them for fields.
 
     Args:
-        **marks: On a state's class, `evaluates_loss=True` if the rule needs the closure, or
+        **marks: On a state's class, `evaluates_loss=True` if the rule needs the closure,
+            `handles_nonfinite=True` if it deals with NaN gradients itself, or
             `functional_only="why"` if `Optimizer` must refuse it. On a factory,
             `keeps_hyperparameters=True` if only the values in its rule's state count.
     """

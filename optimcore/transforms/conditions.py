@@ -32,6 +32,7 @@ class ConditionallyMaskState(NamedTuple):
     inner_state: Any
 
 
+@base.marked(handles_nonfinite=True)
 class ApplyIfFiniteState(NamedTuple):
     """The record of updates that held NaN or infinity.
 

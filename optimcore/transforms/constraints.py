@@ -10,6 +10,7 @@ from optimcore.tree import Tree
 NonNegativeParamsState = base.EmptyState
 
 
+@base.marked(handles_nonfinite=True)
 class ZeroNansState(NamedTuple):
     """For each parameter, whether its last update held a NaN."""
 

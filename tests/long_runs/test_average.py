@@ -3,6 +3,7 @@
 import copy
 
 import numpy as np
+import optax
 import pytest
 
 import optimcore as oc
@@ -10,13 +11,25 @@ from tests.long_runs.helpers import HALVES, average_of, draws
 from tests.optimizer.helpers import assert_close, error_naming, floats, refused, unchanged
 
 
-def test_the_average_starts_at_the_weights_and_moves_once_an_update(fused):
-    w, expected = np.ones(19, np.float32), np.ones(19)
+def test_the_average_is_that_of_optax_and_moves_once_an_update(fused):
+    w = np.zeros(19, np.float32)
     opt = oc.Adam(w, lr=0.1, average_decay=0.8, update_every=2, fused=fused)
+    w[:] = expected = np.ones(19)
+    ema = optax.ema(0.8, debias=True)
+    state = ema.init(w)
     for call, grad in enumerate(draws(7)):
         assert_close(average_of(opt, [w]), [expected])
         opt.step(grad)
-        expected = 0.8 * expected + 0.2 * w if call % 2 else expected
+        if call % 2:
+            expected, state = ema.update(w.copy(), state)
+
+
+def test_the_initial_weights_leave_no_trace(fused):
+    w = floats(0.3)
+    opt = oc.SGD(w, lr=1.0, average_decay=0.999, fused=fused)
+    for gradient in [-1e-3, *[0] * 100]:
+        opt.step(floats(gradient))
+        assert average_of(opt, [w]) == [w]
 
 
 def test_a_slow_average_does_not_drift_from_weights_that_stand_still(fused):
@@ -31,13 +44,14 @@ def test_a_slow_average_does_not_drift_from_weights_that_stand_still(fused):
 def test_the_weights_come_back_exactly_even_after_an_error(dtype, fused):
     w = np.ones(19, dtype)
     opt = oc.Adam(w, lr=0.1, average_decay=0.5, fused=fused)
-    opt.step(draws(1)[0])
+    for grad in draws(2):
+        opt.step(np.abs(grad))
     trained = w.copy()
     with unchanged(opt, w), pytest.raises(KeyError), opt.averaged():
         assert (w != trained).all()
         raise KeyError
     opt.step(draws(1)[0])
-    assert opt.steps == 2
+    assert opt.steps == 3
 
 
 def test_what_would_take_the_average_for_the_weights_is_refused(fused):

@@ -27,6 +27,10 @@ def test_ctrl_c_never_tears_a_step():
     assert python("-m", "tests.long_runs.interrupted") == "whole"
 
 
+def test_no_signal_handler_tears_a_call_or_is_lost(tmp_path):
+    assert python("-m", "tests.long_runs.signalled", tmp_path) == "whole"
+
+
 def test_a_fork_goes_on_with_the_optimizer_and_makes_new_ones():
     script = """
 import os, signal, numpy as np, optimcore as oc

@@ -95,8 +95,9 @@ def test_a_flush_stays_on_the_fast_path():
     opt = oc.SGD(ones(), update_every=2, fused=True)
     for _ in range(3):
         opt.step(ones())
+    before = counts(opt)
     opt.flush()
-    assert counts(opt).tolist() == [1, 2]
+    assert (opt.steps, *counts(opt)) == (2, *before)
 
 
 def test_the_cache_is_bounded_and_keeps_no_old_state_alive():

@@ -14,7 +14,7 @@ from optimcore.fusion.plan.stages import ARRAYS, IN_MEMORY, Stages, Time
 from optimcore.fusion.protocol import ArrayPass, Buffer, Program, ScalarBatch, ScalarPass, Segment
 from optimcore.fusion.trace import operations
 from optimcore.fusion.trace.dtypes import FLOAT
-from optimcore.fusion.trace.graph import REDUCTIONS, Graph, Node, ancestors
+from optimcore.fusion.trace.graph import FOR_CHECK, REDUCTIONS, Graph, Node, ancestors
 
 
 class Trace(NamedTuple):
@@ -70,6 +70,8 @@ class Plan(NamedTuple):
         register_of: Where the scalars are that calls take and give.
         captured: The arrays that the rule closed over.
         guards: The register of each guard, in the order in which they were traced.
+        check: The register of the guard that is a check, if there is one.
+        for_check: The registers of the reductions that only the check needs.
     """
 
     decide: list[Step]
@@ -78,6 +80,8 @@ class Plan(NamedTuple):
     register_of: dict[Node, int]
     captured: dict[Node, Any]
     guards: list[int]
+    check: int | None
+    for_check: set[int]
 
 
 def make_plan(trace: Trace) -> Plan:
@@ -133,13 +137,16 @@ class _Planner:
         }
         calls = [step for step in self.steps if isinstance(step, PythonCall)]
         numbers = [n for call in calls for n in (*call.node.args, *call.results) if n.shape is None]
+        guards = [self.registers[guard.args[0]] for guard in graph.guards]
         return Plan(
             self.steps[:commit_from],
             self.steps[commit_from:],
             programs,
             {node: self.registers[node] for node in numbers},
             {node: graph.evaluate(node) for node in self.nodes if node.op == "captured"},
-            [self.registers[guard.args[0]] for guard in graph.guards],
+            guards,
+            None if graph.check_at is None else guards[graph.check_at],
+            {register for node, register in self.registers.items() if node.detail is FOR_CHECK},
         )
 
     def _work_by_time(self, last_round: int) -> dict[tuple[Time, Place], list[Any]]:

@@ -86,6 +86,7 @@ class _Narrowing:
     def __init__(self, trace: Trace, parts: dict[Node, Part], exchange: Exchange) -> None:
         self.trace, self.parts, self.exchange = trace, dict(parts), exchange
         self.graph = Graph(tuple(trace.graph.outcomes), trace.graph.lowerings)
+        self.graph.check_at = trace.graph.check_at
         self.made: dict[tuple[Node, Part | None], Node] = {}
 
     def result(self) -> Trace:
@@ -154,7 +155,7 @@ class _Narrowing:
             if part.shape != (0,):
                 held.append(position)
                 operand = self._local(node.args[0], part)
-                given.append(graph.node(node.op, (operand,), None, FLOAT, node.place))
+                given.append(graph.node(node.op, (operand,), None, FLOAT, node.place, node.detail))
         combine = _Combine(self.exchange, np.array([node.op for node in reductions]), held)
         call = graph.node("call", tuple(given), None, BOOL, None, combine)
         for position, node in enumerate(reductions, 1):

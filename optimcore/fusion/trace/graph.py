@@ -14,6 +14,7 @@ LARGEST_EXACT_INTEGER = 2**53
 """Scalars are kept as float64."""
 
 REDUCTIONS = ("sum", "max", "min")
+FOR_CHECK = "check"
 SHARED, SEVERAL = -1, -2
 """Owners other than one parameter's position: the value depends on none, or on more than one."""
 
@@ -80,6 +81,7 @@ class Graph:
     def __init__(self, outcomes: tuple[bool, ...], lowerings: dict[str, Any]) -> None:
         self.lowerings = lowerings
         self.guards: list[Node] = []
+        self.check_at: int | None = None  # The position of the guard that is a check.
         self.outcomes = list(outcomes)
         self._constants: dict[str, Node] = {}
         self.call_results: dict[Any, Any] = {}
@@ -138,6 +140,15 @@ class Graph:
             self.guards.append(self.node("guard", (predicate,), None, BOOL, None))
             return holds
         return self._decided[predicate]
+
+    def check(self, predicate: Node) -> None:
+        """Record a guard whose failure is an error, and mark the reductions made only for it."""
+        self.check_at = len(self.guards)
+        self.outcomes[self.check_at : self.check_at + 1] = [True]
+        self.decide(predicate)
+        for node in ancestors([predicate], lambda node: node.op in REDUCTIONS):
+            if node.op in REDUCTIONS and any(arg.dtype == BOOL for arg in node.args[0].args):
+                node.detail = FOR_CHECK
 
     def evaluate(self, target: Node) -> Any:
         """Compute `target` for the step being traced, with the array library itself."""

@@ -208,7 +208,7 @@ def _extreme(name: str) -> Callable[[Tracer], Any]:
 
 def _any(x: Tracer) -> Any:
     truth = _converted(x, BOOL)
-    return truth if x.node.shape is None else _reduced("sum", truth) > 0
+    return truth if x.node.shape is None else _reduced("max" if x.size else "sum", truth) > 0
 
 
 def _vector_norm(x: Any, ord: Any = 2) -> Any:

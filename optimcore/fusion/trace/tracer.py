@@ -125,6 +125,9 @@ class Tracer(Symbolic):
             return control.select(self, if_true(), if_false())
         return if_true() if self else if_false()
 
+    def trace_check(self) -> None:
+        self.graph.check(self.node)
+
     def trace_call(self, function: Callable[..., Any], args: tuple[Any, ...]) -> Any:
         try:
             return call_python(control.call, function, *args)

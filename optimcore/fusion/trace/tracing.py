@@ -93,7 +93,7 @@ def trace(
                 (*inputs, *registers[: len(numbers)]), (*new_arrays, *new_numbers), strict=True
             )
         ]
-    except DoesNotFit:
+    except (DoesNotFit, MemoryError):
         raise
     except Exception as error:
         raise Untraceable(_explain(error)) from error

@@ -4,6 +4,7 @@ import inspect
 from collections.abc import Callable, Mapping
 from typing import Any, ClassVar
 
+from optimcore.optimizers import closures
 from optimcore.optimizers.optimizer import Optimizer
 from optimcore.optimizers.rule import Rule
 from optimcore.optimizers.state.by_parameter import StateByParameter
@@ -109,7 +110,15 @@ class PerParameterOptimizer(FixedRuleOptimizer):
         return per_leaf(on_real_pairs(tx))
 
     def _keywords(self, value: Any, extra: Any, closure: Any) -> dict[str, Any] | None:
-        return super()._keywords(value, extra, closure) if self.takes_keywords else None
+        if self.takes_keywords:
+            return super()._keywords(value, extra, closure)
+        options = self._stepper.options
+        if not (options.check_finite or options.skips):
+            return None
+        # The step gets the loss only to fail its check. All ranks must bring the same keywords.
+        if value is not None and closures.is_nonfinite(value):
+            return {"value": closures.loss_value(value)}
+        return None if options.comm is None else {"value": 0.0}
 
     @property
     def state(self) -> Mapping[Any, dict[str, Any]]:
@@ -117,4 +126,4 @@ class PerParameterOptimizer(FixedRuleOptimizer):
 
         The key is the parameter's name, its position in a list, or the parameter itself.
         """
-        return StateByParameter(self._stepper)
+        return StateByParameter(self._stepper, self._lock)

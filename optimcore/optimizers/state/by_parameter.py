@@ -4,6 +4,7 @@ from collections.abc import Iterator, Mapping
 from typing import TYPE_CHECKING, Any
 
 from optimcore.arrays.namespace import is_array
+from optimcore.optimizers.locking import synchronized
 from optimcore.params.checks import spec_of
 
 if TYPE_CHECKING:
@@ -13,9 +14,10 @@ if TYPE_CHECKING:
 class StateByParameter(Mapping[Any, dict[str, Any]]):
     """Reading one entry takes no time for the other parameters."""
 
-    def __init__(self, stepper: "Stepper") -> None:
-        self._stepper = stepper
+    def __init__(self, stepper: "Stepper", lock: Any) -> None:
+        self._stepper, self._lock = stepper, lock
 
+    @synchronized
     def __getitem__(self, key: Any) -> dict[str, Any]:
         stepper = self._stepper
         position = stepper.parameters.position_of(key)

@@ -3,7 +3,7 @@
 import collections
 import copy
 import functools
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
@@ -19,7 +19,7 @@ from optimcore.params.forms import Path, dotted, path_of
 if TYPE_CHECKING:
     from optimcore.optimizers.step.function import StepFunction
 
-_MARKS = ("functional_only", "evaluates_loss")
+_MARKS = ("functional_only", "evaluates_loss", "handles_nonfinite")
 """Class attributes by which a rule's state tells what it needs, through any wrappers."""
 
 
@@ -38,6 +38,7 @@ class OptimizerState(NamedTuple):
         skips_in_a_row: The number of updates skipped since one was applied.
         loss_scale: The dynamic loss scale.
         clean_steps: The number of updates since it changed.
+        average_bias: The product of the average's decays so far; 1 before the first update.
         grad_norm: The last norm of the gradients, or `NO_NORM`.
         rule: The state of the transformation.
         residual: What rounding took from the 16-bit parameters.
@@ -52,6 +53,7 @@ class OptimizerState(NamedTuple):
     skips_in_a_row: Any = 0
     loss_scale: Any = None
     clean_steps: Any = None
+    average_bias: Any = None
     grad_norm: Any = None
     rule: Any = None
     residual: Any = None
@@ -88,6 +90,15 @@ def kind_of(leaf: Any) -> Any:
     return np.ndarray if is_array(leaf) else None
 
 
+def _marked_nodes(state: Any) -> Iterator[Any]:
+    def is_marked(node: Any) -> bool:
+        return node is not state and any(hasattr(node, mark) for mark in _MARKS)
+
+    for node in filter(is_marked, optree.tree_leaves(state, is_marked)):
+        yield node
+        yield from _marked_nodes(node)
+
+
 class FlatState:
     """An `OptimizerState` as arrays, numbers and other leaves. It takes the arrays over.
 
@@ -96,6 +107,7 @@ class FlatState:
         specs: The parameters that it was made for.
         owners: For each leaf, the position of the parameter whose own state it is, or `SHARED`.
         evaluates_loss: Whether the rule tries other points, and so needs the closure.
+        handles_nonfinite: Whether the rule deals with a NaN in its gradients itself.
         parts: If it is sharded, what this process updates of each parameter, by position.
         cuts: Then, for each parameter, where each process's part starts, and where the last ends.
         are_parts: For each leaf, whether it holds only that part.
@@ -115,7 +127,7 @@ class FlatState:
             known_owners[path] if path in known_owners else self._guess_owner(i, leaves[i])
             for i, path in enumerate(self.paths)
         ]
-        marked = optree.tree_leaves(whole.rule, lambda node: any(hasattr(node, m) for m in _MARKS))
+        marked = list(_marked_nodes(whole.rule))
         for node in marked:
             if reason := getattr(node, "functional_only", None):
                 raise ValueError(
@@ -124,6 +136,7 @@ class FlatState:
         self.evaluates_loss = any(getattr(node, "evaluates_loss", False) for node in marked)
         if self.evaluates_loss:
             function.options.check_line_search(len(self.parameters.trees))
+        self.handles_nonfinite = any(getattr(node, "handles_nonfinite", False) for node in marked)
         self.parts: dict[int, Part] = {}
         self.cuts: list[list[int]] = []
         self.are_parts = [False] * len(leaves)
@@ -252,6 +265,20 @@ class FlatState:
             return None
         norm = float(self.arrays[0])
         return None if norm == NO_NORM else norm
+
+    def window(self) -> list[Any] | None:
+        """Unless it is empty, return each parameter's sum, or `None` if it has had no gradient."""
+        if not self.numbers[PENDING]:
+            return None
+        whole = self.whole()
+        totals, seen = map(self.parameters.from_trees, (whole.accumulated, whole.seen))
+        return [total if counts else None for total, counts in zip(totals, seen, strict=True)]
+
+    def drop_window(self) -> None:
+        """Forget the micro-batches since the last update."""
+        whole = self.whole()
+        emptied: Any = whole._replace(pending=0, seen=optree.tree_map(lambda _: False, whole.seen))
+        self.numbers[:] = self.split(optree.tree_leaves(emptied))[1]
 
     def keep_absent(
         self, new: OptimizerState, old: OptimizerState, choose: Callable[[int, Any, Any], Any]

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from optimcore.arrays.arena import Arena
+from optimcore.arrays.interrupts import interruptible
 from optimcore.arrays.memory import read_only
 from optimcore.arrays.namespace import Array, is_array
 from optimcore.optimizers.state.flat import FlatState, own_copy
@@ -23,7 +24,7 @@ def first_state(
     """Return a state whose arrays share memory with nothing."""
     arrays = list(map(read_only, arrays))
     init = functools.partial(function.init, dynamic_args)
-    with Arena(arrays).in_use():
+    with interruptible(), Arena(arrays).in_use():
         owners = find_owners(init, arrays)
     arena = Arena(arrays)
     with arena.in_use():

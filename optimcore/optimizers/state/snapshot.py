@@ -123,6 +123,9 @@ def prepare_load(
         values.setdefault(norm, NO_NORM)
     else:
         values.pop(norm, None)
+    if (bias := Address(None, None, "average_bias")) in ours:
+        # In format 1 the initial weights made up the rest of the average, so it has no bias.
+        values.setdefault(bias, float(steps == 0))
     if "shard" not in saved:
         values |= _own_parts(state, arrays, values)
     elif saved["shard"] != _extents(state):

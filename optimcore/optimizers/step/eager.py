@@ -10,6 +10,7 @@ from optimcore.arrays import memory
 from optimcore.arrays.memory import read_only
 from optimcore.arrays.namespace import Array, dtype_name, is_array, is_number
 from optimcore.optimizers.state.flat import FlatState, own_copy
+from optimcore.optimizers.step import nonfinite
 
 
 def compute_step(
@@ -39,6 +40,15 @@ def compute_step(
             state, state.whole(given_leaves), given, filled, present, dynamic_args, extra, is_batch
         )
     changed = {i: new for i, new in enumerate(new_arrays) if new is not given[i]}
+    if state.evaluates_loss and state.function.options.check_finite:
+        # The rule met gradients that no check saw.
+        for position, new in changed.items():
+            if not nonfinite.all_finite([new]):
+                raise ValueError(
+                    f"at step {whole.steps - 1}, the loss or its gradient stopped being finite, "
+                    f"which would make {state.parameters.names[position]!r} NaN or infinite; "
+                    "nothing was changed. Lower the rate, or use a line search, which backs off."
+                )
     leaves, structure = optree.tree_flatten(whole)
     if structure == state.structure:
         return changed, state.holding(list(map(_successor, leaves, given_leaves, old_leaves)))

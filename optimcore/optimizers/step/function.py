@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from optimcore import tree
-from optimcore.arrays.control import select
+from optimcore.arrays.control import check, select
 from optimcore.arrays.memory import place_of
 from optimcore.arrays.namespace import (
     Array,
@@ -17,7 +17,7 @@ from optimcore.arrays.namespace import (
 from optimcore.optimizers.options import Options
 from optimcore.optimizers.state.flat import NO_NORM, FlatState, OptimizerState
 from optimcore.optimizers.static_args import StaticArgs
-from optimcore.optimizers.step import precision
+from optimcore.optimizers.step import nonfinite, precision
 from optimcore.params.parameters import Parameters
 from optimcore.transforms.clipping import clip, scale_to_norm
 from optimcore.tree.averages import times
@@ -47,7 +47,7 @@ class StepFunction:
         state = OptimizerState(
             rule=rule, residual=as_trees(tree.map(precision.init_residual, arrays))
         )
-        if (options.clip_norm or options.checks_finite) and (leaves := tree.leaves(arrays)):
+        if (options.clip_norm or options.always_skips) and (leaves := tree.leaves(arrays)):
             norm = place_of(leaves[0]).copy(NO_NORM, widest_float(leaves[0]))
             state = state._replace(grad_norm=norm)
         if options.scales_dynamically:
@@ -56,7 +56,7 @@ class StepFunction:
             unseen = as_trees(tree.map(lambda _: False, masters))
             state = state._replace(accumulated=as_trees(tree.zeros_like(masters)), seen=unseen)
         if options.average_decay is not None:
-            state = state._replace(average=as_trees(masters))
+            state = state._replace(average=as_trees(masters), average_bias=1.0)
         return state
 
     def apply(
@@ -98,12 +98,17 @@ class StepFunction:
         limited = gradients
         if options.clip_value is not None:
             limited, _ = clip(options.clip_value).update(gradients, None)
-        if state.grad_norm is not None:
-            norm = wide_norm(limited)
-            # Clipping by value would hide an infinity.
-            checked = wide_norm(gradients) if options.checks_finite and options.clip_value else norm
-            if options.checks_finite and not array_namespace(checked).isfinite(checked):
-                return arrays, _skipped(state, checked)
+        norm = None if state.grad_norm is None else wide_norm(limited)
+        if options.always_skips or (options.check_finite and not layout.handles_nonfinite):
+            # The norm tells it at no cost, unless clipping by value has hidden an infinity.
+            tested = gradients if norm is None or options.clip_value else [norm]
+            is_finite = nonfinite.all_finite([*tested, extra.get("value")])
+            if not options.skips:
+                check(is_finite)
+            elif not is_finite:
+                hidden = norm is not None and options.clip_value
+                return arrays, _skipped(state, wide_norm(gradients) if hidden else norm)
+        if norm is not None:
             state = state._replace(grad_norm=astype(norm, state.grad_norm.dtype))
             if options.clip_norm is not None:
                 limited = scale_to_norm(limited, norm, options.clip_norm)
@@ -181,15 +186,7 @@ class StepFunction:
             if residuals[position] is not None:
                 residuals[position] = moved - at_least_float32(arrays[position])
         if state.average is not None:
-            # As a difference, since in float32 `decay` and `1 - decay` do not add up to 1, and a
-            # slow average would drift away from a weight that stands still.
-            weight = 1 - (self.options.average_decay or 0.0)
-            average = tree.map(
-                lambda old, new: old + times(weight, new - old),
-                state.average,
-                parameters.as_trees(masters),
-            )
-            state = state._replace(average=average)
+            state = _averaged(state, parameters.as_trees(masters), self.options.average_decay)
         return arrays, state._replace(residual=parameters.as_trees(residuals))
 
 
@@ -197,6 +194,19 @@ def _choose(present: Any, new: Any, old: Any) -> Any:
     if present is None or type(present) is bool:
         return new if present else old
     return select(present, new, old)
+
+
+def _averaged(state: OptimizerState, weights: Any, decay: Any) -> OptimizerState:
+    """Move the average, which is kept with its bias already corrected."""
+    bias, is_first = state.average_bias * decay, state.average_bias == 1
+    share = (1 - decay) / (1 - bias)
+
+    def moved(old: Array, new: Array) -> Array:
+        # As a difference, since in float32 `share` and `1 - share` do not add up to 1, and a slow
+        # average would drift away from a weight that stands still.
+        return _choose(is_first, new, old + times(share, new - old))
+
+    return state._replace(average=tree.map(moved, state.average, weights), average_bias=bias)
 
 
 def _counted(state: OptimizerState) -> OptimizerState:
@@ -209,5 +219,6 @@ def _counted(state: OptimizerState) -> OptimizerState:
 def _skipped(state: OptimizerState, norm: Any) -> OptimizerState:
     if state.loss_scale is not None:
         state = state._replace(loss_scale=precision.after_skip(state.loss_scale), clean_steps=0)
-    norm = astype(norm, state.grad_norm.dtype)
-    return state._replace(skipped=True, skips_in_a_row=state.skips_in_a_row + 1, grad_norm=norm)
+    if norm is not None:
+        state = state._replace(grad_norm=astype(norm, state.grad_norm.dtype))
+    return state._replace(skipped=True, skips_in_a_row=state.skips_in_a_row + 1)

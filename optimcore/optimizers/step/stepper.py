@@ -2,9 +2,10 @@
 
 import warnings
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple, NoReturn
 
 from optimcore import tree
+from optimcore.arrays.control import CheckFailed
 from optimcore.arrays.interrupts import uninterrupted
 from optimcore.arrays.namespace import Array
 from optimcore.fusion.registry import NoBackend, backend_for
@@ -14,8 +15,9 @@ from optimcore.fusion.trace.tracing import DoesNotFit
 from optimcore.optimizers.hyperparameters import Hyperparameters
 from optimcore.optimizers.options import Options
 from optimcore.optimizers.state import initial
-from optimcore.optimizers.state.flat import LOSS_SCALE, STEPS, FlatState
-from optimcore.optimizers.step import eager, fused
+from optimcore.optimizers.state.flat import LOSS_SCALE, PENDING, STEPS, FlatState
+from optimcore.optimizers.state.restart import restarted
+from optimcore.optimizers.step import eager, fused, nonfinite
 from optimcore.optimizers.step.cache import EagerStep, StepCache, StepKey
 from optimcore.optimizers.step.function import StepFunction
 from optimcore.optimizers.step.fused import CompiledStep
@@ -25,11 +27,19 @@ from optimcore.params.parameters import Parameters
 NO_GRADIENT = "step() found no gradient, and changed nothing; was backward() called?"
 
 
+class _Start(NamedTuple):
+    """The groups from `group` on get their first update at this step."""
+
+    group: int
+    step: int
+
+
 class Stepper:
     """All of an optimizer that lives in one process. `distributed` extends it to several.
 
     Attributes:
         state: The state. It records the step function and the parameters that it was made for.
+        assigned_options: The options that were set during the run.
         cache: The steps that have been traced.
         slow_steps: The number of steps that left the fast path, and were validated in Python.
         spoiled: With several ranks, the error that a micro-batch of this window met.
@@ -44,6 +54,7 @@ class Stepper:
         options: Options,
         state: FlatState | None = None,
     ) -> None:
+        self.assigned_options: set[str] = set()
         self.cache = StepCache()
         self.slow_steps = self._misfits = 0
         self._warned = False
@@ -53,7 +64,7 @@ class Stepper:
             function = StepFunction(parameters, hyperparameters.static_args, options)
             arrays = checks.checked_parameters(parameters)
             state = self._first_state(function, hyperparameters.dynamic_args, arrays)
-        self.adopt(state, hyperparameters)
+        self.restore(state, hyperparameters)
 
     @property
     def steps(self) -> int:
@@ -73,27 +84,67 @@ class Stepper:
         The back end checks all that it binds, so the fast path needs no checks in Python.
         """
         fast_path, dynamic_args = self._fast_path, self.hyperparameters.dynamic_args
-        failure = None
+        failure: Exception | None = None
         try:
             for compiled in fast_path:
                 if compiled.run(values, dynamic_args, self.state, extra, is_batch):
                     if compiled is not fast_path[0]:
                         self._use(compiled)
                     return
-        except Untraceable as error:
+        except (Untraceable, CheckFailed) as error:
             failure = error
         self._validate_and_step(values, extra or {}, is_batch, failure)
 
     def _validate_and_step(
-        self, values: list[Any], extra: dict[str, Any], is_batch: bool, failure: Untraceable | None
+        self, values: list[Any], extra: dict[str, Any], is_batch: bool, failure: Exception | None
     ) -> None:
-        names, dynamic_args = self.parameters.names, self.hyperparameters.dynamic_args
+        names = self.parameters.names
         arrays = checks.checked_parameters(self.parameters, values[: len(names)])
         state = self.state_for(arrays)
         gradients = list(map(checks.checked_gradient, names, values[len(names) :], state.specs))
         self.adopt(state)
         self.slow_steps += 1
-        key = None
+        if not (is_batch and self.is_micro_batch()):
+            self.start_from(arrays)
+        try:
+            if not isinstance(failure, CheckFailed):
+                self._step_checked(arrays, gradients, extra, is_batch, failure)
+                return
+        except CheckFailed:
+            pass
+        # With `comm`, the gradients already include the window.
+        window = self.state.window() if self.options.comm is None else None
+        self.refuse_nonfinite(nonfinite.first_nonfinite(arrays, gradients, window), extra)
+
+    def refuse_nonfinite(self, position: int | None, extra: dict[str, Any]) -> NoReturn:
+        """Raise for the step's failed check. Its window goes, so that training can go on."""
+        name = None if position is None else self.parameters.names[position]
+        self.state.drop_window()
+        raise nonfinite.error(name, extra.get("value"), self.steps, self.options.update_every > 1)
+
+    def is_micro_batch(self) -> bool:
+        """Whether the next gradient will only be added to the window."""
+        return bool(self.state.numbers[PENDING] + 1 < self.options.update_every)
+
+    def is_starting(self) -> bool:
+        """Whether some group has yet to get its first update."""
+        return self.steps == self._start.step
+
+    def start_from(self, arrays: list[Array]) -> None:
+        """Have such groups start from these weights."""
+        if self.is_starting():
+            dynamic_args = self.hyperparameters.dynamic_args
+            self.adopt(restarted(self.state, dynamic_args, arrays, self._start.group))
+
+    def _step_checked(
+        self,
+        arrays: list[Array],
+        gradients: list[Array],
+        extra: dict[str, Any],
+        is_batch: bool,
+        failure: Exception | None,
+    ) -> None:
+        state, dynamic_args, key = self.state, self.hyperparameters.dynamic_args, None
         if (reason := self.reason_not_to_fuse(state)) is None:
             extras = fused.split_extras(extra)
             key = self.key_for(gradients, extras.form)
@@ -112,15 +163,15 @@ class Stepper:
                     failure = error
         # A rule's own error comes before any complaint about tracing it.
         changed, state = eager.compute_step(state, arrays, gradients, dynamic_args, extra, is_batch)
+        write = self.parameters.prepare_write(arrays, changed)
         reason = self._accept_eager(reason, failure)
         with uninterrupted():
             if key and reason:
                 self.cache.put(EagerStep(key, reason))
             self.adopt(state)
-            for position, new in changed.items():
-                self.parameters.write(position, arrays[position], new)
+            write()
 
-    def _accept_eager(self, reason: str | None, failure: Untraceable | None) -> str | None:
+    def _accept_eager(self, reason: str | None, failure: Exception | None) -> str | None:
         """Raise or warn as `fused` asks. Return why later steps are eager too, if they are."""
         if isinstance(failure, DoesNotFit):
             self._misfits += 1
@@ -133,7 +184,7 @@ class Stepper:
             message = f"fused=True, but {reason}; pass fused=None to run eagerly"
             raise ValueError(message) from failure
         if failure is not None and not self._warned:
-            warnings.warn(f"running eagerly, because {reason}", RuntimeWarning, stacklevel=5)
+            warnings.warn(f"running eagerly, because {reason}", RuntimeWarning, stacklevel=6)
             self._warned = True
         return reason
 
@@ -184,7 +235,8 @@ class Stepper:
             entry
             for entry in self.cache.entries
             if isinstance(entry, CompiledStep) and entry.key[:3] == compiled.key[:3]
-            if entry.fused.current
+            # Until a run has started, each step must look at the weights again.
+            if entry.fused.current and not self.is_starting()
         ]
 
     def next_plan(self) -> CompiledPlan | str:
@@ -272,10 +324,12 @@ class Stepper:
         self.hyperparameters: Hyperparameters = hyperparameters
         self.parameters: Parameters = function.parameters
         self.options: Options = function.options
+        self.needs_keywords = state.evaluates_loss or function.options.comm is not None
 
     def restore(self, state: FlatState, hyperparameters: Hyperparameters) -> None:
         """Go on from what was loaded."""
         self.spoiled = None
+        self._start = _Start(group=0, step=0)
         self.adopt(state, hyperparameters)
 
     def reconfigure(
@@ -287,8 +341,13 @@ class Stepper:
         """Replace the hyperparameters, the parameters or the options, unless that is refused."""
         parameters = parameters or self.parameters
         arrays = checks.checked_parameters(parameters)
-        self.adopt(self.state_for(arrays, hyperparameters, parameters, options), hyperparameters)
+        state = self.state_for(arrays, hyperparameters, parameters, options)
+        if len(parameters.trees) > len(self.parameters.trees) and not self.is_starting():
+            self._start = _Start(len(self.parameters.trees), self.steps)
+        self.adopt(state, hyperparameters)
 
     def whole_average(self) -> list[Array]:
         """Return the moving average of each parameter."""
-        return self.parameters.from_trees(self.current_state().whole().average)
+        self.current_state()
+        self.start_from(checks.checked_parameters(self.parameters))
+        return self.parameters.from_trees(self.state.whole().average)

@@ -1,0 +1,43 @@
+"""One lock for each optimizer, so that a second thread waits rather than see half a step."""
+
+import functools
+import os
+import threading
+import weakref
+from collections.abc import Callable
+from typing import Any, TypeVar, cast
+
+_Method = TypeVar("_Method", bound=Callable[..., Any])
+
+_locks: "weakref.WeakSet[Any]" = weakref.WeakSet()
+
+
+def new_lock() -> "threading.RLock":
+    """Return a lock that a closure or a signal handler can take again, as to save."""
+    lock = threading.RLock()
+    _locks.add(lock)
+    return lock
+
+
+def synchronized(method: _Method) -> _Method:
+    """Decorate a method, so that it runs with its object's `_lock`."""
+
+    @functools.wraps(method)
+    def locked(self: Any, /, *args: Any, **kwargs: Any) -> Any:
+        with self._lock:
+            return method(self, *args, **kwargs)
+
+    return cast(_Method, locked)
+
+
+def _free_locks_of_other_threads() -> None:
+    """A forked child has none of those threads, so it would wait for them for ever."""
+    for lock in list(_locks):
+        if lock.acquire(blocking=False):
+            lock.release()
+        else:
+            lock._at_fork_reinit()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_free_locks_of_other_threads)
