@@ -28,13 +28,21 @@ def real(
         except TypeError:  # Traced by JAX.
             return value
     elif isinstance(value, numbers.Real) and not isinstance(value, bool):
-        number = float(value)
+        number = as_float(name, value)
     else:
         advice = "; convert it with float()" if isinstance(value, str) else ""
         raise TypeError(f"{name} must be {expected}, not {type(value).__name__} {value!r}{advice}")
     if not holds(number):
         raise ValueError(f"{name} must be {expected}, not {value!r}")
     return number
+
+
+def as_float(name: str, value: Any) -> float:
+    """Convert a real number, unless it is an integer or a fraction that no float can hold."""
+    try:
+        return float(value)
+    except OverflowError:
+        raise ValueError(f"{name} is too large for a float, whose limit is about 1.8e308") from None
 
 
 def _is_real(array: Any) -> bool:
@@ -76,10 +84,21 @@ def fraction(name: str, value: Any) -> Scalar:
     return real(name, value, "a number in [0, 1]", lambda x: 0 <= x <= 1)
 
 
-def whole(name: str, value: Any, minimum: int = 0) -> int:
+def whole(name: str, value: Any, minimum: int = 0, maximum: float = math.inf) -> int:
     """Check a count. `1e4` is one."""
     expected = f"a whole number, {minimum} or more"
-    return int(real(name, value, expected, lambda x: x >= minimum and x.is_integer()))
+    count = int(real(name, value, expected, lambda x: x >= minimum and x.is_integer()))
+    if count > maximum:
+        raise ValueError(f"{name} must be at most {maximum:,}, not {value!r}")
+    return count
+
+
+def flag(name: str, value: Any) -> bool:
+    """Check a switch, which may also be 0 or 1. Any text would read as true, even "False"."""
+    is_scalar = isinstance(value, numbers.Real) or (is_array(value) and value.ndim == 0)
+    if not is_scalar or value not in (0, 1):
+        raise TypeError(f"{name} must be True or False, not {value!r}")
+    return bool(value)
 
 
 def scheduled_rate(schedule: Callable[[Scalar], Scalar], count: Scalar) -> Scalar:
