@@ -5,7 +5,7 @@ import os
 from pathlib import Path
 from typing import Any
 
-from optimcore.checkpoint import collective, sections, tensor_file
+from optimcore.checkpoint import collective, replacing, sections, tensor_file
 from optimcore.optimizers.optimizer import Optimizer
 
 
@@ -62,6 +62,8 @@ def _check_arguments(action: str, path: Any, optimizer: Any) -> None:
                 f"{action} takes a path and then an optimizer, not a {type(path).__name__} and a "
                 f"{type(optimizer).__name__}"
             )
+        if action == "save":
+            replacing.check_file_name(path)
 
 
 def _check_optimizer(action: str, optimizer: Optimizer) -> None:

@@ -11,10 +11,21 @@ from optimcore.arrays.memory import numpy_dtype
 from optimcore.arrays.namespace import Array, dtype_name, is_array
 from optimcore.checkpoint import tensor_file
 from optimcore.optimizers.state.stored import Stored
+from optimcore.params.nesting import check_nesting
 
 
 def encode(value: Any, path: str, tensors: dict[str, Array]) -> Any:
     """Return `value` as JSON data, and add its arrays to `tensors`, named after their paths."""
+    check_nesting(value, path)
+    return _encode(value, path, tensors)
+
+
+def _encode(value: Any, path: str, tensors: dict[str, Array]) -> Any:
+    if isinstance(value, np.ndarray) and type(value) not in (np.ndarray, np.memmap):
+        raise TypeError(
+            f"{path} is a {type(value).__name__}, which would come back as a plain array; save "
+            "np.asarray of it, and what else it holds, such as a mask, as another entry"
+        )
     if isinstance(value, np.generic) and value.dtype.kind in "biuf":
         value = value.item()
     if isinstance(value, float) and not math.isfinite(value):
@@ -28,11 +39,11 @@ def encode(value: Any, path: str, tensors: dict[str, Array]) -> Any:
         tensors[path] = value
         return {"$tensor": path, "dtype": dtype_name(value.dtype)}
     if isinstance(value, list | tuple):
-        entries = [encode(item, f"{path}/{i}", tensors) for i, item in enumerate(value)]
+        entries = [_encode(item, f"{path}/{i}", tensors) for i, item in enumerate(value)]
         # `random.setstate` takes no list for a tuple.
         return entries if isinstance(value, list) else {"$tuple": entries}
     if isinstance(value, Mapping) and all(isinstance(key, str) for key in value):
-        items = {key: encode(item, f"{path}/{key}", tensors) for key, item in value.items()}
+        items = {key: _encode(item, f"{path}/{key}", tensors) for key, item in value.items()}
         return {"$dict": items} if any(key.startswith("$") for key in items) else items
     if isinstance(value, Mapping):
         key = next(key for key in value if not isinstance(key, str))

@@ -5,11 +5,8 @@ The safetensors library only checks the header. Its writer (0.8) does not flush 
 """
 
 import contextlib
-import errno
 import json
 import math
-import os
-import stat
 import sys
 import zlib
 from collections.abc import Iterator
@@ -21,6 +18,7 @@ import safetensors
 
 from optimcore.arrays.memory import numpy_dtype, to_numpy
 from optimcore.arrays.namespace import Array, dtype_name
+from optimcore.checkpoint.replacing import replacing
 from optimcore.optimizers.state.stored import Stored, spans
 
 _CODES = {"bool": "BOOL", "float16": "F16", "bfloat16": "BF16", "float32": "F32", "float64": "F64"}
@@ -82,7 +80,7 @@ def write(path: Path, tensors: dict[str, Array], metadata: dict[str, str]) -> No
             f"the checkpoint has {len(text):,} bytes of JSON, and no more than {_LARGEST_HEADER:,} "
             "can be read back; put the long lists and strings of extra in arrays"
         )
-    with _replacing(path) as file:
+    with replacing(path) as file:
         file.write(len(text).to_bytes(8, "little") + text)
         checksums = {}
         for name in order:
@@ -94,42 +92,6 @@ def write(path: Path, tensors: dict[str, Array], metadata: dict[str, str]) -> No
             checksums[name] = checksum.to_bytes(4, "little")
         file.write(_metadata_checksum(metadata).to_bytes(4, "little"))
         file.write(b"".join(checksums[name] for name in sorted(checksums)))
-
-
-@contextlib.contextmanager
-def _replacing(path: Path) -> Iterator[Any]:
-    path = Path(os.path.realpath(path))  # A link stays a link.
-    if path.exists() and not path.is_file():
-        raise ValueError(f"{path} is not a regular file; give the name of one to save to")
-    if not path.parent.is_dir():
-        raise FileNotFoundError(errno.ENOENT, "No such directory", str(path.parent))
-    # Even in four-byte characters, this name is within the usual limit of 255 bytes.
-    partial = path.with_name(f".{path.name[:50]}.{os.urandom(4).hex()}.partial")
-    try:
-        with open(partial, "xb") as file:
-            if path.exists():
-                os.chmod(partial, stat.S_IMODE(path.stat().st_mode))
-            yield file
-            file.flush()
-            os.fsync(file.fileno())
-        os.replace(partial, path)
-    finally:
-        partial.unlink(missing_ok=True)
-    if os.name == "posix":
-        _flush_directory(path.parent)
-
-
-def _flush_directory(path: Path) -> None:
-    """The new name must reach the disk too, where the file system has a way to ask for that."""
-    try:
-        directory = os.open(path, os.O_RDONLY)
-        try:
-            os.fsync(directory)
-        finally:
-            os.close(directory)
-    except OSError as error:
-        if error.errno not in (errno.EINVAL, errno.ENOTSUP, errno.EACCES):
-            raise
 
 
 class Reader:

@@ -100,7 +100,7 @@ class Optimizer:
             checked_options = self._checked_options(described, options)
             if not isinstance(hyperparams, Mapping | None):
                 raise TypeError(f"hyperparams must be a dict of arguments, not {hyperparams!r}")
-            trees, overrides = split_groups(params)
+            trees, overrides = split_groups(params, described.arguments)
             hyperparameters = Hyperparameters(described, hyperparams or {})
             for group in overrides or [{}]:
                 hyperparameters.add_group(group, 0)
@@ -300,13 +300,13 @@ class Optimizer:
         """
         stepper, hyperparameters = self._stepper, self._hyperparameters.copy()
         with self._broadcast_errors():
-            trees, overrides = split_groups([param_group])
+            trees, overrides = split_groups([param_group], hyperparameters.rule.arguments)
             if overrides is None:
                 raise TypeError(
                     f"param_group must be a dict with the key 'params', not {param_group!r}"
                 )
             hyperparameters.add_group(overrides[0], self.steps)
-            parameters = Parameters([*stepper.parameters.trees, *trees], grouped=True)
+            parameters = Parameters([*stepper.parameters.sources, *trees], grouped=True)
         stepper.reconfigure(hyperparameters, parameters)
 
     def zero_grad(self, set_to_none: bool = True) -> None:

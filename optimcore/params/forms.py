@@ -1,41 +1,96 @@
 """The forms that `params` and `grads` may take, as trees, and the paths in them."""
 
-from collections.abc import Iterable, Mapping
+import operator
+from collections.abc import Container, Iterable, Mapping, Sized
 from typing import Any
 
 import optree
 
-from optimcore.arrays.namespace import is_array
-from optimcore.params.frameworks import is_parameter, named_parameters
+from optimcore.arrays.namespace import dtype_name, is_array
+from optimcore.params.frameworks import by_name, is_parameter, named_parameters
+from optimcore.params.nesting import check_nesting
 from optimcore.tree import Tree
 
 Path = tuple[Any, ...]
 
 
-def split_groups(params: Any) -> tuple[list[Tree], list[dict[str, Any]] | None]:
-    """Return the tree of each group, and the groups' other keys if `params` was in groups."""
-    tree = as_tree(params)
-    if not (isinstance(tree, list | tuple) and tree and all(map(_is_group, tree))):
-        return [tree], None
-    options = [{key: value for key, value in group.items() if key != "params"} for group in tree]
-    return [as_tree(group["params"]) for group in tree], options
+def split_groups(
+    params: Any, arguments: Container[str] = ()
+) -> tuple[list[Any], list[dict[str, Any]] | None]:
+    """Return what each group holds, and the groups' other keys if `params` was in groups.
+
+    `arguments` are the keys that the rule takes, whose values may be arrays.
+    """
+    params = _rereadable(params)
+    groups = _outermost_as_tree(params)
+    if not (isinstance(groups, list | tuple) and groups and all(map(_is_group, groups))):
+        return [params], None
+    sources = [_rereadable(group["params"]) for group in groups]
+    options = [{key: value for key, value in group.items() if key != "params"} for group in groups]
+    _refuse_strays(sources, options, arguments)
+    return sources, options
+
+
+def _rereadable(params: Any) -> Any:
+    """Return `params`, or its items if reading them has used it up, as it does a generator."""
+    if isinstance(params, Sized) or not isinstance(params, Iterable) or is_parameter(params):
+        return params
+    if is_array(params) or named_parameters(params) is not None:
+        return params
+    items = list(params)
+    return params if items and len(list(params)) == len(items) else items
+
+
+def _refuse_strays(
+    sources: list[Any], options: list[dict[str, Any]], arguments: Container[str]
+) -> None:
+    """Refuse what looks like a parameter, and is under another key of a group than `"params"`."""
+    trained = optree.tree_leaves(list(map(checked_tree, sources)))
+    identities, are_objects = set(map(id, trained)), any(map(is_parameter, trained))
+    for position, group in enumerate(options):
+        for key in (key for key in group if key not in arguments):
+            check_nesting(group[key], f"{key!r} of group {position}")
+            for leaf in optree.tree_leaves(optree.tree_map(_expanded, group[key])):
+                is_weight = is_parameter(leaf) or (not are_objects and _is_float_tensor(leaf))
+                if is_weight and id(leaf) not in identities:
+                    raise ValueError(
+                        f"{key!r} of group {position} holds weights that would not be trained, as "
+                        "a dict with the key 'params' in a list is a group; move them under "
+                        "'params', or put your dicts in a dict rather than a list"
+                    )
+
+
+def _is_float_tensor(value: Any) -> bool:
+    kinds = ("float", "bfloat", "complex")
+    return is_array(value) and value.ndim > 0 and dtype_name(value.dtype).startswith(kinds)
 
 
 def _is_group(value: Any) -> bool:
     return isinstance(value, Mapping) and "params" in value
 
 
+def checked_tree(params: Any) -> Tree:
+    """As `as_tree`, for what has not been seen before."""
+    params = _rereadable(params)
+    check_nesting(_outermost_as_tree(params), "params")
+    return as_tree(params)
+
+
 def as_tree(params: Any) -> Tree:
-    """Turn a model, an iterable or `(name, parameter)` pairs into a tree."""
+    """Turn a model, an iterable or `(name, parameter)` pairs into a tree. A tree is not copied."""
     tree = _outermost_as_tree(params)
-    if all(_model_in(leaf) is leaf for leaf in optree.tree_leaves(tree)):
-        return tree  # The caller's own container, from which plain arrays are read at each step.
-    return optree.tree_map(_model_in, tree)
+    leaves, structure = optree.tree_flatten(tree)
+    expanded = list(map(_expanded, leaves))
+    return tree if all(map(operator.is_, expanded, leaves)) else structure.unflatten(expanded)
 
 
-def _model_in(leaf: Any) -> Tree:
-    named = None if is_array(leaf) or is_parameter(leaf) else named_parameters(leaf)
-    return leaf if named is None else named
+def _expanded(leaf: Any) -> Tree:
+    """Return the tree of a model, or of a mapping that optree does not look into."""
+    if is_array(leaf) or is_parameter(leaf) or isinstance(leaf, type):
+        return leaf
+    if (named := named_parameters(leaf)) is not None:
+        return named
+    return as_tree(dict(leaf)) if isinstance(leaf, Mapping) else leaf
 
 
 def _outermost_as_tree(params: Any) -> Tree:
@@ -55,11 +110,7 @@ def _outermost_as_tree(params: Any) -> Tree:
         params = list(params)
     if isinstance(params, dict) or not params or not all(map(_is_pair, params)):
         return params
-    named = {}
-    for name, parameter in params:
-        if named.setdefault(name, parameter) is not parameter:
-            raise ValueError(f"two parameters are named {name!r}; give each a name of its own")
-    return named
+    return by_name(params)
 
 
 def _is_pair(value: Any) -> bool:

@@ -4,15 +4,17 @@ They are told apart by what they can do, never by their class, unless a framewor
 """
 
 import copy
+import itertools
 import numbers
 import struct
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from optimcore import tree
 from optimcore.arrays.namespace import Array, is_array
+from optimcore.params.nesting import MOST_LEVELS
 from optimcore.params.param import Param
 
 _MOST_WRAPPERS = 4
@@ -52,8 +54,8 @@ def register_parameter_type(
     Args:
         cls: The framework's parameter class.
         read: `read(parameter)` returns its array and its gradient's array; either may be `None`.
-            It is called at every step. A writable array is updated in place, so return no copy,
-            or mark it read-only.
+            It is called at every step. A writable array is updated in place, so a copy is
+            refused unless it is marked read-only.
         write: `write(parameter, array)` replaces an array that cannot be changed in place.
         clear: `clear(parameter)` is what `zero_grad` does. The default sets `.grad` to `None`.
     """
@@ -213,23 +215,37 @@ class Scalars:
             member.grad = 0
 
 
+def by_name(pairs: Iterable[Any]) -> dict[str, Any]:
+    """Return `(name, parameter)` pairs as a dict, which must lose none of them."""
+    named: dict[str, Any] = {}
+    for name, parameter in pairs:
+        if named.setdefault(name, parameter) is not parameter:
+            raise ValueError(
+                f"two parameters are named {name!r}; give each a name of its own, or pass a list "
+                "of them without names"
+            )
+    return named
+
+
 def named_parameters(model: Any) -> dict[str, Any] | None:
     """Return the parameters of a model by name, or `None` if `model` is no model."""
     if callable(getattr(model, "named_parameters", None)):
-        return dict(model.named_parameters())
+        pairs = model.named_parameters()
+        return by_name(pairs.items() if isinstance(pairs, Mapping) else pairs)
     lister = getattr(model, "parameters", None) or getattr(model, "params", None)
     if not callable(lister):
         return None
     unnamed = {id(parameter): parameter for parameter in lister()}
     paths = _attribute_paths(model, "", set(unnamed), set())
-    named = {path: unnamed.pop(identity) for path, identity in paths}
-    return named | {str(position): rest for position, rest in enumerate(unnamed.values())}
+    named = by_name((path, unnamed.pop(identity)) for path, identity in paths)
+    positions = (name for name in map(str, itertools.count()) if name not in named)
+    return named | dict(zip(positions, unnamed.values(), strict=False))
 
 
 def _attribute_paths(
-    value: Any, path: str, wanted: set[int], seen: set[int]
+    value: Any, path: str, wanted: set[int], seen: set[int], level: int = 0
 ) -> Iterator[tuple[str, int]]:
-    if id(value) in seen:
+    if id(value) in seen or level > MOST_LEVELS:
         return
     seen.add(id(value))
     if id(value) in wanted:
@@ -243,4 +259,5 @@ def _attribute_paths(
     elif not path or hasattr(value, "parameters") or hasattr(value, "params"):
         children = getattr(value, "__dict__", {}).items()
     for key, child in children:
-        yield from _attribute_paths(child, f"{path}.{key}" if path else str(key), wanted, seen)
+        name = f"{path}.{key}" if path else str(key)
+        yield from _attribute_paths(child, name, wanted, seen, level + 1)

@@ -9,8 +9,8 @@ from optimcore.arrays import memory, validation
 from optimcore.arrays.interrupts import uninterrupted
 from optimcore.arrays.namespace import Array, array_namespace, astype, at_least_float32, is_complex
 from optimcore.params import checks, frameworks
-from optimcore.params.forms import as_tree
-from optimcore.params.parameters import Parameters
+from optimcore.params.forms import checked_tree, split_groups
+from optimcore.params.parameters import Parameters, is_fresh_copy
 from optimcore.transforms.clipping import clip, scale_to_norm
 from optimcore.tree.norms import wide_norm
 
@@ -27,7 +27,7 @@ def clip_grad_norm_(
     A gradient that is read-only, or shares memory with another or with a parameter, is rebound.
 
     Args:
-        parameters: Objects with `.grad`, in any form that `Optimizer` takes, other than groups.
+        parameters: Objects with `.grad`, in any form that `Optimizer` takes.
         max_norm: The largest norm of all gradients together.
         norm_type: The order of the norm; `"inf"` for the largest magnitude.
         error_if_nonfinite: Whether to raise, and change nothing, if the norm is not finite.
@@ -78,10 +78,10 @@ def _can_overwrite(gradient: Array, raw: Any) -> bool:
 
 def _gradients(given: Any) -> tuple[list[Array], Callable[[Callable[[Array], Array]], None]]:
     """Return the checked gradients, and a function that maps them to new values."""
-    listed = as_tree(given)
+    listed = list(map(checked_tree, split_groups(given)[0]))
     if not tree.leaves(listed):
         return [], lambda change: None
-    parameters = Parameters([listed], grouped=False)
+    parameters = Parameters(listed, grouped=len(listed) > 1, will_write=False)
     objects = parameters.objects
     if objects is None:
         raise TypeError("plain arrays have no .grad; use the option clip_norm or clip_value")
@@ -93,6 +93,8 @@ def _gradients(given: Any) -> tuple[list[Array], Callable[[Callable[[Array], Arr
 
     def replace(change: Callable[[Array], Array]) -> None:
         shared = {i for pair in memory.overlaps(gradients + arrays) for i in pair}
+        copies = map(is_fresh_copy, raw, parameters.read(None)[len(objects) :])
+        shared.update(i for i, is_copy in enumerate(copies) if is_copy)
         rebound = {
             i
             for i, gradient in enumerate(gradients)
@@ -101,8 +103,8 @@ def _gradients(given: Any) -> tuple[list[Array], Callable[[Callable[[Array], Arr
         for i in sorted(rebound):
             if not frameworks.can_write_gradient(objects[i]):
                 raise TypeError(
-                    f"the gradient of {parameters.names[i]!r} is read-only or shared, and a "
-                    f"{type(objects[i]).__name__} cannot be given another; use the optimizer's "
+                    f"the gradient of {parameters.names[i]!r} is read-only, shared or a copy, and "
+                    f"a {type(objects[i]).__name__} cannot be given another; use the optimizer's "
                     "option clip_norm or clip_value"
                 )
         with uninterrupted():

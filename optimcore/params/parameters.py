@@ -1,17 +1,19 @@
 """An optimizer's parameters as one flat, named list, and how they are read and written."""
 
 import functools
+import operator
 import zlib
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, MappingView
+from types import MappingProxyType
 from typing import Any
 
 import numpy as np
 import optree
 
-from optimcore.arrays.memory import is_writable, native_dtype, place_of
+from optimcore.arrays.memory import extent, is_writable, native_dtype, overlaps, place_of
 from optimcore.arrays.namespace import Array, is_array
 from optimcore.params import frameworks
-from optimcore.params.forms import Path, dotted, match, path_of, sketch
+from optimcore.params.forms import Path, as_tree, checked_tree, dotted, match, path_of, sketch
 from optimcore.params.frameworks import Scalars, is_parameter
 from optimcore.params.param import Param
 from optimcore.tree import Tree
@@ -21,9 +23,8 @@ class Parameters:
     """The distinct parameters of all groups, in a fixed order.
 
     Attributes:
-        trees: What the caller gave, one tree a group.
-        as_given: The trees that make these parameters again. Objects are not read from the
-            caller's containers at each step, so for them it is a copy of those.
+        sources: What the parameters are read from, one a group. For plain arrays it is the
+            caller's own container or model, so that they may be replaced there.
         grouped: Whether `grads` has one entry a group.
         objects: The parameter objects, or `None` for plain arrays.
         names: Each parameter's name.
@@ -33,8 +34,9 @@ class Parameters:
         ambiguous: Whether the names rest on an order that may differ in another process.
     """
 
-    def __init__(self, trees: list[Tree], grouped: bool) -> None:
-        self.trees, self.grouped = trees, grouped
+    def __init__(self, sources: list[Any], grouped: bool, will_write: bool = True) -> None:
+        trees = list(map(checked_tree, sources))
+        self._trees, self.grouped = trees, grouped
         self.ambiguous = False
         trees = list(map(_with_scalars_joined, trees))
         self.scalars = [tree for tree in trees if type(tree) is Scalars]
@@ -45,7 +47,7 @@ class Parameters:
         self._listed: list[int] = []  # For each leaf of the trees, the parameter that it is.
         self._accessors: list[optree.PyTreeAccessor] = []
         self._by_id: dict[int, int] = {}
-        self._taken: set[str] = set()
+        self._taken: dict[str, int] = {}
         distinct: list[Any] = []
         position_of: dict[int, int] = {}
         for group, tree in enumerate(trees):
@@ -68,18 +70,56 @@ class Parameters:
             raise ValueError("a scalar parameter is in two groups; keep it in one")
         self.ambiguous &= len(distinct) > 1
         self.objects = distinct if self._are_objects(distinct) else None
-        self.as_given = optree.tree_map(lambda x: x, self.trees) if self.objects else self.trees
+        self.sources = self._trees if self.objects else sources
+        self._converts = any(map(operator.is_not, self.sources, self._trees))
+        self._first_trees = optree.tree_map(lambda x: x, self._trees) if self.objects else None
         self._adapters = list(map(frameworks.registered_adapter, distinct))
         self._are_params = all(type(leaf) is Param for leaf in distinct)
         self._any_registered = any(self._adapters)
-        self._is_simple = not grouped and len(distinct) == len(self._listed)
+        self._is_simple = not (grouped or self._converts) and len(distinct) == len(self._listed)
         self._flatten = self._structures[0].flatten_up_to
+        if will_write:
+            self._refuse_copies(sources)
+
+    @property
+    def trees(self) -> list[Tree]:
+        """What the caller gave, as one tree a group."""
+        return list(map(as_tree, self.sources)) if self._converts else self._trees
+
+    @property
+    def as_given(self) -> list[Any]:
+        """What makes these parameters again, for a pickle.
+
+        Objects are not read from the caller's containers at each step, so for them it is a copy of
+        those. So it is for the views of a dict, which cannot be pickled.
+        """
+        return self._first_trees or [
+            as_tree(x) if isinstance(x, MappingView | MappingProxyType) else x for x in self.sources
+        ]
+
+    def _refuse_copies(self, sources: list[Any]) -> None:
+        """Read everything twice. What is in other memory the second time is not the model's own."""
+        data = self.data()
+        if self.objects and not self.scalars and any(map(operator.is_not, sources, self._trees)):
+            again = Parameters(sources, self.grouped, will_write=False).data()
+        else:
+            again = self.data()
+        for name, first, second in zip(self.names, data, again, strict=True):
+            if is_fresh_copy(first, second):
+                raise TypeError(
+                    f"parameter {name!r} is a new copy each time it is read, so training it would "
+                    "change nothing; pass arrays that you keep, as in dict(np.load(path)), or say "
+                    "how to write it with optimcore.register_parameter_type, whose read function "
+                    "must mark a copy read-only"
+                )
 
     def _add(self, leaf: Any, accessor: optree.PyTreeAccessor, group: int, offset: int) -> None:
         path = path_of(accessor)
         is_listed = bool(path) and type(accessor[-1]) is optree.SequenceEntry
         may_move = is_listed and frameworks.has_unstable_order(leaf)
-        by_position = not path or (type(path[0]) is int and not isinstance(self.trees[group], dict))
+        by_position = not path or (
+            type(path[0]) is int and not isinstance(self._trees[group], dict)
+        )
         own_name = getattr(leaf, "name", None) if is_parameter(leaf) else None
         own_name = own_name if isinstance(own_name, str) and (is_listed or not path) else None
         if not by_position:
@@ -95,9 +135,14 @@ class Parameters:
             name = dotted((offset + (path[0] if path else 0), *path[1:]))
             if own_name and type(leaf) is Scalars:
                 name = own_name
+        if name in self._taken and not by_position:
+            # Two paths spell one name. Only in sorted order is it sure which of them keeps it.
+            other = self._taken[name]
+            is_sorted = list(map(str, self.paths[other])) <= list(map(str, path))
+            self.ambiguous |= self.group_of[other] == group and not is_sorted
         while name in self._taken:
             name = f"{group}.{name}"
-        self._taken.add(name)
+        self._taken[name] = len(self.names)
         self.names.append(name)
         self.paths.append(path)
         self._accessors.append(accessor)
@@ -150,7 +195,9 @@ class Parameters:
     def data(self) -> list[Any]:
         """Return what every parameter holds now, unchecked."""
         if self.objects is None:
-            return self._leaves(self.trees if self.grouped else self.trees[0], "params")
+            if self._is_simple:
+                return self._leaves(self._trees[0], "params")
+            return self._merge(self._flatten_groups(self.trees, "params"))
         if self._any_registered:
             return self.read(None)[: len(self.objects)]
         return _unwrapped([parameter.data for parameter in self.objects])
@@ -159,7 +206,8 @@ class Parameters:
         """Return one parameter's object, or the plain array that its container holds now."""
         if self.objects:
             return self.objects[position]
-        return self._accessors[position](self.trees[self.group_of[position]])
+        source = self.sources[self.group_of[position]]
+        return self._accessors[position](as_tree(source) if self._converts else source)
 
     def data_of(self, position: int) -> Any:
         """As `data`, for one parameter."""
@@ -172,6 +220,8 @@ class Parameters:
         """Find a parameter by its name, its path, its position or itself, or raise `KeyError`."""
         if isinstance(key, str | int | tuple):
             position = self._by_name.get(dotted(key if isinstance(key, tuple) else (key,)))
+            if position is not None and self.paths[position] != key and key in self.paths:
+                position = self.paths.index(key)  # Another path spells the same name.
             if position is None and isinstance(key, int) and 0 <= key < len(self.names):
                 position = key
         elif (position := self._by_id.get(id(key))) is None or self.held(position) is not key:
@@ -186,7 +236,9 @@ class Parameters:
     def _by_name(self) -> dict[str, int]:
         return {name: position for position, name in enumerate(self.names)}
 
-    def prepare_write(self, arrays: list[Array], values: dict[int, Array]) -> Callable[[], None]:
+    def prepare_write(
+        self, arrays: list[Array] | dict[int, Array], values: dict[int, Array]
+    ) -> Callable[[], None]:
         """Return a function that writes `values` by position, and that cannot run out of memory."""
         ready = dict(values)
         for position, new in values.items():
@@ -239,13 +291,13 @@ class Parameters:
         if self._is_simple:
             try:
                 return self._flatten(tree)  # type: ignore[no-any-return]
-            except ValueError:
+            except (ValueError, RecursionError):  # optree's message shows the whole tree.
                 pass
         if not self.grouped:
             tree = [tree]
-        elif not isinstance(tree, list | tuple) or len(tree) != len(self.trees):
+        elif not isinstance(tree, list | tuple) or len(tree) != len(self.sources):
             raise ValueError(
-                f"grads must be a list with one entry for each of the {len(self.trees)} groups, "
+                f"grads must be a list with one entry for each of the {len(self.sources)} groups, "
                 f"not {sketch(tree)}"
             )
         return self._merge(self._flatten_groups(tree, what))
@@ -255,7 +307,7 @@ class Parameters:
         for structure, tree in zip(self._structures, trees, strict=True):
             try:
                 leaves += structure.flatten_up_to(tree)
-            except ValueError:
+            except (ValueError, RecursionError):
                 leaves += match(structure, tree, what, ())
         return leaves
 
@@ -272,6 +324,15 @@ class Parameters:
                     "pass their sum in one place and None in the other"
                 )
         return merged
+
+
+def is_fresh_copy(first: Any, second: Any) -> bool:
+    """Whether two readings of one writable array show that a change to it would be lost."""
+    if first is second or not (is_writable(first) and is_array(second)):
+        return False
+    if isinstance(first, np.memmap) and first.mode in ("r+", "w+"):  # Two maps of one file.
+        return False
+    return extent(first) is not None and not any(overlaps([first, second]))
 
 
 def _unwrapped(values: list[Any]) -> list[Any]:

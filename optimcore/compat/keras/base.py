@@ -1,22 +1,29 @@
 """`OptimizerV2`: apply gradients, by a fused rule or by a subclass's own method."""
 
-from collections.abc import Iterable, Mapping
+import contextlib
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
+import numpy as np
 import optree
 
 from optimcore import tree
 from optimcore.arrays.interrupts import uninterrupted
-from optimcore.arrays.namespace import Array, astype, at_least_float32
+from optimcore.arrays.memory import is_writable
+from optimcore.arrays.namespace import Array, astype, at_least_float32, is_array
 from optimcore.compat.keras import gradients
 from optimcore.compat.keras.configuration import Configurable
 from optimcore.compat.keras.own_state import SubclassState
 from optimcore.compat.keras.slots import COUNTS, WithSlots
 from optimcore.optimizers import record, upgrade
 from optimcore.optimizers.info import StepInfo
+from optimcore.optimizers.locking import synchronized
 from optimcore.optimizers.optimizer import Optimizer
 from optimcore.optimizers.options import Options
 from optimcore.optimizers.param_groups import ParamGroup
+from optimcore.optimizers.state.flat import own_copy
+from optimcore.optimizers.step import nonfinite
+from optimcore.params import checks, frameworks
 from optimcore.params.forms import path_of
 from optimcore.params.parameters import Parameters
 from optimcore.transforms.clipping import clip, clip_by_block_norm, clip_by_global_norm
@@ -112,6 +119,7 @@ class OptimizerV2(WithSlots):
     def _updates_by_hand(self) -> bool:
         return type(self)._resource_apply_dense is not OptimizerV2._resource_apply_dense
 
+    @synchronized
     def apply_gradients(
         self,
         grads_and_vars: Iterable[tuple[Any, Any]],
@@ -129,17 +137,14 @@ class OptimizerV2(WithSlots):
         """
         if self._aggregator and experimental_aggregate_gradients:
             grads_and_vars = self._aggregator.summed(self, grads_and_vars)
-        given, variables = gradients.present(grads_and_vars)
+        self._refuse_while_busy("apply_gradients")
+        given, variables = gradients.paired(grads_and_vars)
+        by_id = gradients.present(given, variables)
         by_hand = self._updates_by_hand()
         if not by_hand and type(self)._rule is Configurable._rule:
             raise NotImplementedError(f"{type(self).__name__} must define _resource_apply_dense")
-        by_id = dict(zip(map(id, variables), given, strict=True))
         if not self._with_slots.issuperset(map(self._positions.get, by_id)):
-            # A step that is going to be refused must not leave slots behind.
-            everyone = self._variables + self._unmet(variables)
-            parameters = Parameters([everyone], grouped=False)
-            gradients.checked(parameters, [by_id.get(id(variable)) for variable in everyone])
-            self.build(variables)
+            self._build_for(variables, by_id)
         grads = list(map(by_id.get, self._positions))
         if by_hand:
             self._apply_by_hand(grads)
@@ -147,18 +152,61 @@ class OptimizerV2(WithSlots):
             Optimizer.step(self, grads)
         return self.steps
 
+    def _build_for(self, listed: list[Any], by_id: dict[int, Array]) -> None:
+        """Make slots up to the last new variable with a gradient, unless the step will be refused.
+
+        Those before it get theirs even without a gradient, so that the order is that of `build`.
+        """
+        last = max(
+            position
+            for position, variable in enumerate(listed)
+            if id(variable) in by_id and self._positions.get(id(variable)) not in self._with_slots
+        )
+        variables = [v for v in listed[: last + 1] if id(v) in by_id or gradients.is_trainable(v)]
+        everyone = self._variables + self._unmet(variables)
+        parameters = Parameters([everyone], grouped=False)
+        self._checked(parameters, [by_id.get(id(variable)) for variable in everyone])
+        self.build(variables)
+
+    def _checked(self, parameters: Parameters, grads: list[Array]) -> list[Array]:
+        """Return the gradients as arrays, or raise what a fused step would."""
+        grads, options = gradients.checked(parameters, grads), self._options()
+        if options.check_finite and not options.skips and options.update_every == 1:
+            arrays = checks.checked_parameters(parameters)
+            if (position := nonfinite.first_nonfinite(arrays, grads, None)) is not None:
+                raise nonfinite.error(parameters.names[position], None, self._count(), False)
+        return grads
+
     def _apply_by_hand(self, grads: list[Array]) -> None:
-        grads = gradients.checked(self._stepper.parameters, grads)
+        grads = self._checked(self._stepper.parameters, grads)
         self._stepper.current_state()
         self._hyperparameters.follow_schedules(self.steps)
         for name, limiter in _CLIPPING.items():
             if (limit := self._get_hyper(name)) is not None:
                 grads, _ = limiter(limit).update(grads, None)
-        with uninterrupted():
-            for grad, variable in zip(grads, self._variables, strict=True):
-                if grad is not None:
-                    self._resource_apply_dense(grad, variable)
+        pairs = [(g, v) for g, v in zip(grads, self._variables, strict=True) if g is not None]
+        with uninterrupted(), self._undone_on_error([variable for _, variable in pairs]):
+            for grad, variable in pairs:
+                self._resource_apply_dense(grad, variable)
             self._write_count(self.steps + 1)
+
+    @contextlib.contextmanager
+    def _undone_on_error(self, variables: list[Any]) -> Iterator[None]:
+        """Put these variables and all weights back if the block raises. It costs a copy of them."""
+        held = list(map(gradients.array_of, variables))
+        copies = [(x, own_copy(x)) for x in (*held, *self.weights[1:]) if is_writable(x)]
+        own = self._own
+        count, slots, hyper = len(own.weights), dict(own.slots), dict(own.hyper)
+        try:
+            yield
+        except BaseException:
+            for array, copy in copies:
+                array[...] = copy
+            for variable, array in zip(variables, held, strict=True):
+                if gradients.array_of(variable) is not array:
+                    frameworks.write_data(variable, array if is_array(array) else np.array(array))
+            own.weights[count:], own.slots, own.hyper = [], slots, hyper
+            raise
 
     def _resource_apply_dense(self, grad: Array, var: Any, apply_state: Any = None) -> None:
         """Update one variable by the class's rule. Only a subclass's `super()` call comes here."""
@@ -176,7 +224,8 @@ class OptimizerV2(WithSlots):
             if field not in COUNTS:
                 slot[...] = new
         moved = astype(master + update, array.dtype)
-        self._stepper.parameters.write(self._positions[id(var)], array, moved)
+        position = self._positions[id(var)]
+        self._stepper.parameters.prepare_write({position: array}, {position: moved})()
 
     def minimize(
         self,

@@ -5,6 +5,7 @@ from typing import Any, ClassVar
 
 from optimcore.compat.keras import rules
 from optimcore.compat.keras.base import OptimizerV2
+from optimcore.optimizers.locking import synchronized
 
 _EPSILON = 1e-7
 """What Keras takes for an epsilon of `None` or 0."""
@@ -56,6 +57,7 @@ class Adam(_BuiltIn):
             amsgrad=bool(amsgrad),
         )
 
+    @synchronized
     def set_weights(self, weights: Iterable[Any]) -> None:
         """As in the base, but drop the `vhat` block that older Keras saved even without amsgrad."""
         given, count = list(weights), len(self._variables)

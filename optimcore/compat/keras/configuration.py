@@ -9,6 +9,7 @@ from optimcore.arrays import validation
 from optimcore.compat.keras import rules
 from optimcore.compat.keras.own_state import SubclassState
 from optimcore.optimizers.hyperparameters import Hyperparameters
+from optimcore.optimizers.locking import synchronized
 from optimcore.optimizers.optimizer import Optimizer
 from optimcore.optimizers.options import Options
 from optimcore.optimizers.rule import Rule, is_real, unknown_argument
@@ -115,6 +116,7 @@ class Configurable(Optimizer):
     def _initial_decay(self) -> Any:
         return self._get_hyper("decay")
 
+    @synchronized
     def _set_hyper(self, name: str, value: Any) -> None:
         """Set a hyperparameter, which from then on is an attribute too."""
         if name in ("clipnorm", "global_clipnorm") and value is not None:
@@ -128,6 +130,7 @@ class Configurable(Optimizer):
             options = dataclasses.replace(self._options(), **{_CLIP_OPTIONS[name]: limit})
             if self._variables:
                 self._stepper.reconfigure(options=options)
+                self._stepper.assigned_options.add(_CLIP_OPTIONS[name])
             self._first_options = options
         elif name not in self._hyperparameters.rule.arguments:
             self._own.hyper[name] = value

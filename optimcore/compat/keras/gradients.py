@@ -9,13 +9,13 @@ import numpy as np
 from optimcore import tree
 from optimcore.arrays.namespace import Array
 from optimcore.params import checks, frameworks
-from optimcore.params.forms import as_tree
+from optimcore.params.forms import checked_tree
 from optimcore.params.parameters import Parameters
 
 
 def listed(var_list: Any) -> list[Any]:
     """Return the variables of a nest, an iterable or a model."""
-    return list(tree.leaves(as_tree(var_list)))
+    return list(tree.leaves(checked_tree(var_list)))
 
 
 def array_of(variable: Any) -> Array:
@@ -83,18 +83,23 @@ def paired(grads_and_vars: Iterable[Any]) -> tuple[list[Array], list[Any]]:
     return list(grads.values()), variables
 
 
-def present(grads_and_vars: Iterable[Any]) -> tuple[list[Array], list[Any]]:
-    """As `paired`, without the gradients that are `None`."""
-    grads, variables = paired(grads_and_vars)
+def present(grads: list[Array], variables: list[Any]) -> dict[int, Array]:
+    """Return the gradients that are not `None`, by the `id` of their variable."""
     missing = [label(variables[i], i) for i, grad in enumerate(grads) if grad is None]
     if len(missing) == len(grads):
         raise ValueError(f"No gradients provided for any variable: those of {missing} are None")
-    if not missing:
-        return grads, variables
-    message = f"Gradients do not exist for variables {missing}; they are left as they are"
-    warnings.warn(message, RuntimeWarning, stacklevel=3)
-    kept = [position for position, grad in enumerate(grads) if grad is not None]
-    return [grads[i] for i in kept], [variables[i] for i in kept]
+    if missing:
+        message = f"Gradients do not exist for variables {missing}; they are left as they are"
+        warnings.warn(message, RuntimeWarning, stacklevel=4)
+    return {id(v): grad for grad, v in zip(grads, variables, strict=True) if grad is not None}
+
+
+def is_trainable(variable: Any) -> bool:
+    """Whether a variable would be accepted, if it had a gradient."""
+    try:
+        return checked_specs(Parameters([[variable]], grouped=False)) != [None]
+    except (TypeError, ValueError):
+        return False
 
 
 def checked(parameters: Parameters, grads: list[Array]) -> list[Array]:

@@ -12,9 +12,10 @@ from optimcore.arrays.memory import HOST
 from optimcore.arrays.namespace import Array
 from optimcore.compat.keras import gradients, own_state
 from optimcore.compat.keras.configuration import Configurable
+from optimcore.optimizers.locking import synchronized
 from optimcore.optimizers.optimizer import Optimizer
 from optimcore.optimizers.state.flat import FlatState
-from optimcore.params.forms import as_tree
+from optimcore.params.forms import checked_tree
 from optimcore.params.parameters import Parameters
 
 COUNTS = ("steps", "iterations", "count")
@@ -23,16 +24,21 @@ COUNTS = ("steps", "iterations", "count")
 class WithSlots(Configurable):
     """Becomes a whole `Optimizer` when it meets its first variables, and grows with later ones."""
 
-    def __init__(self, name: str, **kwargs: Any) -> None:
+    _given_buffers: Any = None
+
+    def __init__(self, name: str, buffers: Any = None, **kwargs: Any) -> None:
+        if buffers is not None:
+            self._given_buffers = buffers
         super().__init__(name, **kwargs)
         self._positions: dict[int, int] = {}
         self._with_slots: set[int] = set()
         self._indexed: tuple[FlatState, dict[tuple[Any, str], Array]] | None = None
         self._weights = self._own.weights
 
+    @synchronized
     def build(self, var_list: Any) -> None:
         """Make the slots of these variables now, as loading weights or a checkpoint needs."""
-        nest, is_first = as_tree(var_list), not self._variables
+        nest, is_first = checked_tree(var_list), not self._variables
         variables = gradients.listed(nest)
         self._meet(variables)
         if is_first and isinstance(nest, dict):
@@ -61,6 +67,7 @@ class WithSlots(Configurable):
                 self._stepper.reconfigure(parameters=parameters)
             else:
                 given, options = self._hyperparameters.given[0], self._first_options.changed()
+                options["buffers"] = self._given_buffers
                 Optimizer.__init__(self, everyone, type(self)._rule, given, **options)
                 self._write_count(self._first_iterations)
             self._variables = everyone
@@ -80,6 +87,7 @@ class WithSlots(Configurable):
         return self._count()
 
     @iterations.setter
+    @synchronized
     def iterations(self, value: Any) -> None:
         self._first_iterations = validation.whole("iterations", value)
         if self._variables:
@@ -106,6 +114,7 @@ class WithSlots(Configurable):
             self._indexed = state, {key: found[key] for key in order if key in found}
         return self._indexed[1]
 
+    @synchronized
     def add_slot(
         self, var: Any, slot_name: str, initializer: Any = "zeros", shape: Any = None
     ) -> Array:
@@ -126,6 +135,7 @@ class WithSlots(Configurable):
             self._attach_own_state()
         return self.get_slot(var, slot_name)
 
+    @synchronized
     def add_weight(
         self,
         name: str,
@@ -145,6 +155,7 @@ class WithSlots(Configurable):
         self._attach_own_state()
         return weight
 
+    @synchronized
     def get_slot(self, var: Any, slot_name: str) -> Array:
         """Return a slot's own array. A step may replace it, so ask again after each."""
         key: Any = self._positions.get(id(var)), slot_name
@@ -170,12 +181,15 @@ class WithSlots(Configurable):
         """Return `weights`."""
         return self.weights
 
+    @synchronized
     def get_weights(self) -> list[Array]:
         """Return copies of `weights`, as NumPy arrays."""
         return [HOST.copy(weight) for weight in self.weights]
 
+    @synchronized
     def set_weights(self, weights: Iterable[Any]) -> None:
         """Take over what `get_weights` returned. If a count or a shape differs, nothing changes."""
+        self._refuse_while_busy("set_weights")
         given, ours = list(weights), self.weights
         values = own_state.checked_values(ours, given, f"optimizer {self._name!r}")
         count = validation.whole("iterations", given[0]) if self._variables else self._count()
@@ -184,10 +198,12 @@ class WithSlots(Configurable):
                 weight[...] = value
             self.iterations = count
 
+    @synchronized
     def state_dict(self) -> dict[str, Any]:
         """Return a copy of the state and the numeric hyperparameters, a subclass's included."""
         return {**super().state_dict(), "subclass": self._own.state_dict()}
 
+    @synchronized
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         """Take over a copy of what `state_dict` returned. If anything differs, nothing changes."""
         with uninterrupted(), contextlib.ExitStack() as undo:
