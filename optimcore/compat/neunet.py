@@ -10,6 +10,7 @@ from optimcore.arrays import validation
 from optimcore.optimizers.classes import sgd
 from optimcore.optimizers.classes.base import FixedRuleOptimizer
 from optimcore.optimizers.optimizer import Optimizer
+from optimcore.optimizers.param_groups import assign_to_all
 from optimcore.transforms import numerics
 from optimcore.transforms.adadelta import scale_by_adadelta
 from optimcore.transforms.adagrad import scale_by_rss
@@ -26,8 +27,8 @@ __all__ = ["SGD", "Adadelta", "Adagrad", "Adam", "Adamax", "Momentum", "NAdam", 
 
 def _hyperparameter(name: str) -> Any:
     def assign(self: Optimizer, value: Any) -> None:
-        changes = {group: {name: value} for group in range(len(self.param_groups))}
-        self._hyperparameters.assign(changes, self.steps)
+        with self._lock:
+            assign_to_all(self._stepper, name, value)
 
     return property(
         lambda self: self.param_groups[0][name],

@@ -5,12 +5,13 @@ import functools
 import inspect
 import itertools
 from array import array
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping
 from typing import Any
 
 from optimcore.arrays import validation
-from optimcore.optimizers import upgrade
-from optimcore.optimizers.rule import Rule, is_real, synonym, unknown_argument
+from optimcore.optimizers import options, upgrade
+from optimcore.optimizers.rule import Rule, is_real
+from optimcore.optimizers.spelling import letters, near_miss, synonym, unknown_argument
 from optimcore.optimizers.static_args import Dynamic, StaticArgs, key_of
 
 upgrade.serve_old_names(__name__, "ParamGroup _Setting")
@@ -41,11 +42,13 @@ class Hyperparameters:
         self._templates: list[dict[str, Any]] = []
         self._keys: list[dict[str, Any]] = []
         self._positions: dict[tuple[int, str, int], int] = {}  # Of each argument's nth number.
-        self.defaults = {}
+        self.defaults: dict[str, Any] = {}
         for key, value in defaults.items():
             name = self.argument_for(key)
             if name is None and not rule.takes_any_keyword:
                 raise unknown_argument(rule.name, key, list(rule.arguments))
+            if name and name in self.defaults:
+                raise _given_twice(name)
             self.defaults[name or key] = value
 
     def copy(self) -> "Hyperparameters":
@@ -85,14 +88,36 @@ class Hyperparameters:
             raise unknown_argument(rule.name, key, list(rule.arguments))
         return None
 
+    def split(
+        self, entries: Mapping[str, Any], known_labels: Container[str] = ()
+    ) -> tuple[dict[str, Any], dict[str, Any]]:
+        """Sort a group's entries into the rule's arguments and labels, or refuse a key."""
+        arguments, labels = {}, {}
+        for key, value in entries.items():
+            if (name := self.argument_for(key)) is None:
+                if isinstance(key, str) and key not in known_labels:
+                    self._check_label(key)
+                labels[key] = value
+            elif name in arguments:
+                raise _given_twice(name)
+            else:
+                arguments[name] = value
+        return arguments, labels
+
+    def _check_label(self, key: str) -> None:
+        # PyTorch's groups carry `fused` as a hint, which changes no result.
+        for option in options.NAMES:
+            if letters(key) == letters(option) and option != "fused":
+                raise ValueError(
+                    f"{option!r} holds for all groups; pass it to the optimizer itself"
+                )
+        if meant := near_miss(key, [*self.rule.arguments, *self.defaults]):
+            raise TypeError(f"{self.rule.name} has no argument {key!r}; did you mean {meant!r}?")
+
     def add_group(self, overrides: Mapping[str, Any], step: int) -> None:
         """Append a group, which takes the defaults for what it does not override."""
-        given, labels = dict(self.defaults), {}
-        for key, value in overrides.items():
-            if name := self.argument_for(key):
-                given[name] = value
-            else:
-                labels[key] = value
+        arguments, labels = self.split(overrides)
+        given = self.defaults | arguments
         for name in self.rule.arguments.keys() - given.keys():
             if self.rule.default(name) is inspect.Parameter.empty:
                 raise TypeError(f"{self.rule.name} needs {name!r}; give it in hyperparams")
@@ -162,6 +187,11 @@ class Hyperparameters:
             if not rule.is_schedule(name, value):
                 if name == rule.rate and value is not None:
                     validation.non_negative(name, value)
+            elif name in rule.seeds:
+                raise ValueError(
+                    f"{name} only fills the first state of {rule.name}, so a schedule would have "
+                    "no effect; give a number"
+                )
             elif name == rule.rate:
                 current[name] = validation.scheduled_rate(value, step)
             else:
@@ -171,10 +201,12 @@ class Hyperparameters:
         return given, current
 
     def _plain(self, name: str, value: Any) -> Any:
+        if self.rule.needs_flag(name, value):
+            return validation.flag(name, value)
         is_tuple = type(value) is tuple or (type(value) is list and "mask" not in name)
         if is_tuple and value and all(map(is_real, value)):
             return tuple(self._plain(name, item) for item in value)
-        return float(value) if self.rule.is_traced(name, value) else value
+        return validation.as_float(name, value) if self.rule.is_traced(name, value) else value
 
     def _store(
         self, group: int, given: dict[str, Any], current: dict[str, Any], changed: Iterable[str]
@@ -211,3 +243,7 @@ class Hyperparameters:
         if self.on_static_change:
             self.on_static_change()
         vars(self).pop("static_args", None)
+
+
+def _given_twice(name: str) -> TypeError:
+    return TypeError(f"both 'lr' and {name!r} were given, and they are one argument; keep one")

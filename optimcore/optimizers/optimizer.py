@@ -1,8 +1,6 @@
 """`Optimizer`: any rule, applied in place."""
 
 import contextlib
-import copyreg
-import dataclasses
 import functools
 import warnings
 import weakref
@@ -11,12 +9,16 @@ from typing import TYPE_CHECKING, Any
 
 from optimcore.arrays import validation
 from optimcore.arrays.interrupts import uninterrupted
-from optimcore.optimizers import averaging, closures, info, record, upgrade
+from optimcore.optimizers import attributes, averaging, closures, info
+from optimcore.optimizers.attributes import Option
 from optimcore.optimizers.hyperparameters import Hyperparameters
 from optimcore.optimizers.locking import new_lock, synchronized
-from optimcore.optimizers.options import Options
-from optimcore.optimizers.param_groups import ParamGroup
-from optimcore.optimizers.rule import Rule, unknown_argument
+from optimcore.optimizers.options import NAMES, Options
+from optimcore.optimizers.param_groups import ParamGroup, ParamGroups, assign_to_all
+from optimcore.optimizers.picklable import Picklable
+from optimcore.optimizers.read_only import STATE_ADVICE, Loan
+from optimcore.optimizers.rule import Rule
+from optimcore.optimizers.spelling import unknown_argument
 from optimcore.optimizers.state import snapshot
 from optimcore.optimizers.state.flat import PENDING, SKIPPED, SKIPS_IN_A_ROW, FlatState
 from optimcore.optimizers.step.stepper import NO_GRADIENT, Stepper
@@ -33,10 +35,8 @@ if TYPE_CHECKING:
 _SKIPS_TO_WARN = 20
 """More than a dynamic loss scale needs to fall from its first value to 1."""
 
-_OPTIONS = [field.name for field in dataclasses.fields(Options)]
-_INTERNALS = ("_stepper", "_groups", "_scheduler_references", "_ranks", "_busy", "_lock")
-"""The attributes that a pickle leaves out. Those of a subclass go in as they are."""
-
+_STATE_LOANS = 8
+"""How many readings of `state` are kept until the next step, to see whether they were edited."""
 
 _STEP = "by a signal handler or a line search's closure, while a step is under way"
 
@@ -45,20 +45,7 @@ def _has_no_gradient(values: list[Any]) -> bool:
     return all(gradient is None for gradient in values[len(values) // 2 :])
 
 
-def _option(name: str, description: str) -> Any:
-    def assign(self: "Optimizer", value: Any) -> None:
-        stepper = self._stepper
-        stepper.reconfigure(options=dataclasses.replace(stepper.options, **{name: value}))
-        stepper.assigned_options.add(name)
-
-    return property(
-        lambda self: getattr(self._stepper.options, name),
-        synchronized(assign),
-        doc=f"{description} It can be assigned, at the cost of a new trace.",
-    )
-
-
-class Optimizer:
+class Optimizer(Picklable):
     """Update parameters in place by any rule, as fused kernels where the arrays allow it.
 
     Args:
@@ -70,21 +57,25 @@ class Optimizer:
             a number, may be a schedule: a function of `steps`.
         **options: These apply in the order given. `loss_scale`, a number or `"dynamic"`, is divided
             out of the gradients. `update_every=k` applies the mean of `k` calls' gradients.
-            A NaN or an infinity in them, or in `value`, raises `ValueError`; with `skip_nonfinite`
-            or a `loss_scale` it skips the update, and with `check_finite=False` it is applied.
-            `clip_value` limits
-            each element, and `clip_norm` the norm over all groups. After the rule, `average_decay`
-            keeps a moving average of the parameters. `comm`, an mpi4py communicator, starts all
-            ranks from rank 0's parameters and averages their gradients, and `shard=True` then
-            splits the state among them. `fused` is `None` to fuse what can be fused, `True` to
-            raise rather than run eagerly, and `False` to run eagerly.
+            With `check_finite`, the default, a NaN or an infinity in them or in `value` raises
+            `ValueError`, and nothing changes; `skip_nonfinite` or a `loss_scale` skips the update
+            instead, and `check_finite=False` applies it. `clip_value` limits each element, and
+            `clip_norm` the norm over all groups. After the rule, `average_decay` keeps a moving
+            average of the parameters. `comm`, an mpi4py communicator, starts all ranks from rank
+            0's parameters and averages their gradients, and `shard=True` then splits the state
+            among them. `fused` is `None` to fuse what can be fused, `True` to raise rather than
+            run eagerly, and `False` to run eagerly. `buffers` is a tree of arrays that are not
+            trained, such as batch-norm statistics, which `save` keeps and `load` restores in
+            place; for a model with `state_dict()`, the default is its other entries. All but
+            `comm`, `shard` and `buffers` can be assigned later, at the cost of a new trace.
     """
 
     _ranks: "Ranks | None" = None
     _buffers: Any = None
     _busy: str | None = None
     """While the weights or the state may not be changed, where the caller is."""
-    _optimizer_record: record.Record
+    _loans: Mapping[Any, Loan] = {}
+    """The containers handed out since the last step, which must come to it unedited."""
 
     def __init__(
         self,
@@ -106,7 +97,7 @@ class Optimizer:
                 hyperparameters.add_group(group, 0)
             parameters = Parameters(trees, grouped=overrides is not None)
         self._stepper = self._make_stepper(parameters, hyperparameters, checked_options)
-        self._scheduler_references: list[weakref.ref[Any]] = []
+        self._scheduler_references = []
 
     def _connect(self, comm: Any) -> None:
         if comm is not None:
@@ -133,15 +124,6 @@ class Optimizer:
         """Made on first use, which serves copies too. `setdefault` settles a race to make it."""
         return vars(self).setdefault("_lock", new_lock())
 
-    @property
-    def _hyperparameters(self) -> Hyperparameters:
-        return self._stepper.hyperparameters
-
-    @property
-    def _schedulers(self) -> list[Any]:
-        """The schedulers made for this optimizer, in order, while anyone else holds them."""
-        return [held for ref in self._scheduler_references if (held := ref()) is not None]
-
     def _attach(self, scheduler: Any) -> None:
         """Have checkpoints include the state of `scheduler`."""
         self._scheduler_references = list(map(weakref.ref, [*self._schedulers, scheduler]))
@@ -150,8 +132,8 @@ class Optimizer:
         for name in options:
             if name in rule.arguments or name == "lr":
                 raise TypeError(f"{name!r} belongs to the rule; pass it in the dict hyperparams")
-            if name not in _OPTIONS:
-                raise unknown_argument(type(self).__name__, name, [*rule.arguments, *_OPTIONS])
+            if name not in NAMES:
+                raise unknown_argument(type(self).__name__, name, [*rule.arguments, *NAMES])
         return Options(**options)
 
     @contextlib.contextmanager
@@ -191,6 +173,7 @@ class Optimizer:
         """
         with self._lock:
             stepper, loss, keywords, is_free = self._stepper, None, None, not self._busy
+            own = self.__dict__  # `__setattr__` would slow the fast path.
             try:
                 try:
                     if not is_free:
@@ -203,7 +186,9 @@ class Optimizer:
                         closure = closure or grads
                         loss, grads = closures.evaluate(closure, stepper.parameters)
                         value = loss if value is None else value
-                    self._busy = _STEP
+                    own["_busy"] = _STEP
+                    if "_loans" in own:
+                        self._check_loans()
                     if value is not None or extra is not None or stepper.needs_keywords:
                         keywords = self._keywords(value, extra, closure)
                     values = stepper.parameters.read(grads)
@@ -221,7 +206,7 @@ class Optimizer:
                 return loss
             finally:
                 if is_free:
-                    self._busy = None
+                    own["_busy"] = None
 
     def _step_and_write_back(self, values: list[Any], keywords: Any, is_batch: bool) -> None:
         """Step, write parameters that are Python numbers back, and warn of a run of skips."""
@@ -251,6 +236,7 @@ class Optimizer:
         stepper = self._stepper
         with self._broadcast_errors():
             self._refuse_while_busy("flush")
+            self._check_loans()
             keywords, data = None, stepper.parameters.data()
             if pending := stepper.state.numbers[PENDING]:
                 keywords = self._keywords(value, extra, None)
@@ -306,11 +292,16 @@ class Optimizer:
                     f"param_group must be a dict with the key 'params', not {param_group!r}"
                 )
             hyperparameters.add_group(overrides[0], self.steps)
-            parameters = Parameters([*stepper.parameters.sources, *trees], grouped=True)
+            old = stepper.parameters
+            # The caller may have put other objects in its list since, for another optimizer.
+            kept = old.as_given if old.objects else old.sources
+            parameters = Parameters([*kept, *trees], grouped=True)
         stepper.reconfigure(hyperparameters, parameters)
 
     def zero_grad(self, set_to_none: bool = True) -> None:
         """Clear each parameter's `.grad`: to `None`, to new zeros, or as its framework needs."""
+        if set_to_none is not True:
+            set_to_none = validation.flag("set_to_none", set_to_none or False)
         for parameter in self._stepper.parameters.objects or ():
             if set_to_none and type(parameter) is Param:
                 parameter.grad = None
@@ -321,7 +312,7 @@ class Optimizer:
     def lr(self) -> Any:
         """The first group's learning rate for the next step.
 
-        Assign a number or a schedule to set it for all groups.
+        Assign a number or a schedule to set it for all groups, unless their rates differ.
         """
         hyperparameters = self._hyperparameters
         rate = hyperparameters.value(0, hyperparameters.argument_for("lr") or "lr")
@@ -332,10 +323,39 @@ class Optimizer:
         with self._lock:
             stepper = self._stepper
             hyperparameters = stepper.hyperparameters
-            hyperparameters.assign_rate(range(len(hyperparameters.given)), value, stepper.steps)
+            if len(hyperparameters.given) == 1 and not hyperparameters.rule.seeds:
+                hyperparameters.assign_rate(range(1), value, stepper.steps)
+            else:
+                assign_to_all(stepper, hyperparameters.argument_for("lr") or "lr", value)
 
-    clip_norm = _option("clip_norm", "The limit on the norm of all gradients, or `None`.")
-    clip_value = _option("clip_value", "The limit on each element of a gradient, or `None`.")
+    clip_norm = Option("The limit on the norm of all gradients, or `None`.")
+    clip_value = Option("The limit on each element of a gradient, or `None`.")
+    update_every = Option("The micro-batches in an update. Assign it while the window is empty.")
+    skip_nonfinite = Option("Whether an update with a NaN or an infinity is skipped.")
+    check_finite = Option("Whether a NaN or an infinity in the gradients is looked for.")
+    average_decay = Option("The decay of the moving average. Assigning `None` drops the average.")
+    fused = Option("Whether steps must be fused, must not be, or with `None`, may be.")
+    comm = Option("The communicator, or `None`. It cannot change.")
+    shard = Option("Whether the ranks split the state. It cannot change.")
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name == "lr" or name[:1] == "_" or attributes.intercept(self, name, value):
+            object.__setattr__(self, name, value)
+
+    def _options(self) -> Options:
+        return self._stepper.options
+
+    def _set_options(self, options: Options, assigned: str) -> None:
+        attributes.check_timing(self, options, assigned)
+        self._stepper.reconfigure(options=options)
+        self._stepper.assigned_options.add(assigned)
+
+    def _lend(self, key: Any, loan: Loan) -> None:
+        vars(self).setdefault("_loans", {})[key] = loan
+
+    def _check_loans(self) -> None:
+        for loan in vars(self).pop("_loans", {}).values():
+            loan.check()
 
     @property
     def param_groups(self) -> list[ParamGroup]:
@@ -344,7 +364,7 @@ class Optimizer:
         groups += (
             ParamGroup(self, i) for i in range(len(groups), len(self._hyperparameters.given))
         )
-        return list(groups)
+        return ParamGroups(groups)
 
     @property
     def steps(self) -> int:
@@ -363,15 +383,31 @@ class Optimizer:
 
     @property
     def loss_scale(self) -> float:
-        """What to multiply the loss by before the next backward pass; 1.0 without the option."""
+        """What to multiply the loss by before the next backward pass; 1.0 without the option.
+
+        Assign what the option takes, while the window is empty. A number fixes the scale.
+        """
         return self._stepper.loss_scale
+
+    @loss_scale.setter
+    def loss_scale(self, value: Any) -> None:
+        attributes.assign_option(self, "loss_scale", value)
 
     @property
     @synchronized
     def state(self) -> Any:
-        """The rule's state, or a list of them if there are groups. It is only to be read."""
+        """The rule's state, or a list of them if there are groups. Its arrays are the live ones.
+
+        An edit of its dicts or lists raises at the next step.
+        """
         states = self._stepper.current_state().whole().rule
-        return states if self._stepper.parameters.grouped else states[0]
+        state = states if self._stepper.parameters.grouped else states[0]
+        readings = [key for key in self._loans if isinstance(key, Loan)]
+        if len(readings) >= _STATE_LOANS:
+            vars(self)["_loans"].pop(readings[0]).check()
+        loan = Loan(state, f"a dict or list of state was edited, to no effect; {STATE_ADVICE}")
+        self._lend(loan, loan)
+        return state
 
     @synchronized
     def state_dict(self) -> dict[str, Any]:
@@ -405,76 +441,6 @@ class Optimizer:
     def step_info(self) -> info.StepInfo:
         """Return what `explain` says as a named tuple, with counts of traces and slow steps."""
         return info.step_info(self._stepper)
-
-    def __copy__(self) -> "Optimizer":
-        twin = object.__new__(type(self))
-        if "_optimizer_record" in vars(self):
-            self._stepper  # noqa: B018  Rebuild it now, so that the two share it.
-        vars(twin).update(vars(self), _lock=self._lock)
-        return twin
-
-    def __init_subclass__(cls, **keywords: Any) -> None:
-        """Let a subclass's `__setstate__` just fill `__dict__`, as most do."""
-        super().__init_subclass__(**keywords)
-        if own := vars(cls).get("__setstate__"):
-
-            def __setstate__(self: Optimizer, state: Any) -> None:
-                own(self, state)
-                self._read_record()
-
-            cls.__setstate__ = __setstate__  # type: ignore[method-assign]
-
-    def __getstate__(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if name != "_lock"}
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state)
-        self._read_record()
-
-    @synchronized
-    def __reduce__(self) -> tuple[Any, ...]:
-        # The copy would have the average for its weights, and no block to leave.
-        self._refuse_while_averaged("copy or pickle")
-        return copyreg.__newobj__, (type(self),), self._with_record(self.__getstate__())  # type: ignore[attr-defined]
-
-    def _with_record(self, attributes: dict[str, Any]) -> dict[str, Any]:
-        """Return the attributes with a record in place of the internals."""
-        source = self._hyperparameters.rule.source
-        saved = record.of_stepper(self._stepper) | {
-            "rule": None if source is self._class_rule() else source,
-            "schedulers": self._schedulers,
-            "whole": record.Witness(self._stepper, self._lock),
-        }
-        own = {name: value for name, value in attributes.items() if name not in _INTERNALS}
-        return own | {"_optimizer_record": saved}
-
-    def _read_record(self) -> None:
-        """Restore all that need not wait for `_stepper`. A second call does nothing."""
-        if "_hyperparameters" in vars(self):  # Only a pickle of 0.1.0 has that attribute.
-            self.__dict__ = upgrade.attributes(self, vars(self), ParamGroup)
-        if "schedulers" in (saved := vars(self).get("_optimizer_record", {})):
-            record.check_version(saved)
-            self._scheduler_references = list(map(weakref.ref, saved.pop("schedulers")))
-            self._connect(saved.get("options", {}).get("comm"))
-
-    def _class_rule(self) -> Any:
-        """Return the rule that comes with the class, and which a pickle therefore leaves out."""
-        return getattr(type(self), "rule", None)
-
-    @functools.cached_property
-    def _stepper(self) -> Stepper:
-        """Rebuild an unpickled optimizer at its first use: till then its model may be half made."""
-        saved = self._optimizer_record
-        if saved["version"] == 0:
-            saved = upgrade.record_of(saved["stepper"])
-        rule = self._describe(saved["rule"] or self._class_rule())
-        state, hyperparameters = record.restore_state(saved, rule)
-        stepper = self._make_stepper(
-            state.parameters, hyperparameters, state.function.options, state
-        )
-        stepper.spoiled = saved["spoiled"] and RuntimeError(saved["spoiled"])
-        del self._optimizer_record
-        return stepper
 
     def __repr__(self) -> str:
         return info.summary(type(self).__name__, self._stepper)

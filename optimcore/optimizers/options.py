@@ -2,12 +2,16 @@
 
 import dataclasses
 import functools
-import math
 from typing import Any
 
 import numpy as np
 
 from optimcore.arrays import validation
+
+LARGEST_WINDOW = 2**53
+"""The most for `update_every`: the count of micro-batches is exact up to here."""
+LOSS_SCALE_LIMIT = 2.0**100
+"""A fixed loss scale lies between this and its reciprocal, so that float32 holds both."""
 
 
 @dataclasses.dataclass
@@ -30,11 +34,13 @@ class Options:
             self.clip_norm = validation.positive("clip_norm", self.clip_norm)
         if self.clip_value is not None:
             self.clip_value = validation.positive("clip_value", self.clip_value)
-        self.update_every = validation.whole("update_every", self.update_every, 1)
+        self.update_every = validation.whole("update_every", self.update_every, 1, LARGEST_WINDOW)
         if self.loss_scale is not None and not self.scales_dynamically:
-            expected = "'dynamic' or a finite number above 0"
             self.loss_scale = validation.real(
-                "loss_scale", self.loss_scale, expected, lambda x: 0 < x < math.inf
+                "loss_scale",
+                self.loss_scale,
+                "'dynamic' or a finite number above 0, from 2**-100 to 2**100",
+                lambda x: 1 / LOSS_SCALE_LIMIT <= x <= LOSS_SCALE_LIMIT,
             )
         for name in ("skip_nonfinite", "check_finite", "shard"):
             if not isinstance(getattr(self, name), bool | np.bool_):
@@ -80,3 +86,7 @@ class Options:
         """Return the options that differ from their defaults."""
         values = ((field, getattr(self, field.name)) for field in dataclasses.fields(self))
         return {field.name: value for field, value in values if value != field.default}
+
+
+NAMES = (*(field.name for field in dataclasses.fields(Options)), "buffers")
+"""The keywords of `Optimizer`, which keeps `buffers` apart from the step's options."""

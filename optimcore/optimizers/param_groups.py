@@ -1,12 +1,78 @@
-"""The entries of `opt.param_groups`."""
+"""`opt.param_groups`, and assignments to hyperparameters."""
 
 import functools
 import weakref
-from collections.abc import Iterator, MutableMapping
+from collections.abc import Iterator, Mapping, MutableMapping
 from typing import Any
 
+import optree
+
 from optimcore.optimizers.locking import synchronized
+from optimcore.optimizers.read_only import Loan, ReadOnlyList
+from optimcore.optimizers.rule import is_real
 from optimcore.optimizers.step.stepper import Stepper
+
+_EDITED = (
+    "param_groups[{}]['params'] was edited, which cannot change what is trained; the edit is "
+    "dropped. Call add_param_group({{'params': [...]}}), or make a new optimizer"
+)
+
+
+def same(a: Any, b: Any) -> bool:
+    """Whether two values of a hyperparameter are known to be equal."""
+    if isinstance(a, tuple | list) and isinstance(b, tuple | list):
+        return len(a) == len(b) and all(map(same, a, b))
+    is_plain = all(isinstance(x, float | int | str) or is_real(x) for x in (a, b))
+    return a is b or (is_plain and bool(a == b))
+
+
+def assign_to_all(stepper: Stepper, name: str, value: Any) -> None:
+    """Set an argument of every group, unless that would erase a difference between them."""
+    hyperparameters = stepper.hyperparameters
+    groups = range(len(hyperparameters.given))
+    for group in groups[1:]:
+        first, other = hyperparameters.value(0, name), hyperparameters.value(group, name)
+        if not same(first, other):
+            raise ValueError(
+                f"{name} is {first!r} in group 0 and {other!r} in group {group}, and one value "
+                f"would replace both; write `for group in opt.param_groups: group[{name!r}] = ...`"
+            )
+    _assign(stepper, groups, {name: value})
+
+
+def _assign(stepper: Stepper, groups: range, values: Mapping[str, Any]) -> None:
+    hyperparameters = stepper.hyperparameters
+    rule = hyperparameters.rule
+    for name in rule.seeds.intersection(values):
+        for group in groups:
+            _check_seed(stepper, group, name, values[name])
+    if len(values) == 1 and rule.rate and rule.rate in values:
+        hyperparameters.assign_rate(groups, values[rule.rate], stepper.steps)
+    else:
+        hyperparameters.assign(dict.fromkeys(groups, values), stepper.steps)
+
+
+def _check_seed(stepper: Stepper, group: int, name: str, value: Any) -> None:
+    """Refuse a new value for an argument that has already filled the state."""
+    hyperparameters = stepper.hyperparameters
+    if same(value, hyperparameters.value(group, name)):
+        return
+    members = (i for i, own in enumerate(stepper.parameters.group_of) if own == group)
+    # The class `Rprop` reads its rate at each parameter's first gradient.
+    if name != "lr" or all(stepper.state.of_parameter(i).get("step") for i in members):
+        raise ValueError(
+            f"{name} only fills the first state of {hyperparameters.rule.name}, so a new value "
+            "would have no effect now; give it to the constructor, and use no scheduler for it"
+        )
+
+
+class ParamGroups(ReadOnlyList):
+    """The list `param_groups`."""
+
+    refusal = (
+        "the list param_groups cannot be edited; call add_param_group, or assign to a group's "
+        "keys, as in param_groups[0]['lr'] = 0.1"
+    )
 
 
 class ParamGroup(MutableMapping[str, Any]):
@@ -19,8 +85,11 @@ class ParamGroup(MutableMapping[str, Any]):
         # A cycle would keep the state's memory until the next garbage collection.
         self._optimizer = weakref.ref(optimizer)
 
+    def _owner(self) -> Any:
+        return vars(self).get("optimizer") or self._optimizer()
+
     def __reduce__(self) -> Any:
-        if (optimizer := vars(self).get("optimizer") or self._optimizer()) is None:
+        if (optimizer := self._owner()) is None:
             return dict, (dict(self),)
         return object.__new__, (ParamGroup,), {"optimizer": optimizer, "index": self.index}
 
@@ -36,17 +105,33 @@ class ParamGroup(MutableMapping[str, Any]):
     def __getitem__(self, key: str) -> Any:
         hyperparameters = self._stepper.hyperparameters
         if key == "params":
-            return self._stepper.parameters.trees[self.index]
+            return self._params()
         name = hyperparameters.rule.rate if key == "lr" else key
         if name in hyperparameters.rule.arguments or name in hyperparameters.given[self.index]:
             return hyperparameters.value(self.index, name)
         return hyperparameters.labels[self.index][key]
 
     @synchronized
+    def _params(self) -> Any:
+        """Return the container that plain arrays are read from at each step, or else a copy."""
+        parameters, optimizer = self._stepper.parameters, self._owner()
+        tree = (parameters.as_given if parameters.objects else parameters.trees)[self.index]
+        if optimizer is None or (not parameters.objects and tree is parameters.sources[self.index]):
+            return tree
+        if loan := optimizer._loans.get(self.index):
+            if parameters.objects:
+                return loan.tree
+            optimizer._loans.pop(self.index).check()  # The model may hold other arrays by now.
+        tree = optree.tree_map(lambda x: x, tree)
+        optimizer._lend(self.index, Loan(tree, _EDITED.format(self.index)))
+        return tree
+
+    @synchronized
     def __setitem__(self, key: str, value: Any) -> None:
-        if key == "lr":
+        hyperparameters = self._stepper.hyperparameters
+        if key == "lr" and not hyperparameters.rule.seeds:
             groups = range(self.index, self.index + 1)
-            self._stepper.hyperparameters.assign_rate(groups, value, self._stepper.steps)
+            hyperparameters.assign_rate(groups, value, self._stepper.steps)
         else:
             self.update({key: value})
 
@@ -57,10 +142,10 @@ class ParamGroup(MutableMapping[str, Any]):
         values = dict(other, **keywords)
         if "params" in values:
             raise ValueError("a group's parameters cannot be replaced; make a new optimizer")
-        names = {key: hyperparameters.argument_for(key) for key in values}
-        if arguments := {name: values[key] for key, name in names.items() if name}:
-            hyperparameters.assign({self.index: arguments}, self._stepper.steps)
-        hyperparameters.labels[self.index] |= {k: values[k] for k in values if not names[k]}
+        arguments, labels = hyperparameters.split(values, hyperparameters.labels[self.index])
+        if arguments:
+            _assign(self._stepper, range(self.index, self.index + 1), arguments)
+        hyperparameters.labels[self.index] |= labels
 
     def __delitem__(self, key: str) -> None:
         labels = self._stepper.hyperparameters.labels[self.index]

@@ -1,41 +1,19 @@
 """The `rule` of an optimizer: a transformation, or a function of hyperparameters that makes one."""
 
-import difflib
 import inspect
 import math
 import numbers
 import re
 import typing
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
 from optimcore.arrays.namespace import is_array
 from optimcore.transforms.base import GradientTransformation, with_extra_args_support
 from optimcore.transforms.recipes import unrecorded
 
-_SAME_MEANING = [
-    {"lr", "learning_rate", "step_size", "stepsize", "eta", "rate"},
-    {"betas", "b1", "b2", "beta1", "beta2", "beta_1", "beta_2"},
-    {"eps", "epsilon"},
-    {"weight_decay", "wd", "l2", "weightdecay"},
-    {"alpha", "rho", "decay"},
-    {"clip_norm", "clipnorm", "global_clipnorm", "max_norm", "max_grad_norm"},
-    {"clip_value", "clipvalue"},
-]
-
-
-def synonym(name: str, known: Iterable[str]) -> str | None:
-    """Return what `known` calls the argument that another library calls `name`."""
-    names = next((names for names in _SAME_MEANING if name in names), set())
-    matches = sorted(names.intersection(known))
-    return min(matches, key=lambda match: match[-1] != name[-1]) if matches else None
-
-
-def unknown_argument(owner: str, name: str, known: list[str]) -> TypeError:
-    """Return the error for a keyword that `owner` does not take."""
-    guess = synonym(name, known) or next(iter(difflib.get_close_matches(name, known, 1)), None)
-    advice = f"did you mean {guess!r}?" if guess else f"it takes {', '.join(known)}"
-    return TypeError(f"{owner} has no argument {name!r}; {advice}")
+_SEEDS = ("initial_accumulator_value", "initial_scale")
+"""The arguments of the built-in rules that only fill the first state."""
 
 
 def is_real(value: Any) -> bool:
@@ -53,6 +31,7 @@ class Rule:
         name: What messages and checkpoints call it, if not by the function's name.
         wrap: Applied to what the function returns.
         state_keys: Public names for the last fields of the state, in a class.
+        seeds: The arguments that only fill the first state, beyond those known by their names.
 
     Attributes:
         is_ready: Whether `source` is a transformation, which has no arguments.
@@ -66,6 +45,7 @@ class Rule:
         name: str | None = None,
         wrap: Callable[[Any], GradientTransformation] = with_extra_args_support,
         state_keys: Mapping[str, str] | None = None,
+        seeds: Collection[str] = (),
     ) -> None:
         self.source, self.state_keys, self._wrap = source, state_keys, wrap
         self.is_ready = _is_transformation(source)
@@ -91,6 +71,9 @@ class Rule:
         self.rate = next((key for key in ("lr", "learning_rate") if key in self.arguments), None)
         self._types = {name: _types_in(x.annotation) for name, x in self.arguments.items()}
         self._is_built_in = str(getattr(function, "__module__", "")).startswith("optimcore.")
+        self.seeds = {*seeds, *(_SEEDS if self._is_built_in else ())}
+        if self._is_built_in and self.name in ("rprop", "scale_by_rprop"):
+            self.seeds.add("learning_rate")
 
     def accepts_rate(self, rate: float) -> bool:
         """Whether `rate` is known to be valid without building the rule, which is slow."""
@@ -114,6 +97,14 @@ class Rule:
             return False
         is_float = self._types.get(name) == {"float"}
         return name == self.rate or is_float or is_real(self.default(name))
+
+    def needs_flag(self, name: str, value: Any) -> bool:
+        """Whether `value` must be true or false. An argument with no type may take other words."""
+        if declared := self._types.get(name, set()) - {"_empty"}:
+            optional = {"None", "NoneType", "Optional", "Union", ""}
+            return value is not None and declared - optional == {"bool"}
+        is_word = isinstance(value, str) and value.lower() in ("false", "no", "off", "0")
+        return is_word and isinstance(self.default(name), bool)
 
     def is_traced(self, name: str, value: Any) -> bool:
         """Whether `value` is a number that can change without a new trace."""

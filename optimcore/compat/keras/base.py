@@ -58,8 +58,15 @@ class OptimizerV2(WithSlots):
             raise ValueError("a Keras optimizer's slots are whole; to shard, use optimcore.Adam")
         self._aggregate_over(kwargs.pop("comm", None), [])
         super().__init__(name, **kwargs)
+        self._check_options(self._options())
+
+    def _set_options(self, options: Options, assigned: str) -> None:
+        self._check_options(options)
+        super()._set_options(options, assigned)
+
+    def _check_options(self, asked: Options) -> None:
         if self._updates_by_hand():
-            options = self._options().changed()
+            options = asked.changed()
             refused = [k for k, v in options.items() if v and not k.startswith("clip_")]
             if refused:
                 raise ValueError(

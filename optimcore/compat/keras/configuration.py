@@ -12,7 +12,8 @@ from optimcore.optimizers.hyperparameters import Hyperparameters
 from optimcore.optimizers.locking import synchronized
 from optimcore.optimizers.optimizer import Optimizer
 from optimcore.optimizers.options import Options
-from optimcore.optimizers.rule import Rule, is_real, unknown_argument
+from optimcore.optimizers.rule import Rule, is_real
+from optimcore.optimizers.spelling import unknown_argument
 from optimcore.transforms.base import GradientTransformation
 
 # Keras's names for two of the options. Its `clipnorm` is for each array, and belongs to the rule.
@@ -80,6 +81,11 @@ class Configurable(Optimizer):
     def _options(self) -> Options:
         return self._stepper.options if self._variables else self._first_options
 
+    def _set_options(self, options: Options, assigned: str) -> None:
+        if self._variables:
+            super()._set_options(options, assigned)
+        self._first_options = options
+
     @property
     def _hyperparameters(self) -> Hyperparameters:
         return self._stepper.hyperparameters if self._variables else self._first_hyperparameters
@@ -128,10 +134,7 @@ class Configurable(Optimizer):
         if name in _CLIP_OPTIONS:
             limit: Any = None if value is None else validation.positive(name, value)
             options = dataclasses.replace(self._options(), **{_CLIP_OPTIONS[name]: limit})
-            if self._variables:
-                self._stepper.reconfigure(options=options)
-                self._stepper.assigned_options.add(_CLIP_OPTIONS[name])
-            self._first_options = options
+            self._set_options(options, _CLIP_OPTIONS[name])
         elif name not in self._hyperparameters.rule.arguments:
             self._own.hyper[name] = value
         elif name == "learning_rate" and self._variables:

@@ -1,6 +1,7 @@
 """The base classes of optimizers that have a rule of their own, such as `Adam`."""
 
 import inspect
+import reprlib
 from collections.abc import Callable, Mapping
 from typing import Any, ClassVar
 
@@ -21,6 +22,9 @@ class FixedRuleOptimizer(Optimizer):
     rule: ClassVar[Callable[..., GradientTransformation]]
     state_keys: ClassVar[Mapping[str, str]] = {}
     _name_prefix = ""
+    _seeds: ClassVar[tuple[str, ...]] = ()
+    _extra_keys: ClassVar[tuple[str, ...]] = ()
+    """What the rule reads of `step`'s `extra`."""
 
     def __init__(self, arguments: Mapping[str, Any]) -> None:
         kind = type(self)
@@ -53,7 +57,21 @@ class FixedRuleOptimizer(Optimizer):
             if "rule" in vars(base)
             or (hasattr(base, "rule") and base.__module__.startswith("optimcore."))
         )
-        return Rule(rule, kind._name_prefix + owner.__name__, kind.wrap, kind.state_keys)
+        seeds = vars(owner).get("_seeds", ())
+        return Rule(rule, kind._name_prefix + owner.__name__, kind.wrap, kind.state_keys, seeds)
+
+    def _keywords(self, value: Any, extra: Any, closure: Any) -> dict[str, Any] | None:
+        self._refuse_unread(extra)
+        return super()._keywords(value, extra, closure)
+
+    def _refuse_unread(self, extra: Any) -> None:
+        if extra is None or getattr(self, "takes_keywords", False):
+            return
+        if not isinstance(extra, Mapping) or extra.keys() - self._extra_keys:
+            raise TypeError(
+                f"{type(self).__name__} would ignore extra={reprlib.repr(extra)}; leave it out, or "
+                "use a rule that reads it, with Optimizer or a class that sets takes_keywords"
+            )
 
 
 class PerParameterOptimizer(FixedRuleOptimizer):
@@ -75,7 +93,7 @@ class PerParameterOptimizer(FixedRuleOptimizer):
         wrap: A static method that turns what `rule` returns into the transformation for the whole
             tree. The default runs it on each array, and on a complex one as pairs of reals.
         takes_keywords: Whether `update` gets the `value` and `extra` of `step`. By default it does
-            not, which keeps a closure's loss out of the kernels.
+            not, which keeps a closure's loss out of the kernels, and `extra` is refused.
     """
 
     takes_keywords: ClassVar[bool] = False
@@ -112,6 +130,7 @@ class PerParameterOptimizer(FixedRuleOptimizer):
     def _keywords(self, value: Any, extra: Any, closure: Any) -> dict[str, Any] | None:
         if self.takes_keywords:
             return super()._keywords(value, extra, closure)
+        self._refuse_unread(extra)
         options = self._stepper.options
         if not (options.check_finite or options.skips):
             return None
@@ -122,7 +141,7 @@ class PerParameterOptimizer(FixedRuleOptimizer):
 
     @property
     def state(self) -> Mapping[Any, dict[str, Any]]:
-        """Each parameter's state under PyTorch's keys. It is only to be read.
+        """Each parameter's state under PyTorch's keys. Its entries cannot be replaced.
 
         The key is the parameter's name, its position in a list, or the parameter itself.
         """

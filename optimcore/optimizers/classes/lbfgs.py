@@ -30,6 +30,7 @@ class LBFGS(FixedRuleOptimizer):
     """
 
     rule = staticmethod(lbfgs_rule)
+    _extra_keys = ("value", "value_and_grad_fn")
 
     def __init__(
         self,

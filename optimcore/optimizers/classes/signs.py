@@ -21,17 +21,19 @@ class Rprop(PerParameterOptimizer):
     faster backpropagation learning: the RPROP algorithm".
 
     Args:
-        lr: The first `size`. It is read once, at a parameter's first gradient.
+        lr: The first `size`. It is read once, at a parameter's first gradient, so a schedule or
+            a later change is refused.
         etas: The factors by which `size` shrinks and grows.
         step_sizes: The smallest and the largest `size`.
     """
 
     state_keys = {"count": "step", "step_sizes": "step_size", "prev_updates": "prev"}
+    _seeds = ("lr",)
 
     def __init__(
         self,
         params: Any,
-        lr: ScalarOrSchedule = 1e-2,
+        lr: float = 1e-2,
         etas: tuple[float, float] = (0.5, 1.2),
         step_sizes: tuple[float, float] = (1e-6, 50),
         *,

@@ -5,14 +5,23 @@ from typing import TYPE_CHECKING, Any
 
 from optimcore.arrays.namespace import is_array
 from optimcore.optimizers.locking import synchronized
+from optimcore.optimizers.read_only import STATE_ADVICE, ReadOnlyMapping
 from optimcore.params.checks import spec_of
 
 if TYPE_CHECKING:
     from optimcore.optimizers.step.stepper import Stepper
 
 
-class StateByParameter(Mapping[Any, dict[str, Any]]):
+class OwnState(ReadOnlyMapping, dict[str, Any]):
+    """One parameter's state. Its arrays are the live ones."""
+
+    refusal = f"the entries of state cannot be replaced, added or removed; {STATE_ADVICE}"
+
+
+class StateByParameter(ReadOnlyMapping, Mapping[Any, dict[str, Any]]):
     """Reading one entry takes no time for the other parameters."""
+
+    refusal = OwnState.refusal
 
     def __init__(self, stepper: "Stepper", lock: Any) -> None:
         self._stepper, self._lock = stepper, lock
@@ -25,16 +34,13 @@ class StateByParameter(Mapping[Any, dict[str, Any]]):
         spec = spec_of(data) if is_array(data) else None
         if spec != stepper.state.specs[position] or not stepper.is_up_to_date():
             stepper.current_state()
-        return stepper.state.of_parameter(position)
+        return OwnState(stepper.state.of_parameter(position))
 
     def __iter__(self) -> Iterator[str]:
         return iter(self._stepper.parameters.names)
 
     def __len__(self) -> int:
         return len(self._stepper.parameters.names)
-
-    def __reduce__(self) -> Any:
-        return dict, (dict(self),)
 
     def __repr__(self) -> str:
         return repr(dict(self))
