@@ -309,7 +309,8 @@ def test_optimizer_without_a_plain_rate_is_refused(name, make, message):
 
 def test_schedule_assigned_later_is_not_replaced():
     scheduler = ours.LambdaLR(optimizer(), lambda epoch: 1.0)
-    scheduler.optimizer.lr = oc.constant_schedule(0.3)
+    for group in scheduler.optimizer.param_groups:
+        group["lr"] = oc.constant_schedule(0.3)
     with pytest.raises(ValueError, match="is a schedule"):
         scheduler.step()
     scheduler.load_state_dict(json.loads(json.dumps(scheduler.state_dict())))

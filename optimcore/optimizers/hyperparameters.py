@@ -185,9 +185,10 @@ class Hyperparameters:
         current = dict(given)
         for name, value in given.items():
             if not rule.is_schedule(name, value):
+                rule.check_size(name, value)
                 if name == rule.rate and value is not None:
                     validation.non_negative(name, value)
-            elif name in rule.seeds:
+            elif name in rule.seeds and name != "learning_rate":  # `rprop` takes one, as in optax.
                 raise ValueError(
                     f"{name} only fills the first state of {rule.name}, so a schedule would have "
                     "no effect; give a number"

@@ -8,8 +8,10 @@ import numpy as np
 
 from optimcore.arrays import validation
 
-LARGEST_WINDOW = 2**53
-"""The most for `update_every`: the count of micro-batches is exact up to here."""
+LARGEST_WINDOW = 2**63
+"""The most for `update_every`, which lets `sys.maxsize` stand for "until `flush`"."""
+_NEVER_FULL = 2**52
+"""No run fills this window, and a register holds it exactly."""
 LOSS_SCALE_LIMIT = 2.0**100
 """A fixed loss scale lies between this and its reciprocal, so that float32 holds both."""
 
@@ -34,7 +36,8 @@ class Options:
             self.clip_norm = validation.positive("clip_norm", self.clip_norm)
         if self.clip_value is not None:
             self.clip_value = validation.positive("clip_value", self.clip_value)
-        self.update_every = validation.whole("update_every", self.update_every, 1, LARGEST_WINDOW)
+        window = validation.whole("update_every", self.update_every, 1, LARGEST_WINDOW)
+        self.update_every = min(window, _NEVER_FULL)
         if self.loss_scale is not None and not self.scales_dynamically:
             self.loss_scale = validation.real(
                 "loss_scale",

@@ -15,6 +15,10 @@ from optimcore.transforms.recipes import unrecorded
 _SEEDS = ("initial_accumulator_value", "initial_scale")
 """The arguments of the built-in rules that only fill the first state."""
 
+LARGEST_FACTOR = 1e38
+"""The most for `_FACTORS` in a built-in rule. Past it float32 overflows, and steps give NaN."""
+_FACTORS = ("lr", "learning_rate", "weight_decay", "momentum", "eps", "lambd")
+
 
 def is_real(value: Any) -> bool:
     """Whether `value` is one real number of any type, other than a bool."""
@@ -77,7 +81,13 @@ class Rule:
 
     def accepts_rate(self, rate: float) -> bool:
         """Whether `rate` is known to be valid without building the rule, which is slow."""
-        return self._is_built_in and 0 < rate < math.inf
+        return self._is_built_in and 0 < rate <= LARGEST_FACTOR
+
+    def check_size(self, name: str, value: Any) -> None:
+        """Refuse a number that is finite, but too large to compute with."""
+        is_limited = self._is_built_in and name in _FACTORS and type(value) is float
+        if is_limited and LARGEST_FACTOR < value < math.inf:
+            raise ValueError(f"{name} must be at most {LARGEST_FACTOR}, not {value!r}")
 
     @unrecorded
     def build(self, arguments: Mapping[str, Any]) -> GradientTransformation:

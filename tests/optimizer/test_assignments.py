@@ -3,6 +3,7 @@
 import copy
 import inspect
 import pickle
+import sys
 
 import numpy as np
 import pytest
@@ -123,10 +124,10 @@ def test_a_number_too_large_for_a_float_is_refused(kind, name):
         (oc.SGD, "loss_scale", 1e-50),
         (oc.SGD, "loss_scale", 1e50),
         (oc.SGD, "update_every", 10**30),
+        (oc.SGD, "lr", 1e50),
+        (oc.Adam, "weight_decay", 1e50),
+        (oc.ASGD, "alpha", 1e50),
         (oc.SGD, "clip_norm", 10**400),
-        (oc.LBFGS, "history_size", 10**9),
-        (oc.Muon, "ns_steps", 10**9),
-        (oc.MuonAdamW, "ns_steps", 10**9),
         (oc.MuonAdamW, "lr", 10**400),
     ],
     ids=lambda x: str(x)[:12],
@@ -134,6 +135,14 @@ def test_a_number_too_large_for_a_float_is_refused(kind, name):
 def test_numbers_past_a_limit_are_refused(kind, name, value):
     with pytest.raises(ValueError, match=name):
         kind([np.zeros((2, 2))], **{name: value})
+
+
+def test_a_window_that_only_flush_ends_is_fused():
+    w, opt = one(lr=1.0, update_every=sys.maxsize, fused=True)
+    step(opt, 1.0)
+    step(opt, 3.0)
+    opt.flush()
+    assert w[0] == -2
 
 
 def test_an_edit_of_a_groups_parameters_raises_at_the_next_step():

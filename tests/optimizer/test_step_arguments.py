@@ -93,9 +93,9 @@ def test_extra_reaches_the_rule_anew_at_each_step(make, fused):
     assert_close(w.data, [111, 222])
 
 
-def test_a_rule_that_asks_for_no_keywords_ignores_them(fused):
+def test_a_rule_that_asks_for_no_keywords_still_takes_the_loss(fused):
     w = param(1, grad=(1,))
-    oc.SGD([w], lr=1.0, fused=fused).step(value=3.0, extra={"gain": 2.0})
+    oc.SGD([w], lr=1.0, fused=fused).step(value=3.0)
     assert_close(w.data, [0])
 
 

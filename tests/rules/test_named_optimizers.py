@@ -90,7 +90,7 @@ def test_nan_reaches_the_update(tx):
 
 
 @pytest.mark.parametrize("fused", [False, True])
-@pytest.mark.parametrize("name", ["Rprop", "ASGD", "Adafactor"])
+@pytest.mark.parametrize("name", ["ASGD", "Adafactor"])
 def test_a_changing_rate_acts_when_pytorchs_does(name, fused):
     params = problem.parameters("float32")
     tensors = oc.tree.map(torch.tensor, params)

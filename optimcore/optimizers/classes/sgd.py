@@ -12,6 +12,9 @@ from optimcore.transforms.momentum import ema, trace
 from optimcore.transforms.scaling import identity, scale
 from optimcore.transforms.weight_decay import add_decayed_weights
 
+LARGEST_ASGD_POWER = 16
+"""The most for `ASGD`'s `alpha`, which is usually below 1. Large powers overflow."""
+
 
 class SGD(PerParameterOptimizer):
     """Stochastic gradient descent: `m = momentum * m + (1 - dampening) * g`, `p -= lr * m`.
@@ -129,5 +132,8 @@ class ASGD(PerParameterOptimizer):
     def rule(
         lr: float, lambd: float, alpha: float, t0: float, weight_decay: float, maximize: bool
     ) -> GradientTransformation:
+        expected = f"a number from 0 to {LARGEST_ASGD_POWER}"
+        alpha = validation.non_negative("alpha", alpha)
+        alpha = validation.real("alpha", alpha, expected, lambda x: x <= LARGEST_ASGD_POWER)
         decay = add_decayed_weights(validation.non_negative("weight_decay", weight_decay))
         return chain(orient(maximize), decay, averaged_sgd(lr, lambd, alpha, t0))

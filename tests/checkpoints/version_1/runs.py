@@ -182,7 +182,9 @@ def scheduled(make_scheduler):
 
 def assign(run):
     optimizer = run["optimizer"]
-    optimizer.lr, optimizer.clip_norm = 0.02, 0.7
+    optimizer.clip_norm = 0.7
+    for group in optimizer.param_groups:
+        group["lr"] = 0.02
     optimizer.param_groups[0].update(weight_decay=0.3, note=[1, "a"])
 
 
@@ -192,7 +194,8 @@ def set_momentum(value):
 
 
 def empty_the_list(run):
-    run["optimizer"].param_groups[0]["params"].clear()
+    """Empty the caller's own list, which the run has no other reference to."""
+    run["optimizer"]._stepper.parameters.trees[0].clear()
 
 
 def assign_as_keras(run):
