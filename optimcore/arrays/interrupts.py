@@ -23,11 +23,16 @@ class Interception:
     def __init__(self, intercept: Callable[[Deliver, FrameType | None], Any]) -> None:
         self._intercept: Any = intercept
         self._handlers: dict[int, Any] = {}
+        self.held: list[Deliver] = []  # `stop` delivers these.
 
     def __call__(self, number: int, frame: FrameType | None) -> None:
         deliver = functools.partial(self._handlers[number], number, frame)
-        # A handler that raises during `stop` leaves this object in place of the remaining ones.
-        self._intercept(deliver, frame) if self._intercept else deliver()
+        if self._intercept is None:  # Another signal's handler raised during `stop`.
+            deliver()
+        elif frame and frame.f_code is Interception.stop.__code__:
+            self.held.append(deliver)
+        else:
+            self._intercept(deliver, frame)
 
     def start(self) -> None:
         """Take the handlers' place. Python runs them on the main thread alone."""
@@ -39,34 +44,32 @@ class Interception:
 
     def stop(self) -> None:
         """Put the handlers back, unless the user has set others since."""
-        self._intercept = None
-        for number, handler in self._handlers.items():
-            if _signal.getsignal(number) is self:
-                _signal.signal(number, handler)
+        try:
+            for number, handler in self._handlers.items():
+                if _signal.getsignal(number) is self:
+                    _signal.signal(number, handler)
+        finally:
+            self._intercept = None
+            self.deliver_held()
+
+    def deliver_held(self) -> None:
+        """Run the handlers in order, the later ones even if one raises."""
+        if self.held:
+            try:
+                self.held.pop(0)()
+            finally:
+                self.deliver_held()
 
 
 @contextlib.contextmanager
 def uninterrupted() -> Iterator[None]:
     """Hold back every signal until the block ends, then run its handler."""
-    held: list[Deliver] = []
-    interception = Interception(lambda deliver, frame: held.append(deliver))
+    signals: Interception = Interception(lambda deliver, frame: signals.held.append(deliver))
     try:
-        interception.start()
+        signals.start()
         yield
     finally:
-        try:
-            interception.stop()
-        finally:
-            deliver_all(held)
-
-
-def deliver_all(held: list[Deliver]) -> None:
-    """Run the handlers in order, the later ones even if one raises."""
-    if held:
-        try:
-            held.pop(0)()
-        finally:
-            deliver_all(held)
+        signals.stop()
 
 
 class _Interrupted(BaseException):
@@ -86,16 +89,17 @@ def interruptible() -> Iterator[None]:
             deliver()
         except BaseException as error:
             raised.append(error)
+            signals.stop()
             # In this module's own frames, or contextlib's, nothing would unwrap the carrier.
             if frame and frame.f_globals["__name__"] in (__name__, "contextlib"):
                 raise
             raise _Interrupted from None
 
-    interception = Interception(intercept)
+    signals = Interception(intercept)
     try:
-        interception.start()
+        signals.start()
         yield
     finally:
-        interception.stop()
+        signals.stop()
         if raised:
             raise raised.pop(0) from None

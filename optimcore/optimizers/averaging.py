@@ -4,7 +4,7 @@ import traceback
 from types import FrameType
 from typing import TYPE_CHECKING, Any
 
-from optimcore.arrays.interrupts import Deliver, Interception, deliver_all, uninterrupted
+from optimcore.arrays.interrupts import Deliver, Interception, uninterrupted
 from optimcore.arrays.namespace import Array
 from optimcore.optimizers.state.flat import own_copy
 from optimcore.params import checks
@@ -27,7 +27,6 @@ class Averaged:
 
     def __init__(self, optimizer: "Optimizer") -> None:
         self._optimizer = optimizer
-        self._held: list[Deliver] = []
         self._trained: list[Array] = []
 
     def __enter__(self) -> None:
@@ -46,12 +45,7 @@ class Averaged:
                 self._signals.start()
                 self._swap_in(average, BLOCK)
                 self._trained = trained
-            except BaseException:
-                self.__exit__()
-                raise
-        if self._held:
-            try:
-                deliver_all(self._held)
+                self._signals.deliver_held()
             except BaseException:
                 self.__exit__()
                 raise
@@ -64,15 +58,12 @@ class Averaged:
                 self._trained = []
         finally:
             self._signals.stop()
-            deliver_all(self._held)
 
     def _intercept(self, deliver: Deliver, frame: FrameType | None) -> None:
         methods = (Averaged.__enter__.__code__, Averaged.__exit__.__code__)
-        if any(caller.f_code in methods for caller, _ in traceback.walk_stack(frame)):
-            self._held.append(deliver)
-        else:
-            deliver_all([*self._held, deliver])
-            self._held.clear()
+        self._signals.held.append(deliver)
+        if not any(caller.f_code in methods for caller, _ in traceback.walk_stack(frame)):
+            self._signals.deliver_held()
 
     def _swap_in(self, values: list[Array], busy: str | None) -> None:
         parameters = self._optimizer._stepper.parameters

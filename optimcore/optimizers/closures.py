@@ -57,7 +57,11 @@ def trial_function(closure: Callable[..., Any], parameters: Parameters) -> Calla
             """A signal handler may save or raise, so it must find the step not begun."""
             with uninterrupted():
                 put_back()
-            deliver()
+            try:
+                deliver()
+            except BaseException:
+                signals.stop()
+                raise
             if is_trying:
                 try_point()
 
