@@ -43,9 +43,10 @@ def cycle_of(gradient_sets: list[Arrays], convert: Callable[[np.ndarray], Any]) 
 
 
 class Optimcore:
-    """`make(params, **options)` gives another optimizer than AdamW."""
+    """Like its peers, it does not look for NaN. `make(params, **options)` replaces AdamW."""
 
     name = "optimcore"
+    check_finite = False
 
     def __init__(
         self,
@@ -58,7 +59,9 @@ class Optimcore:
         self.params = [oc.Param(xp.array(w)) for w in weights]
         self.gradient_sets = cycle_of(gradient_sets, xp.asarray)
         make = make or functools.partial(oc.AdamW, **ADAMW)
-        self.optimizer = make(self.params, clip_norm=clip_norm, fused=True)
+        self.optimizer = make(
+            self.params, clip_norm=clip_norm, check_finite=self.check_finite, fused=True
+        )
 
     def next_gradients(self) -> None:
         for param, grad in zip(self.params, next(self.gradient_sets), strict=True):
@@ -69,6 +72,13 @@ class Optimcore:
 
     def weights(self) -> Iterable[np.ndarray]:
         return (to_numpy(param.data) for param in self.params)
+
+
+class Default(Optimcore):
+    """As a user gets it, with the check."""
+
+    name = "optimcore, default"
+    check_finite = True
 
 
 class NumPyLoop:
@@ -145,6 +155,26 @@ class PyTorch:
 
     def weights(self) -> Iterable[np.ndarray]:
         return map(to_numpy, self.params)
+
+
+class CheckingPyTorch(PyTorch):
+    """`GradScaler` looks for NaN, and hands its verdict to the fused step."""
+
+    name = "PyTorch with GradScaler"
+
+    def __init__(self, *given, device="cpu"):
+        import torch
+
+        super().__init__(*given, device=device)
+        self.scaler = torch.amp.GradScaler(device, init_scale=1.0, growth_interval=2**31 - 1)
+        self.scaler.scale(torch.zeros((), device=device))
+
+    def step(self) -> None:
+        if self.clip_norm is not None:
+            self.scaler.unscale_(self.optimizer)
+            self.clip(self.params, self.clip_norm, foreach=True)
+        self.scaler.step(self.optimizer)
+        self.scaler.update()
 
 
 class Optax:

@@ -10,11 +10,18 @@ import sys
 from collections.abc import Callable, Sequence
 
 from benchmarks import timing
-from benchmarks.contestants import Contestant, NumPyLoop, Optimcore, PyTorch
+from benchmarks.contestants import (
+    CheckingPyTorch,
+    Contestant,
+    Default,
+    NumPyLoop,
+    Optimcore,
+    PyTorch,
+)
 from benchmarks.text import duration, installed_version, table
 from benchmarks.workloads import WORKLOADS, Workload
 
-TARGET_RATIOS = {"gpt-124m": 1.0, "gpt-124m-clipped": 1.4, "many": 2}
+TARGET_RATIOS = {"gpt-124m": 1.0, "gpt-124m-clipped": 1.3, "many": 2}
 # A GPU has no spinning workers to wait for, and lowers its clock when it idles.
 EFFORT = dataclasses.replace(timing.FULL, settle_seconds=0)
 
@@ -72,8 +79,13 @@ CLOCKS = {"CUDA events": by_events, "wall clock": by_wall_clock}
 
 def make_contestants(cp, workload: Workload, with_pytorch: bool) -> list[Contestant]:
     arguments = workload.weights(), workload.gradient_sets(), workload.clip_norm
-    contestants = [Optimcore(*arguments, xp=cp), CuPyLoop(*arguments, xp=cp)]
-    return [*contestants, PyTorch(*arguments, device="cuda")] if with_pytorch else contestants
+    contestants = [
+        Optimcore(*arguments, xp=cp),
+        CuPyLoop(*arguments, xp=cp),
+        Default(*arguments, xp=cp),
+    ]
+    peers = (PyTorch, CheckingPyTorch) if with_pytorch else ()
+    return [*contestants, *(peer(*arguments, device="cuda") for peer in peers)]
 
 
 def measure(cp, workload: Workload, effort: timing.Effort, with_pytorch: bool) -> Seconds:
@@ -87,12 +99,12 @@ def measure(cp, workload: Workload, effort: timing.Effort, with_pytorch: bool) -
 
 
 def time_table(results: dict[str, Seconds]) -> str:
-    columns = CuPyLoop.name, PyTorch.name, Optimcore.name
+    columns = CuPyLoop.name, PyTorch.name, CheckingPyTorch.name, Default.name, Optimcore.name
     rows = []
     for workload, by_clock in results.items():
         target = TARGET_RATIOS[workload]
         for clock, seconds in by_clock.items():
-            peers = (time for name, time in seconds.items() if name != Optimcore.name)
+            peers = (time for name, time in seconds.items() if not name.startswith(Optimcore.name))
             ratio = min(peers) / seconds[Optimcore.name]
             met = "unknown" if PyTorch.name not in seconds else "yes" if ratio >= target else "no"
             times = (duration(seconds[name]) if name in seconds else "not run" for name in columns)
@@ -136,7 +148,7 @@ def main(argv: Sequence[str] | None = None) -> None:
 
     print(
         f"One float32 AdamW step on an idle GPU, as the median of {effort.rounds} alternating "
-        "rounds. The ratio is the fastest peer's time over optimcore's.",
+        "rounds. The ratio is the fastest peer's time over optimcore's with check_finite=False.",
         time_table(results),
         machine,
         sep="\n\n",

@@ -24,6 +24,7 @@ from optimcore.optimizers.state.flat import PENDING, SKIPPED, SKIPS_IN_A_ROW, Fl
 from optimcore.optimizers.step.stepper import NO_GRADIENT, Stepper
 from optimcore.params import buffers, frameworks
 from optimcore.params.forms import split_groups
+from optimcore.params.nesting import check_nesting
 from optimcore.params.param import Param
 from optimcore.params.parameters import Parameters
 from optimcore.transforms.base import GradientTransformation
@@ -265,6 +266,8 @@ class Optimizer(Picklable):
         if not isinstance(extra, Mapping | None):
             raise TypeError(f"extra must be a dict of keywords for the rule, not {extra!r}")
         keywords = dict(extra or {})
+        if keywords:
+            check_nesting(keywords, "extra")
         if value is not None:
             keywords["value"] = closures.loss_value(value)
         if self._stepper.state.evaluates_loss and "value_and_grad_fn" not in keywords:

@@ -13,9 +13,10 @@ def test_adamw_with_clipping_and_a_schedule_over_200_tensors(form):
     params = [cp.asarray(np.ones(shape, np.float32)) for shape in shapes]
     rate = oc.cosine_decay_schedule(0.1, 10)
     if form == "class":
-        optimizer = oc.AdamW(params, lr=rate, clip_norm=1.0, fused=True)
+        optimizer = oc.AdamW(params, lr=rate, clip_norm=1.0, check_finite=False, fused=True)
     else:
-        optimizer = oc.Optimizer(params, oc.chain(oc.clip_by_global_norm(1.0), oc.adamw(rate)))
+        rule = oc.chain(oc.clip_by_global_norm(1.0), oc.adamw(rate))
+        optimizer = oc.Optimizer(params, rule, check_finite=False)
     contiguous = [cp.asarray(np.ones(shape, np.float32)) for shape in shapes]
     transposed = [cp.asarray(np.ones(shape[::-1], np.float32)).T for shape in shapes]
     some_missing = [None if i % 3 else grad for i, grad in enumerate(transposed)]
@@ -29,11 +30,27 @@ def test_adamw_with_clipping_and_a_schedule_over_200_tensors(form):
     assert optimizer.steps == 4
 
 
+@pytest.mark.parametrize("clip_norm", [None, 1.0])
+def test_the_check_adds_three_launches_and_one_read(clip_norm):
+    def cost(check_finite):
+        params, grads = ([cp.asarray(np.ones(n, np.float32)) for n in range(1, 49)] for _ in "pg")
+        optimizer = oc.AdamW(params, clip_norm=clip_norm, check_finite=check_finite, fused=True)
+        optimizer.step(grads)
+        with counted() as counts:
+            optimizer.step(grads)
+        assert optimizer.steps == 2
+        return counts
+
+    checked, unchecked = cost(True), cost(False)
+    assert checked.launches - unchecked.launches <= 3
+    assert checked.to_host <= 1
+
+
 def test_per_tensor_norms_stay_on_the_device_and_repeat_exactly():
     def train():
         rng = np.random.default_rng(0)
         params, grads = ([cp.asarray(rng.random(n, np.float32)) for n in (20_000, 5)] for _ in "pg")
-        optimizer = oc.Optimizer(params, oc.lamb(0.1), fused=True)
+        optimizer = oc.Optimizer(params, oc.lamb(0.1), check_finite=False, fused=True)
         optimizer.step(grads)
         with counted() as counts:
             optimizer.step(grads)

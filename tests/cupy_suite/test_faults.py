@@ -42,6 +42,30 @@ def test_a_bad_last_gradient_changes_nothing(fused, bad):
     assert_trees_close(everything(params, optimizer), before, tolerance=0)
 
 
+@pytest.mark.parametrize("dtype", [np.float16, np.float32])
+@pytest.mark.parametrize("clip_norm", [None, 1.0])
+def test_a_nan_is_named_and_changes_nothing(fused, clip_norm, dtype):
+    params = {"host": np.ones(2, dtype), "a": ones(4, dtype=dtype), "b": ones(9001, dtype=dtype)}
+    optimizer = oc.Adam(params, clip_norm=clip_norm, fused=fused)
+    good = {name: param.copy() for name, param in params.items()}
+    optimizer.step(good)
+    before = everything(params, optimizer)
+    for name, position, bad in [("b", 9000, np.nan), ("b", 517, -np.inf), ("host", 0, np.inf)]:
+        spoiled = np.ones(params[name].shape, dtype)
+        spoiled[position] = bad
+        with pytest.raises(ValueError, match=f"step 1, the gradient of '{name}'"):
+            optimizer.step(good | {name: spoiled if name == "host" else cp.asarray(spoiled)})
+    assert_trees_close(everything(params, optimizer), before, tolerance=0)
+
+
+def test_weights_may_be_loaded_after_the_constructor(fused):
+    weight = 0 * ones(3)
+    optimizer = oc.Optimizer(weight, oc.contrib.schedule_free_adamw(1e-3), fused=fused)
+    weight += 5
+    optimizer.step(0 * ones(3))
+    assert weight.get().tolist() == [5] * 3
+
+
 def test_a_cupy_gradient_for_a_numpy_parameter_is_refused(fused):
     with pytest.raises(TypeError, match=r"cupy.*numpy"):
         oc.SGD(np.ones(3, np.float32), fused=fused).step(ones(3))

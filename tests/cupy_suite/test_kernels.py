@@ -77,7 +77,9 @@ def test_any_layout_gives_the_same_bits(of, layout, dtype):
 
 def test_huge_and_nan_gradients_under_clipping():
     weight = cp.asarray(np.zeros(4, np.float32))
-    optimizer = oc.SGD(weight, lr=1.0, clip_norm=1.0, clip_value=1e30, fused=True)
+    optimizer = oc.SGD(
+        weight, lr=1.0, clip_norm=1.0, clip_value=1e30, check_finite=False, fused=True
+    )
     optimizer.step(cp.asarray(np.full(4, 1e20, np.float32)))
     np.testing.assert_allclose(weight.get(), -0.5, rtol=1e-6)
     assert optimizer.grad_norm == pytest.approx(2e20)

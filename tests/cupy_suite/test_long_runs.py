@@ -33,7 +33,9 @@ def test_all_options_give_the_numbers_of_numpy(dtype, fused):
 
 def test_accumulation_reads_nothing_from_the_device():
     w, grad = (cp.asarray(np.full(5000, value, np.float32)) for value in (0, 8))
-    opt = oc.SGD(w, lr=1.0, update_every=3, loss_scale=8, clip_norm=1e3, fused=True)
+    opt = oc.SGD(
+        w, lr=1.0, update_every=3, loss_scale=8, clip_norm=1e3, check_finite=False, fused=True
+    )
 
     def window_and_a_short_one():
         for _ in range(4):

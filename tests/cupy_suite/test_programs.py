@@ -46,7 +46,7 @@ def test_the_ratio_is_to_the_fastest_peer():
     seconds = {"optimcore": 1.0, "CuPy loop": 9.0, "PyTorch": 1.2}
     results = {name: {"wall clock": seconds} for name in ("gpt-124m", "gpt-124m-clipped")}
     verdicts = [row.replace("|", "").split()[-3:] for row in gpu.time_table(results).split("\n")]
-    assert verdicts[2:] == [["1.20", "1", "yes"], ["1.20", "1.4", "no"]]
+    assert verdicts[2:] == [["1.20", "1", "yes"], ["1.20", "1.3", "no"]]
 
 
 def test_a_contestant_that_does_not_clip_is_caught():

@@ -41,7 +41,7 @@ def test_nan_is_never_dropped(name):
         gradient = np.ones(37, np.float32)
         gradient[position] = np.nan
         params = [np.zeros(37, np.float32)]
-        optimizer = oc.Optimizer(params, leafwise(formula), fused=True)
+        optimizer = oc.Optimizer(params, leafwise(formula), check_finite=False, fused=True)
         optimizer.step([gradient])
         assert np.isnan(params[0][position])
         assert np.isnan(optimizer.state["m"][0][position])

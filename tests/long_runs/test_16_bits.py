@@ -35,7 +35,7 @@ def test_the_run_is_the_float32_run_rounded(size, dtype, fused):
 @pytest.mark.parametrize("before", [1e-4, np.nan, np.inf])
 def test_a_users_edit_holds(before, value, rebind, dtype, fused):
     w = oc.Param(np.ones(19, dtype), grad=np.full(19, before, np.float32))
-    opt = oc.SGD([w], lr=1.0, fused=fused)
+    opt = oc.SGD([w], lr=1.0, check_finite=False, fused=fused)
     opt.step()
     w.data = w.data.copy() if rebind else w.data
     w.data[...] = value

@@ -57,9 +57,9 @@ def test_a_bad_batch_discards_its_window_and_no_other(bad, fused):
     assert_close(params, [[-1], [-2]])
 
 
-def test_without_skipping_a_nan_also_ends_with_its_window(fused):
+def test_without_the_check_a_nan_also_ends_with_its_window(fused):
     w = floats(0)
-    opt = oc.SGD(w, lr=1.0, update_every=2, fused=fused)
+    opt = oc.SGD(w, lr=1.0, update_every=2, check_finite=False, fused=fused)
     opt.step(floats(np.nan))
     opt.step(floats(1))
     assert np.isnan(w[0])
@@ -87,7 +87,7 @@ def test_clipping_can_be_set_and_a_group_added_within_a_window(fused):
     opt.add_param_group({"params": [b]})
     opt.step()
     with opt.averaged():
-        assert_close([a.data, b.data], [[-1], [-0.75]])
+        assert_close([a.data, b.data], [[-2], [-1.5]])
     assert_close([a.data, b.data], [[-2], [-1.5]])
 
 

@@ -40,7 +40,7 @@ def test_every_rule_with_all_options_equals_the_bare_rule_on_prepared_gradients(
             mean = clipped_mean(window)
             bare.step(mean, extra=extra)
             for name in (name for name in mean if mean[name] is not None):
-                average[name] = 0.75 * average[name] + 0.25 * expected[name]
+                average[name] += (expected[name] - average[name]) * 0.25 / (1 - 0.75**bare.steps)
     for params, opt in zip(runs, optimizers, strict=True):
         assert (opt.steps, opt.loss_scale) == (4, 2**14)
         problem.assert_close(params, expected, "float64")

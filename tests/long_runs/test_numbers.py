@@ -52,9 +52,9 @@ def test_a_gradient_whose_square_overflows_is_clipped_and_not_skipped(dtype, siz
     ids=str,
 )
 @pytest.mark.parametrize("make", [oc.Adamax, oc.Lion], ids=["maximum", "sign"])
-def test_without_skipping_a_nan_shows(make, options, fused):
+def test_without_the_check_a_nan_shows(make, options, fused):
     w = np.zeros(2, np.float32)
-    opt = make(w, loss_scale=4.0, fused=fused, **options)
+    opt = make(w, loss_scale=4.0, check_finite=False, fused=fused, **options)
     opt.step(np.array([np.nan, 1.0], np.float32))
     assert np.isnan(w).tolist() == [True, "clip_norm" in options]
     assert np.isnan(opt.grad_norm) if "clip_norm" in options else opt.grad_norm is None

@@ -214,11 +214,12 @@ def test_a_copied_optimizer_follows_its_copied_model(clone):
     ],
 )
 def test_trees_without_an_end(make, words, tmp_path):
-    optimizer = oc.SGD({"v": floats(1)}, lr=1.0)
+    optimizer = oc.Optimizer({"v": floats(1)}, oc.sgd(1.0))
     for use in (
         oc.Adam,
         lambda tree: oc.Adam([{"params": tree}]),
         lambda tree: oc.clip_grad_norm_(tree, 1.0),
+        lambda tree: optimizer.step({"v": floats(1)}, extra={"tree": tree}),
         lambda tree: oc.save(tmp_path / "run", optimizer, tree),
     ):
         with pytest.raises(ValueError, match=words):

@@ -9,7 +9,7 @@ import torch
 from ml_dtypes import bfloat16
 
 import optimcore as oc
-from tests.optimizer.helpers import floats, refused, unchanged
+from tests.optimizer.helpers import floats, refused, stateless, unchanged
 from tests.rules import problem
 from tests.rules.cases import CLASSES, FUNCTIONS, one_of_each
 
@@ -168,6 +168,15 @@ def test_a_rule_that_deals_with_nan_is_left_to(fused, rule, moved):
     params = model()
     oc.Optimizer(params, rule, fused=fused).step(spoiled())
     assert params["b"].tolist() == moved
+
+
+def test_a_library_call_that_chokes_on_the_nan_does_not_hide_its_name(fused):
+    params = {"w": np.eye(2)}
+    opt = oc.Optimizer(params, stateless(lambda g, p: np.linalg.svd(g)[0]), fused=fused)
+    for step in range(2):
+        with refused(opt, params, "'w'", f"step {step}"):
+            opt.step({"w": np.full((2, 2), np.nan)})
+        opt.step({"w": np.eye(2)})
 
 
 def x_log_x(x):

@@ -76,7 +76,7 @@ def test_gradients_whose_squares_overflow_are_scaled_to_the_limit(fused):
 
 def test_clipping_does_not_hide_a_nan(fused):
     w = param(0, 0, grad=(math.nan, 1))
-    opt = oc.SGD([w], lr=1.0, clip_value=0.5, clip_norm=1.0, fused=fused)
+    opt = oc.SGD([w], lr=1.0, clip_value=0.5, clip_norm=1.0, check_finite=False, fused=fused)
     opt.step()
     assert math.isnan(opt.grad_norm)
     assert math.isnan(w.data[0])

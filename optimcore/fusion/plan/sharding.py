@@ -190,7 +190,9 @@ class _Narrowing:
             ]
         )
         shape = node.shape if part is None or is_call else part.shape
-        local = graph.node(node.op, args, shape, node.dtype, node.place, node.detail)
+        # Later exchanges must wait for a check as for any guard, on every process alike.
+        detail = None if node.op == "guard" else node.detail
+        local = graph.node(node.op, args, shape, node.dtype, node.place, detail)
         return (
             graph.known(local, self.trace.graph.evaluate(node)) if node.op == "captured" else local
         )

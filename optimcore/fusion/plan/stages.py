@@ -7,7 +7,7 @@ are recomputed wherever they are needed.
 """
 
 from optimcore.arrays.memory import HOST, Place
-from optimcore.fusion.trace.graph import REDUCTIONS, Node
+from optimcore.fusion.trace.graph import FOR_CHECK, REDUCTIONS, Node
 
 Time = tuple[int, int]
 """A round, and a turn in it."""
@@ -47,7 +47,9 @@ class Stages:
                 # Kernels may run ahead of a guard, since they only fill scratch; Python may raise.
                 time = _next_turn(max(time, last_guard, *map(self._in_memory, node.args)), CALLS)
             elif node.op == "guard":
-                time = last_guard = _next_turn(max(time, last_guard), HOST_SCALARS)
+                time = _next_turn(max(time, last_guard), HOST_SCALARS)
+                # Calls do not wait for a check, or it could not share a pass that follows them.
+                last_guard = last_guard if node.detail is FOR_CHECK else time
                 site[node] = HOST
             elif node.op in REDUCTIONS:
                 time = (time[0] + 1, 0)

@@ -146,9 +146,13 @@ class Graph:
         self.check_at = len(self.guards)
         self.outcomes[self.check_at : self.check_at + 1] = [True]
         self.decide(predicate)
+        self.guards[-1].detail = FOR_CHECK
         for node in ancestors([predicate], lambda node: node.op in REDUCTIONS):
-            if node.op in REDUCTIONS and any(arg.dtype == BOOL for arg in node.args[0].args):
-                node.detail = FOR_CHECK
+            if node.op in REDUCTIONS:
+                (operand,) = node.args
+                reads_loss = operand.shape == () and node.owner == SHARED
+                if reads_loss or any(arg.dtype == BOOL for arg in operand.args):
+                    node.detail = FOR_CHECK
 
     def evaluate(self, target: Node) -> Any:
         """Compute `target` for the step being traced, with the array library itself."""

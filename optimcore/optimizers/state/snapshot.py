@@ -14,7 +14,7 @@ from optimcore.optimizers.rule import is_real
 from optimcore.optimizers.state.flat import KEYS_OF_OPTIONS, NO_NORM, Address, FlatState, own_copy
 from optimcore.optimizers.state.stored import Stored, part_of
 from optimcore.optimizers.step.stepper import Stepper
-from optimcore.params import checks
+from optimcore.params import checks, order
 
 PARTS: dict[str, type] = {"rule": str, "optimizer": Mapping, "state": Mapping}
 PARTS |= {"shared": list, "groups": list, "param_groups": list}
@@ -40,6 +40,7 @@ def state_dict(
         "shared": shared,
         "groups": _members(stepper),
         "param_groups": [_numeric(_values(hyperparameters, i)) for i in range(len(shared))],
+        **order.order_stamp(stepper.parameters),
         **({"shard": _extents(state)} if state.parts else {}),
     }
 
@@ -99,6 +100,7 @@ def prepare_load(
         isinstance(saved.get(part), kind) for part, kind in PARTS.items()
     ):
         raise ValueError(f"expected a dict from state_dict(), with the keys {list(PARTS)}")
+    order.check_order(saved)
     refuse(_differences_in_names(stepper, saved))
     values = {Address(None, None, key): value for key, value in saved["optimizer"].items()}
     for group, shared in enumerate(saved["shared"]):

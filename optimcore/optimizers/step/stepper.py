@@ -91,7 +91,7 @@ class Stepper:
                     if compiled is not fast_path[0]:
                         self._use(compiled)
                     return
-        except (Untraceable, CheckFailed) as error:
+        except Exception as error:
             failure = error
         self._validate_and_step(values, extra or {}, is_batch, failure)
 
@@ -104,23 +104,34 @@ class Stepper:
         gradients = list(map(checks.checked_gradient, names, values[len(names) :], state.specs))
         self.adopt(state)
         self.slow_steps += 1
-        if not (is_batch and self.is_micro_batch()):
+        if applies := not (is_batch and self.is_micro_batch()):
             self.start_from(arrays)
         try:
-            if not isinstance(failure, CheckFailed):
+            if failure is None or isinstance(failure, Untraceable):
                 self._step_checked(arrays, gradients, extra, is_batch, failure)
                 return
-        except CheckFailed:
-            pass
-        # With `comm`, the gradients already include the window.
-        window = self.state.window() if self.options.comm is None else None
-        self.refuse_nonfinite(nonfinite.first_nonfinite(arrays, gradients, window), extra)
+            raise failure
+        except Exception as error:
+            # A library call may meet the NaN before the check does, and raise its own error.
+            if isinstance(error, CheckFailed) or (applies and self._raises_on_nonfinite()):
+                # With `comm`, the gradients already include the window.
+                window = self.state.window() if self.options.comm is None else None
+                position = nonfinite.first_nonfinite(arrays, gradients, window)
+                if isinstance(error, CheckFailed) or position is not None:
+                    self.refuse_nonfinite(position, extra)
+            raise
+
+    def _raises_on_nonfinite(self) -> bool:
+        options = self.options
+        return options.check_finite and not (options.skips or self.state.handles_nonfinite)
 
     def refuse_nonfinite(self, position: int | None, extra: dict[str, Any]) -> NoReturn:
         """Raise for the step's failed check. Its window goes, so that training can go on."""
         name = None if position is None else self.parameters.names[position]
         self.state.drop_window()
-        raise nonfinite.error(name, extra.get("value"), self.steps, self.options.update_every > 1)
+        raise nonfinite.error(
+            name, extra.get("value"), self.steps, self.options.update_every > 1
+        ) from None
 
     def is_micro_batch(self) -> bool:
         """Whether the next gradient will only be added to the window."""
