@@ -8,6 +8,7 @@ from __future__ import annotations  # Naming `np.random` would import it, at som
 import math
 import numbers
 from collections.abc import Callable
+from contextvars import ContextVar
 from typing import Any
 
 import numpy as np
@@ -20,6 +21,12 @@ from optimcore.arrays.namespace import Array, Scalar, Symbolic, dtype_name, is_a
 # A fused step and a checkpoint hold whole numbers exactly up to here.
 KEY_LIMIT = 2**53
 
+first_position = ContextVar("first_position", default=0)
+"""How many of the model's leaves precede those that the running rule was given.
+
+Each position has its own stream, so groups and leaves that share a key do not share their noise.
+"""
+
 _SAMPLERS: dict[str, Callable[[np.random.Generator, tuple[int, ...]], Any]] = {
     "normal": lambda rng, shape: rng.standard_normal(shape),
     "uniform": lambda rng, shape: rng.random(shape),
@@ -27,17 +34,18 @@ _SAMPLERS: dict[str, Callable[[np.random.Generator, tuple[int, ...]], Any]] = {
 }
 
 
-def check_key(name: str, value: Any) -> int:
+def check_key(name: str, value: Any, is_secret: bool = False) -> int:
     """Check a key or a seed, and return it as a Python integer. A tracer passes."""
     if isinstance(value, Symbolic):
         return value  # type: ignore[return-value]
     if is_array(value) and value.ndim == 0 and dtype_name(value.dtype).startswith(("int", "uint")):
         value = int(value)
     expected = f"{name} must be an integer in [0, 2**53), such as {name}=0"
+    shown = "<hidden>" if is_secret else repr(value)
     if not isinstance(value, numbers.Integral) or isinstance(value, bool):
-        raise TypeError(f"{expected}, not {type(value).__name__} {value!r}")
+        raise TypeError(f"{expected}, not {type(value).__name__} {shown}")
     if not 0 <= int(value) < KEY_LIMIT:
-        raise ValueError(f"{expected}, not {value!r}")
+        raise ValueError(f"{expected}, not {shown}")
     return int(value)
 
 
@@ -62,18 +70,26 @@ def draw_like(tree: Any, key: Scalar, count: Scalar, sampler: str = "normal") ->
         return call(_draw_array, sampler, key, count, position, *form)
 
     leaves, structure = optree.tree_flatten(tree)
-    return structure.unflatten(draw(position, leaf) for position, leaf in enumerate(leaves))
+    return structure.unflatten(draw(*each) for each in enumerate(leaves, first_position.get()))
 
 
-def split_key(key: int, number: int) -> tuple[int, ...]:
-    """Return `number` independent keys, made from `key`."""
-    return tuple(int(new) for new in generator(key).integers(KEY_LIMIT, size=number))
+def split_key(key: int, number: int, first: int = 0) -> tuple[int, ...]:
+    """Return `number` independent keys, made from `key`, after passing over `first` of them."""
+    return tuple(generator(key).integers(KEY_LIMIT, size=first + number)[first:].tolist())
+
+
+def secret_key() -> Array:
+    """Return a key that nobody can guess or search for: 128 bits, as four words."""
+    import secrets  # It loads OpenSSL, which nothing else needs.
+
+    return np.array([secrets.randbits(32) for _ in range(4)], np.uint32)
 
 
 def generator(key: Scalar, *path: Scalar) -> np.random.Generator:
     """Return NumPy's generator for a key and some counts. Each combination is independent."""
     try:
-        seed = np.random.SeedSequence(int(key), spawn_key=[int(part) for part in path])
+        words = [int(word) for word in key] if getattr(key, "ndim", 0) else int(key)
+        seed = np.random.SeedSequence(words, spawn_key=[int(part) for part in path])
     except TypeError as error:
         raise TypeError(
             "random numbers are drawn on the host from an integer key and count, "

@@ -16,10 +16,10 @@ from optimcore.transforms.numerics import (
     init_scalar,
     moving_average,
     moving_mean_square,
-    pairwise_dot,
     ratio,
     scaled,
     times,
+    weighted_dot,
 )
 from optimcore.transforms.weight_decay import add_decayed_weights
 from optimcore.tree import Tree
@@ -99,7 +99,7 @@ def dadapt_adamw(
         count, b3 = state.count + 1, xp.sqrt(b2)
         rate = times(rate_at(state.count) * _correction(b1, b2, count), state.estim_lr)
         past = divide_by_root(state.grad_sum, state.exp_avg_sq, eps, 0.0)
-        numerator = moving_average(state.numerator_weighted, rate * pairwise_dot(updates, past), b3)
+        numerator = moving_average(state.numerator_weighted, weighted_dot(rate, updates, past), b3)
         weighted = scaled(rate, updates)
         grad_sum = moving_average(state.grad_sum, weighted, b3)
         mu = moving_average(state.exp_avg, weighted, b1)
@@ -172,8 +172,8 @@ def prodigy(
         weighted = scaled(d, updates)
         mu = moving_average(state.exp_avg, weighted, b1)
         nu = moving_mean_square(state.exp_avg_sq, weighted, b2)
-        progress = pairwise_dot(updates, difference(state.params0, params))
-        numerator = b3 * state.numerator_weighted + d / estim_lr0 * rate * progress
+        progress = weighted_dot(rate, updates, difference(state.params0, params))
+        numerator = b3 * state.numerator_weighted + d / estim_lr0 * progress
         weight = (d if safeguard_warmup else rate) / estim_lr0
         grad_sum = tree.map(lambda s, g: times(b3, s) + times(weight, g), state.grad_sum, weighted)
         d = xp.maximum(d, ratio(estim_lr_coef * numerator, tree.norm(grad_sum, ord=1)))

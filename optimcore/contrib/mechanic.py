@@ -8,6 +8,8 @@ from optimcore.arrays.namespace import Array, Scalar, array_namespace, at_least_
 from optimcore.transforms import base, combining, numerics
 from optimcore.tree import Tree
 
+MOST_TUNERS = 1_000
+
 
 class MechanicState(NamedTuple):
     """The inner state, the count, each tuner's reward, bound, variance and scale, and the start."""
@@ -55,7 +57,7 @@ def mechanize(
     weight_decay = validation.non_negative("weight_decay", weight_decay)
     eps = validation.non_negative("eps", eps)
     s_init = validation.positive("s_init", s_init)
-    num_betas = validation.whole("num_betas", num_betas, minimum=1)
+    num_betas = validation.whole("num_betas", num_betas, 1, MOST_TUNERS)
     decays = [1 - 0.1**power for power in range(1, num_betas + 1)]
 
     def init(params: Tree) -> MechanicState:

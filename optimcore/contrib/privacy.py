@@ -1,6 +1,5 @@
 """Differentially private descent, from the gradients of single examples."""
 
-import warnings
 from typing import NamedTuple
 
 from optimcore import tree
@@ -23,6 +22,7 @@ class DifferentiallyPrivateAggregateState(NamedTuple):
 
 
 @base.recorded
+@base.marked(has_secret_key=True)
 def differentially_private_aggregate(
     l2_norm_clip: float, noise_multiplier: float, key: int | None = None, *, seed: int | None = None
 ) -> base.GradientTransformation:
@@ -41,22 +41,21 @@ def differentially_private_aggregate(
     Args:
         l2_norm_clip: The largest norm of one example's gradient.
         noise_multiplier: The noise's standard deviation, over `l2_norm_clip`.
-        key: An integer that fixes the draws. Without one it is 0, with a warning.
+        key: An integer that fixes the draws. Without one, `init` draws 128 bits from `secrets`.
         seed: Another name for `key`.
     """
     l2_norm_clip = validation.non_negative("l2_norm_clip", l2_norm_clip)
     deviation = l2_norm_clip * validation.non_negative("noise_multiplier", noise_multiplier)
     if key is not None and seed is not None:
-        raise ValueError(f"give either key or seed, not both: key={key!r}, seed={seed!r}")
-    if key is None and seed is None:
-        warnings.warn(
-            "without a key, anyone can predict the noise; pass a secret one", stacklevel=3
-        )
-        key = 0
-    key = randomness.check_key("key", key) if seed is None else randomness.check_key("seed", seed)
+        raise ValueError("give either key or seed, not both")
+    name, key = ("key", key) if seed is None else ("seed", seed)
+    if key is not None:
+        key = randomness.check_key(name, key, is_secret=True)
 
     def init(params: Tree) -> DifferentiallyPrivateAggregateState:
-        return DifferentiallyPrivateAggregateState(key, 0)
+        return DifferentiallyPrivateAggregateState(
+            randomness.secret_key() if key is None else key, 0
+        )
 
     def update(
         updates: Tree, state: DifferentiallyPrivateAggregateState, params: Tree = None
@@ -76,6 +75,7 @@ def differentially_private_aggregate(
 
 
 @base.recorded
+@base.marked(has_secret_key=True)
 def dpsgd(
     learning_rate: base.ScalarOrSchedule,
     l2_norm_clip: float,
@@ -89,7 +89,7 @@ def dpsgd(
     """DP-SGD: `u = sgd(differentially_private_aggregate(g))`, with a gradient for each example.
 
     From Abadi et al., 2016, "Deep learning with differential privacy". The arguments are those of
-    `sgd` and `differentially_private_aggregate`. Keep `key` secret.
+    `sgd` and `differentially_private_aggregate`. Keep the state secret, and `key` if you give one.
     """
     return combining.chain(
         differentially_private_aggregate(l2_norm_clip, noise_multiplier, key, seed=seed),

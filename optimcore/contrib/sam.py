@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 from optimcore import tree
 from optimcore.arrays import control, namespace, validation
 from optimcore.arrays.namespace import Array, Scalar, array_namespace
-from optimcore.transforms import base, combining, numerics
+from optimcore.transforms import base, combining, missing, numerics
 from optimcore.tree import Tree
 from optimcore.tree.norms import wide_norm
 
@@ -98,6 +98,10 @@ def sam(
         place = state.steps_since_sync
         start = control.cond(place == 0, lambda: numerics.copied(params), lambda: state.cache)
         state = state._replace(cache=start)
+        if gaps := missing.gaps():
+            # A parameter that has climbed must come back, and one that has not may yet descend.
+            missing.still_owed(params, numerics.difference(params, start))
+            gaps.kept.update({id(leaf): leaf for leaf in tree.leaves(start)})
 
         def go_on() -> tuple[Tree, SAMState]:
             step, adv_state = climb(updates, state.adv_state, params, **extra_args)

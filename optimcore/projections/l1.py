@@ -3,6 +3,7 @@
 import numpy as np
 
 from optimcore import tree as trees
+from optimcore.arrays import validation
 from optimcore.arrays.control import cond
 from optimcore.arrays.namespace import Array, Scalar, array_namespace
 from optimcore.projections.checks import finite_radius, radius
@@ -10,7 +11,8 @@ from optimcore.projections.leaves import floating, restored, widened
 from optimcore.projections.simplex import onto_simplex
 from optimcore.transforms.complex import require_real
 from optimcore.transforms.flattening import as_vector, cut_like
-from optimcore.tree import Tree
+from optimcore.tree import Tree, groups
+from optimcore.tree.creation import snapshot_of
 
 
 def projection_simplex(tree: Tree, scale: Scalar = 1) -> Tree:
@@ -39,11 +41,19 @@ def projection_l1_ball(tree: Tree, scale: Scalar = 1) -> Tree:
     tree, scale = floating(tree), radius(scale)
     with np.errstate(over="ignore"):  # A norm that overflows is outside, which is all we ask.
         inside = trees.norm(widened(tree, tree), ord=1) <= scale
-    return cond(inside, lambda: tree, lambda: _onto_sphere(tree, scale))
+    return cond(inside, lambda: snapshot_of(tree), lambda: _onto_sphere(tree, scale))
 
 
 def _onto_simplex(wide: Tree, scale: Scalar) -> Tree:
-    return cut_like(onto_simplex(as_vector(wide), scale), wide) if trees.size(wide) else wide
+    def project(given: list[tuple[Tree, Scalar]]) -> list[Tree]:
+        parts, scales = zip(*given, strict=True)
+        if any(validation.is_known_to_fail(other == scales[0]) for other in scales[1:]):
+            raise ValueError("the projection covers all groups, so give them all the same scale")
+        if not trees.size(parts):
+            return list(parts)
+        return list(cut_like(onto_simplex(as_vector(parts), scales[0]), parts))
+
+    return groups.jointly(project, wide, (wide, scale))
 
 
 def _onto_sphere(tree: Tree, scale: Scalar) -> Tree:

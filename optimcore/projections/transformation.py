@@ -7,13 +7,15 @@ import numpy as np
 
 from optimcore import tree
 from optimcore.arrays import namespace
+from optimcore.arrays.control import select
 from optimcore.arrays.namespace import Array, array_namespace, dtype_name, is_number
 from optimcore.projections.checks import require_alike
-from optimcore.transforms import base
+from optimcore.transforms import base, missing
 from optimcore.transforms.base import GradientTransformation, GradientTransformationExtraArgs
 from optimcore.transforms.combining import wrapped
 from optimcore.transforms.recipes import recorded
-from optimcore.tree import Tree
+from optimcore.tree import Tree, groups
+from optimcore.tree.norms import in_pairs
 
 
 @recorded
@@ -24,6 +26,8 @@ def projected(
 
     Parameters that start in a box stay in it exactly, whatever `p + u` rounds to. Nothing may
     change the updates afterwards, so wrap the whole rule. The state is that of `tx`.
+    In `Optimizer`, a step raises if a projection of the whole tree would have to move a parameter
+    that has no gradient.
 
     Args:
         tx: The rule. It is given any extra keywords.
@@ -42,17 +46,37 @@ def projected(
     ) -> tuple[Tree, Any]:
         base.require_params(params, "projected")
         updates, state = tx.update(updates, state, params, **extra_args)
-        params = tree.map(namespace.at_least_float32, params)
+        given, params = params, tree.map(namespace.at_least_float32, params)
         updates = tree.map(_in_dtype_of, params, updates)
+        if gaps := missing.gaps():
+            present = tree.map(gaps.of, given)
+            updates = tree.map(
+                lambda flag, u: select(flag, u, tree.zeros_like(u)), present, updates
+            )
         with np.errstate(over="ignore"):  # A box takes an infinity back.
             free = base.apply_updates(params, updates)
-        targets = projection(free)
+        reduced: list[Tree] = []
+        with groups.setting(groups.reductions_seen, reduced if gaps else None):
+            targets = projection(free)
         require_alike("the result of projection", targets, "the parameters", params)
         targets = tree.cast_like(targets, params)
+        if any(not namespace.is_array(each) for each in reduced):
+            _require_still(present, free, targets)
         with np.errstate(over="ignore", invalid="ignore"):
             return tree.map(_update_towards, params, updates, free, targets), state
 
     return GradientTransformationExtraArgs(tx.init, update)
+
+
+def _require_still(present: Tree, free: Tree, targets: Tree) -> None:
+    """Refuse a projection that needs to move a parameter whose update will be discarded."""
+    xp = array_namespace(free)
+    flags = tree.map(lambda flag, x, y: xp.logical_or(flag, xp.all(x == y)), present, free, targets)
+    if not in_pairs(xp.logical_and, tree.leaves(flags), True):
+        raise ValueError(
+            "the projection spans several parameters, and would move one that has no gradient; "
+            "nothing was changed. Give it zeros to let it move, or leave it out of the projection."
+        )
 
 
 def _in_dtype_of(param: Array, update: Array) -> Array:

@@ -10,10 +10,11 @@ from optimcore import tree
 from optimcore.arrays import namespace, validation
 from optimcore.arrays.control import call, cond
 from optimcore.arrays.namespace import Array, Scalar, array_namespace
-from optimcore.transforms import base, combining
+from optimcore.transforms import base, combining, missing
 from optimcore.transforms.numerics import init_moment
 from optimcore.transforms.recipes import Recorded, recorded
 from optimcore.tree import Tree
+from optimcore.tree.groups import spans_groups
 from optimcore.tree.norms import global_norm
 
 
@@ -36,6 +37,7 @@ def apply_every(k: int = 1) -> base.GradientTransformation:
         return ApplyEvery(0, init_moment(params))
 
     def update(updates: Tree, state: ApplyEvery, params: Tree = None) -> tuple[Tree, ApplyEvery]:
+        missing.still_owed(params, state.grad_acc)
         count = state.count + 1
         total = tree.map(lambda s, g: s + namespace.at_least_float32(g), state.grad_acc, updates)
         return cond(
@@ -66,9 +68,14 @@ def skip_not_finite(updates: Tree, gradient_step: Scalar, params: Tree) -> tuple
         bad = xp.logical_not(xp.isfinite(g))
         return bad if namespace.is_number(g) else xp.sum(namespace.astype(bad, xp.int32))
 
-    total = sum(map(count, tree.leaves(updates)))
+    total = _count_of(tree.map(count, updates))
     should_skip = total > 0
     return should_skip, {"should_skip": should_skip, "num_not_finite": total}
+
+
+@spans_groups
+def _count_of(counts: Tree) -> Scalar:
+    return sum(tree.leaves(counts))
 
 
 def skip_large_updates(
@@ -173,6 +180,7 @@ class MultiSteps(Recorded):
     ) -> tuple[Tree, MultiStepsState]:
         """Take one gradient, and return the updates and the next state."""
         updates = tree.map(namespace.at_least_float32, updates)
+        missing.still_owed(params, state.acc_grads)
         if self._should_skip is None:
             return self._take(updates, state, params, extra_args)
         should_skip, report = self._should_skip(updates, state.gradient_step, params)

@@ -60,7 +60,7 @@ def clip_by_block_rms(threshold: float) -> base.GradientTransformation:
     threshold = validation.positive("threshold", threshold)
 
     def clipped(g: Array) -> Array:
-        size = 1 if namespace.is_number(g) else max(math.prod(g.shape), 1)
+        size = max(trees.size(g), 1)
         return scale_to_norm(g, wide_norm(g) / math.sqrt(size), threshold)
 
     return base.without_state(lambda updates, params: trees.map(clipped, updates))

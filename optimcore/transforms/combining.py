@@ -8,8 +8,9 @@ from typing import Any
 import optree
 
 from optimcore import tree
-from optimcore.transforms import base
-from optimcore.tree import Tree
+from optimcore.arrays import randomness
+from optimcore.transforms import base, missing
+from optimcore.tree import Tree, groups
 
 
 def wrapped(name: str, inner: Any) -> base.GradientTransformationExtraArgs:
@@ -86,7 +87,7 @@ def named_chain(
 
 @base.recorded
 def per_leaf(inner: base.GradientTransformation) -> base.GradientTransformationExtraArgs:
-    """Run `inner` on each array by itself, so that each has its own counts and norms.
+    """Run `inner` on each array by itself, so that each has its own counts, norms and noise.
 
     Args:
         inner: Gets one bare array at a time. The state is a tree like the parameters, with a state
@@ -95,7 +96,8 @@ def per_leaf(inner: base.GradientTransformation) -> base.GradientTransformationE
     inner = wrapped("inner", inner)
 
     def init(params: Tree) -> Tree:
-        return tree.map(inner.init, params)
+        with groups.narrowed(None):
+            return tree.map(inner.init, params)
 
     def update(
         updates: Tree, state: Tree, params: Tree = None, **extra_args: Any
@@ -103,10 +105,16 @@ def per_leaf(inner: base.GradientTransformation) -> base.GradientTransformationE
         leaves, structure = optree.tree_flatten(updates)
         leaf_states = structure.flatten_up_to(state)
         leaf_params = [None] * len(leaves) if params is None else structure.flatten_up_to(params)
-        results = [
-            inner.update(leaf, leaf_state, param, **extra_args)
-            for leaf, leaf_state, param in zip(leaves, leaf_states, leaf_params, strict=True)
-        ]
+        results, position = [], randomness.first_position
+        # All state here is one parameter's own, so discarding it is right for any rule.
+        with (
+            groups.narrowed(None),
+            groups.setting(missing.presence, None),
+            groups.setting(position, position.get()),
+        ):
+            for arguments in zip(leaves, leaf_states, leaf_params, strict=True):
+                results.append(inner.update(*arguments, **extra_args))
+                position.set(position.get() + 1)
         return (
             structure.unflatten([leaf for leaf, _ in results]),
             structure.unflatten([leaf_state for _, leaf_state in results]),

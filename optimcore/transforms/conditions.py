@@ -1,14 +1,14 @@
 """Transformations that run at some steps and rest at others."""
 
-import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple, Protocol
 
 from optimcore import tree
 from optimcore.arrays import control, validation
-from optimcore.arrays.namespace import Scalar, array_namespace, is_number
+from optimcore.arrays.namespace import Scalar, array_namespace
 from optimcore.transforms import base, combining, numerics
 from optimcore.tree import Tree
+from optimcore.tree.reductions import all_true
 
 
 class ConditionFn(Protocol):
@@ -142,7 +142,7 @@ def apply_if_finite(
         updates: Tree, state: ApplyIfFiniteState, params: Tree = None, **extra_args: Any
     ) -> tuple[Tree, ApplyIfFiniteState]:
         in_a_row, finite, total = control.cond(
-            _all_finite(updates),
+            all_true(tree.map(array_namespace(updates).isfinite, updates)),
             lambda: (0, True, state.total_notfinite),
             lambda: (state.notfinite_count + 1, False, state.total_notfinite + 1),
         )
@@ -154,11 +154,3 @@ def apply_if_finite(
         return result, ApplyIfFiniteState(in_a_row, finite, total, inner_state)
 
     return base.GradientTransformationExtraArgs(init, update)
-
-
-def _all_finite(values: Tree) -> Scalar:
-    xp = array_namespace(values)
-    flags = (
-        xp.isfinite(x) if is_number(x) else xp.all(xp.isfinite(x)) for x in tree.leaves(values)
-    )
-    return functools.reduce(xp.logical_and, flags, True)

@@ -14,8 +14,8 @@ from optimcore.arrays.namespace import (
     is_complex,
     is_number,
 )
-from optimcore.transforms import base, combining
-from optimcore.tree import Tree
+from optimcore.transforms import base, combining, missing
+from optimcore.tree import Tree, groups
 
 
 @base.recorded
@@ -23,23 +23,49 @@ def flatten(inner: base.GradientTransformation) -> base.GradientTransformationEx
     """Join all the arrays into one vector, apply `inner` to it, and cut the result up again.
 
     What `inner` does to each array, such as a trust ratio, then spans the whole tree. It saves
-    calls in eager code; a fused step needs no such help, and is only slowed by the copies. The
-    state belongs to no one parameter, so it takes a missing gradient as zeros.
+    calls in eager code; a fused step needs no such help, and is only slowed by the copies.
     """
     inner = combining.wrapped("inner", inner)
 
     def init(params: Tree) -> Any:
-        return inner.init(as_vector(params))
+        vector = as_vector(params)
+        with groups.narrowed(vector, is_flat=True):
+            return inner.init(vector)
 
     def update(
         updates: Tree, state: Any, params: Tree = None, **extra_args: Any
     ) -> tuple[Tree, Any]:
         if not tree.leaves(updates):
             return updates, state
-        vector, state = inner.update(as_vector(updates), state, as_vector(params), **extra_args)
-        return cut_like(vector, updates), state
+        vector, point = as_vector(updates), as_vector(params)
+        if gaps := missing.gaps():
+            gaps.joined[id(point)] = (
+                point,
+                lambda x: missing.still_owed(params, cut_like(x, params)),
+            )
+        with groups.narrowed(vector, is_flat=True):
+            vector, new_state = inner.update(vector, state, point, **extra_args)
+        if gaps and params is not None:
+            new_state = _rested(gaps, params, new_state, state)
+        return cut_like(vector, updates), new_state
 
     return base.GradientTransformationExtraArgs(init, update)
+
+
+def _rested(gaps: missing.Presence, params: Tree, new_state: Any, state: Any) -> Any:
+    """Return `new_state`, with the old elements for the parameters that have no gradient."""
+    xp = array_namespace(params)
+    flags: Array = as_vector(
+        tree.map(lambda p: xp.where(gaps.of(p), xp.ones_like(p), xp.zeros_like(p)), params)
+    )
+    before = dict(zip(optree.tree_paths(state), tree.leaves(state), strict=True))
+
+    def chosen(path: tuple[Any, ...], new: Any) -> Any:
+        old, shape = before.get(path), tuple(getattr(new, "shape", ()))
+        is_by_element = shape[-1:] == tuple(flags.shape) and getattr(old, "shape", None) == shape
+        return xp.where(flags != 0, new, old) if is_by_element else new
+
+    return optree.tree_map_with_path(chosen, new_state)
 
 
 def as_vector(values: Tree) -> Array | None:

@@ -1,7 +1,7 @@
 """Limited-memory BFGS."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from optimcore import tree
 from optimcore.arrays import validation
@@ -11,7 +11,10 @@ from optimcore.transforms import base, numerics
 from optimcore.transforms.combining import chain
 from optimcore.transforms.scaling import identity, scale, scale_by_learning_rate
 from optimcore.transforms.zoom_linesearch import scale_by_zoom_linesearch
-from optimcore.tree import Tree
+from optimcore.tree import Tree, groups
+
+MOST_SECANTS = 100_000
+"""The longest memory. Room for all of it is taken at the start."""
 
 _ZOOM = scale_by_zoom_linesearch(max_linesearch_steps=20, initial_guess_strategy="one")
 
@@ -66,7 +69,7 @@ def scale_by_lbfgs(
         scale_init_precond: Whether `gamma` is the latest `<s, y> / <y, y>`, and at first
             `min(1, 1 / |g|)`. Otherwise it is 1.
     """
-    memory_size = validation.whole("memory_size", memory_size, minimum=1)
+    memory_size = validation.whole("memory_size", memory_size, 1, MOST_SECANTS)
 
     def init(params: Tree) -> ScaleByLBFGSState:
         s, y = (numerics.stacked_zeros(params, memory_size) for _ in range(2))
@@ -96,8 +99,8 @@ def scale_by_lbfgs(
             gamma = xp.where(has_moved, _ratio(curvature, numerics.dot(y, y), 1.0), first)
         memory = Secant(state.diff_params_memory, state.diff_updates_memory, state.weights_memory)
         latest = Secant(s, y, _ratio(1.0, curvature, 0.0))
-        # The ring buffer's indices depend on the count, so the recursion is a call, not traced.
-        updates, memory = call(_remember_and_apply, state.count, memory, latest, grads, gamma)
+        given = state.count, gamma, memory, latest, grads
+        updates, memory = groups.jointly(_for_all_groups, grads, given)
         return updates, ScaleByLBFGSState(state.count + 1, point, grads, *memory)
 
     return base.GradientTransformation(init, update)
@@ -107,6 +110,25 @@ def _ratio(numerator: Scalar, denominator: Scalar, if_undefined: float) -> Scala
     xp = array_namespace(denominator)
     is_zero = denominator == 0
     return xp.where(is_zero, if_undefined, numerator / xp.where(is_zero, 1.0, denominator))
+
+
+def _for_all_groups(given: list[Any]) -> list[tuple[Tree, Secant]]:
+    """Run one recursion over the trees of all groups, with the scalars of the first."""
+    counts, gammas, memories, secants, grads = zip(*given, strict=True)
+    if len(sizes := {memory.rho.shape[0] for memory in memories}) > 1:
+        raise ValueError(
+            f"all groups share one L-BFGS memory, so give them one memory_size, not {sorted(sizes)}"
+        )
+    memory, latest = (
+        Secant(tuple(x.s for x in each), tuple(x.y for x in each), each[0].rho)
+        for each in (memories, secants)
+    )
+    # The ring buffer's indices depend on the count, so the recursion is a call, not traced.
+    updates, (s, y, rho) = call(_remember_and_apply, counts[0], memory, latest, grads, gammas[0])
+    return [
+        (updates[i], Secant(s[i], y[i], astype(rho, own.rho.dtype)))
+        for i, own in enumerate(memories)
+    ]
 
 
 def _remember_and_apply(

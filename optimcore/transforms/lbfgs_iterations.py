@@ -11,7 +11,7 @@ from optimcore import tree
 from optimcore.arrays import namespace, validation
 from optimcore.arrays.namespace import Array, Scalar, array_namespace
 from optimcore.transforms import base, line
-from optimcore.transforms.lbfgs import Secant, two_loop_recursion
+from optimcore.transforms.lbfgs import MOST_SECANTS, Secant, two_loop_recursion
 from optimcore.transforms.numerics import coordinate_zeros, dot, init_moment, stacked_zeros
 from optimcore.transforms.strong_wolfe import strong_wolfe
 from optimcore.tree import Tree
@@ -64,7 +64,7 @@ def lbfgs_rule(
     max_eval = validation.whole("max_eval", max_eval)
     tolerance_grad = validation.non_negative("tolerance_grad", tolerance_grad)
     tolerance_change = validation.non_negative("tolerance_change", tolerance_change)
-    history_size = validation.whole("history_size", history_size, minimum=1)
+    history_size = validation.whole("history_size", history_size, 1, MOST_SECANTS)
     if line_search_fn not in (None, "strong_wolfe"):
         raise ValueError(f"line_search_fn must be None or 'strong_wolfe', not {line_search_fn!r}")
 

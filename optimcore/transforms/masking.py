@@ -7,7 +7,7 @@ import optree
 
 from optimcore import tree
 from optimcore.transforms import base, combining
-from optimcore.tree import Tree
+from optimcore.tree import Tree, groups
 
 MaskOrFn: TypeAlias = Tree | Callable[[Tree], Tree]
 """A tree of booleans like the parameters or a prefix of them, or a function that returns one."""
@@ -42,7 +42,9 @@ def masked(
         return mask(values) if callable(mask) else mask
 
     def init(params: Tree) -> MaskedState:
-        return MaskedState(inner.init(_chosen(flags_for(params), params)))
+        chosen = _chosen(flags_for(params), params)
+        with groups.narrowed(chosen):
+            return MaskedState(inner.init(chosen))
 
     def update(
         updates: Tree, state: MaskedState, params: Tree = None, **extra_args: Any
@@ -54,12 +56,10 @@ def masked(
                 name: _chosen(flags, value) if optree.tree_structure(value) == structure else value
                 for name, value in extra_args.items()
             }
-        changed, inner_state = inner.update(
-            _chosen(flags, updates),
-            state.inner_state,
-            None if params is None else _chosen(flags, params),
-            **extra_args,
-        )
+        chosen = _chosen(flags, updates)
+        params = None if params is None else _chosen(flags, params)
+        with groups.narrowed(chosen):
+            changed, inner_state = inner.update(chosen, state.inner_state, params, **extra_args)
         merged = tree.map(lambda flag, new, old: new if flag else old, flags, changed, updates)
         return merged, MaskedState(inner_state)
 

@@ -11,6 +11,7 @@ from optimcore.arrays.namespace import PYTHON_NUMBERS, at_least_float32
 from optimcore.transforms import base, momentum
 from optimcore.transforms.combining import chain, wrapped
 from optimcore.tree import Tree
+from optimcore.tree.creation import snapshot_of
 
 Measure: TypeAlias = Callable[[Tree], Tree]
 
@@ -40,12 +41,12 @@ def snapshot(measure_name: str, measure: Measure) -> base.GradientTransformation
     measure = _widening(measure)
 
     def init(params: Tree) -> SnapshotState:
-        return SnapshotState({measure_name: measure(params)})
+        return SnapshotState({measure_name: snapshot_of(measure(params))})
 
     def update(
         updates: Tree, state: SnapshotState, params: Tree = None
     ) -> tuple[Tree, SnapshotState]:
-        return updates, SnapshotState({measure_name: measure(updates)})
+        return updates, SnapshotState({measure_name: snapshot_of(measure(updates))})
 
     return base.GradientTransformation(init, update)
 
@@ -85,7 +86,7 @@ def monitor(
         for (name, rule), own in zip(rules.items(), state.measure_states, strict=True):
             measurements[name], own = rule.update(updates, own, params, **extra_args)
             states.append(own)
-        return updates, MonitorState(measurements, tuple(states))
+        return updates, MonitorState(snapshot_of(measurements), tuple(states))
 
     return base.GradientTransformationExtraArgs(init, update)
 

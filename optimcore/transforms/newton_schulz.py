@@ -15,6 +15,8 @@ PRECONDITIONINGS = ("frobenius", "spectral", "aol", "schatten")
 
 _LEAST_GRAM_NORM = 1e-8
 
+MOST_NS_STEPS = 10_000
+
 
 def is_table(coefficients: Any) -> bool:
     """Whether `coefficients` has a row for each iteration, rather than one for all."""
@@ -24,7 +26,7 @@ def is_table(coefficients: Any) -> bool:
 
 def checked_polynomials(name: str, coefficients: Any, steps: int) -> Polynomials:
     """Check the argument `name`, and return its rows: one, or at most `steps`."""
-    steps = validation.whole("ns_steps", steps)
+    steps = validation.whole("ns_steps", steps, maximum=MOST_NS_STEPS)
     try:
         rows = [tuple(row) for row in (coefficients if is_table(coefficients) else [coefficients])]
     except (TypeError, IndexError):

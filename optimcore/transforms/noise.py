@@ -48,7 +48,7 @@ def add_noise(
         updates: Tree, state: AddNoiseState, params: Tree = None
     ) -> tuple[Tree, AddNoiseState]:
         count = state.count + 1
-        deviation = array_namespace(updates).sqrt(eta / count**gamma)
+        deviation = array_namespace(updates).sqrt(eta * count**-gamma)
         updates = tree.map(at_least_float32, updates)
         noise = randomness.draw_like(updates, state.rng_key, state.count)
         noisy = tree.map(lambda g, z: g + numerics.times(deviation, z), updates, noise)

@@ -31,7 +31,7 @@ def scale_by_param_block_rms(min_scale: float = 1e-3) -> base.GradientTransforma
 
 
 def _root_mean_square(x: Array) -> Scalar:
-    return wide_norm(x) / math.sqrt(max(math.prod(numerics.shape_of(x)), 1))
+    return wide_norm(x) / math.sqrt(max(tree.size(x), 1))
 
 
 def _scale_by_size(

@@ -26,6 +26,7 @@ from optimcore.tree.averages import abs_square as abs_square
 from optimcore.tree.averages import bias_correction as bias_correction
 from optimcore.tree.averages import moving_average as moving_average
 from optimcore.tree.averages import times as times
+from optimcore.tree.groups import spans_groups
 
 _REAL_PART_DTYPES = {"complex64": "float32", "complex128": "float64"}
 
@@ -135,12 +136,22 @@ def divide_by_root(numerator: Tree, square: Tree, eps: Scalar, eps_root: Scalar)
 def dot(x: Tree, y: Tree) -> Scalar:
     """Return the inner product of two trees. A complex number counts as two real ones."""
     xp = array_namespace(x, y)
-    return sum(tree.leaves(tree.map(lambda a, b: xp.sum(_real_product(a, b)), x, y)), 0.0)
+    return _total(tree.map(lambda a, b: xp.sum(_real_product(a, b)), x, y))
+
+
+@spans_groups
+def _total(terms: Tree) -> Scalar:
+    return sum(tree.leaves(terms), 0.0)
 
 
 def pairwise_dot(x: Tree, y: Tree) -> Scalar:
     """Return `dot(x, y)`, but add the leaves' sums in pairs, which keeps a traced graph shallow."""
     return tree.sum(tree.map(_real_product, x, y))
+
+
+def weighted_dot(weight: Scalar, x: Tree, y: Tree) -> Scalar:
+    """Return `weight * pairwise_dot(x, y)`. Among groups, each term has its own group's weight."""
+    return tree.sum(tree.map(lambda a, b: weight * pairwise_dot(a, b), x, y))
 
 
 def _real_product(a: Array, b: Array) -> Array:

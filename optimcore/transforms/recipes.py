@@ -37,13 +37,28 @@ class Recipe:
         self.factory, self.args, self.kwargs = factory, args, kwargs
 
     def __repr__(self) -> str:
-        keywords = (f"{name}={describe(value)}" for name, value in self.kwargs.items())
-        return f"{describe(self.factory)}({', '.join([*map(describe, self.args), *keywords])})"
+        secret = _secret_arguments(self.factory)
+
+        def shown(name: int | str, value: Any) -> str:
+            return "<hidden>" if name in secret and value is not None else describe(value)
+
+        parts = [shown(position, value) for position, value in enumerate(self.args)]
+        parts += [f"{name}={shown(name, value)}" for name, value in self.kwargs.items()]
+        return f"{describe(self.factory)}({', '.join(parts)})"
 
     def __reduce__(self) -> tuple[Any, ...]:
         kwargs = {name: _by_public_name(value) for name, value in self.kwargs.items()}
         args = tuple(map(_by_public_name, self.args))
         return rebuild, (public_name(self.factory) or self.factory, args, kwargs)
+
+
+def _secret_arguments(factory: Any) -> tuple[int | str, ...]:
+    """Return the names and positions of the arguments that must not be printed."""
+    if isinstance(factory, Recipe):  # The first argument is the inner factory.
+        factory = _in_order(factory)[0]
+    if not getattr(getattr(factory, "func", factory), "has_secret_key", False):
+        return ()
+    return "key", "seed", list(inspect.signature(factory).parameters).index("key")
 
 
 def rebuild(factory: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -232,6 +247,8 @@ def describe(value: Any) -> str:
         return f"{recipe!r}.{value.__name__}"
     if isinstance(value, FunctionType | type):
         return value.__name__
+    if type(value) is functools.partial and _secret_arguments(value.func):
+        return f"partial({describe(value.func)}, <hidden>)"
     return repr(value)
 
 

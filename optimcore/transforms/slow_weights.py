@@ -8,6 +8,7 @@ from optimcore.arrays.namespace import Scalar, at_least_float32
 from optimcore.transforms import base, combining
 from optimcore.transforms.numerics import init_moment, times
 from optimcore.tree import Tree
+from optimcore.tree.creation import snapshot_of
 
 
 @base.marked(functional_only="lookahead keeps two sets of weights, in LookaheadParams")
@@ -26,8 +27,8 @@ class LookaheadParams(NamedTuple):
 
     @classmethod
     def init_synced(cls, params: Tree) -> "LookaheadParams":
-        """Start both sets at `params`."""
-        return cls(params, params)
+        """Start both sets as copies of `params`."""
+        return cls(snapshot_of(params), snapshot_of(params))
 
 
 @base.recorded

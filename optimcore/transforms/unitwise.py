@@ -43,6 +43,8 @@ def _wide_unit_norms(x: Array, axis: Axes) -> Array:
     xp = array_namespace(x)
     squares = abs_square(namespace.astype(xp.abs(x), namespace.widest_float(x)))
     axes = _INPUT_AXES[x.ndim] if axis is None else axis
+    if any(not -x.ndim <= each < x.ndim for each in tree.leaves(axes)):
+        raise ValueError(f"axis is out of range for an array of shape {tuple(x.shape)}")
     return xp.sqrt(xp.sum(squares, axis=axes, keepdims=True))
 
 

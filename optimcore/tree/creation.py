@@ -45,6 +45,18 @@ def full_like(tree: Tree, fill_value: Scalar, dtype: Any = None) -> Tree:
     return map(filled, zeros_like(tree, dtype))
 
 
+def snapshot_of(tree: Tree) -> Tree:
+    """Return a copy that later writes to `tree` do not reach. A fused step needs none."""
+
+    def copy(leaf: Array) -> Array:
+        if isinstance(leaf, namespace.Symbolic) or not namespace.is_array(leaf):
+            return leaf
+        method = getattr(leaf, "copy", None) or getattr(leaf, "clone", None)
+        return method() if method else array_namespace(leaf).asarray(leaf, copy=True)
+
+    return map(copy, tree)
+
+
 def batch_shape(tree: Tree, shape: tuple[int, ...] = ()) -> Tree:
     """Return `tree` with each leaf broadcast along new leading axes of this `shape`."""
     xp = array_namespace(tree)
@@ -60,7 +72,8 @@ def split_key_like(rng_key: int, target_tree: Tree) -> Tree:
     """Return a tree like `target_tree` of independent integer keys, made from `rng_key`."""
     structure = optree.tree_structure(target_tree)
     rng_key = randomness.check_key("rng_key", rng_key)
-    return structure.unflatten(call(randomness.split_key, rng_key, structure.num_leaves))
+    first = randomness.first_position.get()
+    return structure.unflatten(call(randomness.split_key, rng_key, structure.num_leaves, first))
 
 
 def random_like(

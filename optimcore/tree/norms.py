@@ -18,12 +18,14 @@ from optimcore.arrays.namespace import (
     widest_float,
 )
 from optimcore.tree.core import Tree, leaves
+from optimcore.tree.groups import spans_groups
 
 # These factors are powers of two, so they round nothing. Each brings the square of its dtype's
 # largest number into range, and loses only terms that are negligible in a sum that overflowed.
 _SHRINK = {"float32": 2.0**-90, "float64": 2.0**-600}
 
 
+@spans_groups
 def global_norm(updates: Tree) -> Scalar:
     """Return the Euclidean norm of all the elements of a tree, as a 0-d array.
 
@@ -37,6 +39,7 @@ def global_norm(updates: Tree) -> Scalar:
         return astype(norm, array_namespace(updates).float32)
 
 
+@spans_groups
 def wide_norm(tree: Tree) -> Scalar:
     """Return the norm of a tree, in the widest float that its library has.
 

@@ -11,9 +11,11 @@ from optimcore.arrays.namespace import Array, Scalar, array_namespace, at_least_
 from optimcore.tree.arithmetic import conj
 from optimcore.tree.averages import abs_square
 from optimcore.tree.core import Tree, leaves, map
+from optimcore.tree.groups import spans_groups
 from optimcore.tree.norms import global_norm, in_pairs
 
 
+@spans_groups
 def size(tree: Tree) -> int:
     """Return the number of elements."""
     return builtins.sum(1 if is_number(x) else math.prod(x.shape) for x in leaves(tree))
@@ -24,14 +26,16 @@ def sum(tree: Tree, associative_reduction: bool = False) -> Scalar:
 
     `associative_reduction` is ignored: the leaves' sums are always added in pairs.
     """
-    return _reduce("sum", operator.add, map(at_least_float32, tree), 0)
+    return _sum(tree)
 
 
+@spans_groups
 def max(tree: Tree) -> Scalar:
     """Return the largest element: NaN if any is, and minus infinity if there are none."""
     return _reduce("max", array_namespace(tree).maximum, _without_empty(tree), -math.inf)
 
 
+@spans_groups
 def min(tree: Tree) -> Scalar:
     """Return the smallest element: NaN if any is, and infinity if there are none."""
     return _reduce("min", array_namespace(tree).minimum, _without_empty(tree), math.inf)
@@ -80,7 +84,18 @@ def allclose(
         return near | (xp.isnan(x) & xp.isnan(y)) if equal_nan else near
 
     with np.errstate(invalid="ignore", over="ignore"):
-        return _reduce("all", operator.and_, map(close, a, b), True)
+        return all_true(map(close, a, b))
+
+
+@spans_groups
+def all_true(tree: Tree) -> Scalar:
+    """Return whether every element is true."""
+    return _reduce("all", operator.and_, tree, True)
+
+
+@spans_groups
+def _sum(tree: Tree) -> Scalar:
+    return _reduce("sum", operator.add, map(at_least_float32, tree), 0)
 
 
 def _without_empty(tree: Tree) -> list[Array]:

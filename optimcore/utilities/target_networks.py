@@ -4,6 +4,7 @@ from optimcore.arrays import validation
 from optimcore.arrays.control import cond
 from optimcore.arrays.namespace import Scalar, is_number
 from optimcore.tree.core import Tree, map_present
+from optimcore.tree.creation import snapshot_of
 
 
 def incremental_update(new_tensors: Tree, old_tensors: Tree, step_size: Scalar) -> Tree:
@@ -25,9 +26,8 @@ def incremental_update(new_tensors: Tree, old_tensors: Tree, step_size: Scalar) 
 def periodic_update(
     new_tensors: Tree, old_tensors: Tree, steps: Scalar, update_period: int
 ) -> Tree:
-    """Return the new tree when `steps` is a multiple of `update_period`, and otherwise the old.
+    """Return a copy of the new tree when `steps` is a multiple of `update_period`, or the old.
 
-    The arrays are not copied, so pass copies of any that an `Optimizer` updates in place.
     From Mnih et al., 2015, "Human-level control through deep reinforcement learning".
 
     Args:
@@ -38,4 +38,4 @@ def periodic_update(
     """
     if is_number(update_period):
         validation.positive("update_period", update_period)
-    return cond(steps % update_period == 0, lambda: new_tensors, lambda: old_tensors)
+    return cond(steps % update_period == 0, lambda: snapshot_of(new_tensors), lambda: old_tensors)

@@ -43,12 +43,12 @@ def test_grads_for_too_few_groups_are_refused(fused):
         opt.step([[floats(1, 1)]])
 
 
-def test_a_norm_in_the_rule_is_taken_per_group(fused):
+def test_a_norm_in_the_rule_spans_the_groups(fused):
     a, b = param(0, grad=(3,)), param(0, grad=(4,))
     oc.Optimizer(
         [{"params": [a]}, {"params": [b]}], oc.clip_by_global_norm(1.0), fused=fused
     ).step()
-    assert_close([a.data, b.data], [[1], [1]])
+    assert_close([a.data, b.data], [[0.6], [0.8]])
 
 
 def test_clip_norm_spans_the_groups(fused):

@@ -59,6 +59,7 @@ class Case:
         random: It draws numbers, which are not the peer's.
         shapes: The parameters' shapes, where the usual ones do not suit it.
         complex: Whether it takes complex parameters.
+        missing: Whether it takes a step in which a gradient is missing.
     """
 
     call: Call
@@ -69,6 +70,7 @@ class Case:
     random: bool = field(default=False, kw_only=True)
     shapes: dict | None = field(default=None, kw_only=True)
     complex: bool = field(default=True, kw_only=True)
+    missing: bool = field(default=True, kw_only=True)
 
     def keywords(self, params, grads, step):
         return self.extra(params, grads, step) if self.extra else {}

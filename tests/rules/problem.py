@@ -82,7 +82,7 @@ def make_optimizer(case, params, **options):
 
 def run_optimizer(case, dtype, convert=np.asarray, missing=False, **options):
     """Return the last parameters and the optimizer."""
-    start = parameters(dtype, case.shapes)
+    start, missing = parameters(dtype, case.shapes), missing and case.missing
     params = {name: oc.Param(convert(value)) for name, value in start.items()}
     optimizer = make_optimizer(case, params, **options)
     for step, grads in enumerate(gradients(case.steps, dtype, missing, case.shapes)):

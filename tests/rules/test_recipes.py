@@ -165,9 +165,3 @@ def test_a_transformation_is_a_static_argument_of_jit():
         return update(x, init(x))[0]
 
     assert step(oc.sgd(0.5), np.ones(2, "float32")).tolist() == [-0.5, -0.5]
-
-
-def test_a_factory_warns_at_its_caller():
-    with pytest.warns(UserWarning, match="without a key") as caught:
-        oc.contrib.differentially_private_aggregate(1.0, 1.0)
-    assert caught[0].filename == __file__

@@ -19,7 +19,9 @@ from optimcore.optimizers.state.flat import NO_NORM, FlatState, OptimizerState
 from optimcore.optimizers.static_args import StaticArgs
 from optimcore.optimizers.step import nonfinite, precision
 from optimcore.params.parameters import Parameters
+from optimcore.transforms import missing
 from optimcore.transforms.clipping import clip, scale_to_norm
+from optimcore.tree import groups
 from optimcore.tree.averages import times
 from optimcore.tree.norms import wide_norm
 
@@ -40,10 +42,9 @@ class StepFunction:
         """Return the first state."""
         options, as_trees = self.options, self.parameters.as_trees
         masters = tree.map(at_least_float32, arrays)
-        rule = [
-            self.static_args.build(group, dynamic_args).init(params)
-            for group, params in enumerate(as_trees(masters))
-        ]
+        params = as_trees(masters)
+        rules = [self.static_args.build(group, dynamic_args) for group in range(len(params))]
+        rule = groups.run_groups(lambda group: rules[group].init(params[group]), params)
         state = OptimizerState(
             rule=rule, residual=as_trees(tree.map(precision.init_residual, arrays))
         )
@@ -114,9 +115,16 @@ class StepFunction:
                 limited = scale_to_norm(limited, norm, options.clip_norm)
 
         masters = list(map(precision.master, arrays, self.parameters.from_trees(state.residual)))
-        updates, rule = self._run_rule(layout, state, limited, masters, dynamic_args, extra)
+        presence = missing.Presence(masters, present)
+        with groups.setting(missing.presence, presence):
+            updates, rule = self._run_rule(layout, state, limited, masters, dynamic_args, extra)
+        present = [None if master is None else presence.of(master) for master in masters]
         new_arrays, moved = self._move(state._replace(rule=rule), arrays, masters, updates)
-        moved = layout.keep_absent(moved, state, lambda i, new, old: _choose(present[i], new, old))
+        moved = layout.keep_absent(
+            moved,
+            state,
+            lambda i, new, old: _choose(id(new) in presence.kept or present[i], new, old),
+        )
         return list(map(_choose, present, new_arrays, arrays)), _counted(moved)
 
     def _totals(self, state: OptimizerState, gradients: list[Array]) -> Any:
@@ -155,16 +163,14 @@ class StepFunction:
         extra: dict[str, Any],
     ) -> tuple[list[Array], list[Any]]:
         parameters = self.parameters
-        updates, rule = [], []
-        trees = zip(parameters.as_trees(gradients), parameters.as_trees(masters), strict=True)
-        for group, (grads, params) in enumerate(trees):
-            transformation = self.static_args.build(group, dynamic_args)
-            if layout.evaluates_loss:
-                extra = {"grad": grads, **extra}
-            update, own = transformation.update(grads, state.rule[group], params, **extra)
-            updates.append(update)
-            rule.append(own)
-        return parameters.from_trees(updates), rule
+        grads, params = parameters.as_trees(gradients), parameters.as_trees(masters)
+        rules = [self.static_args.build(group, dynamic_args) for group in range(len(params))]
+        if layout.evaluates_loss:  # Such a rule has one group.
+            extra = {"grad": grads[0], **extra}
+        results = groups.run_groups(
+            lambda i: rules[i].update(grads[i], state.rule[i], params[i], **extra), params
+        )
+        return parameters.from_trees([x for x, _ in results]), [own for _, own in results]
 
     def _move(
         self, state: OptimizerState, arrays: list[Array], masters: list[Array], updates: list[Array]

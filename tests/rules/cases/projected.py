@@ -33,12 +33,13 @@ def projected(rule, projection, **options):
 
 LOWER = {"weight": -0.5, "bias": 0.0, "gain": -2.0}
 UPPER = {"weight": 0.7, "bias": 0.3, "gain": 2.0}
+SORTING = {"complex": False, "missing": False, "needs_cuda_libraries": True}
 
 CASES = [
-    projected(MOMENTUM, Onto("simplex", 20.0), complex=False, needs_cuda_libraries=True),
-    projected(ADAM, Onto("l1_ball", 30.0), complex=False, needs_cuda_libraries=True),
+    projected(MOMENTUM, Onto("simplex", 20.0), **SORTING),
+    projected(ADAM, Onto("l1_ball", 30.0), **SORTING),
     projected(ADAM, Onto("box", LOWER, UPPER), complex=False),
-    projected(MOMENTUM, Onto("l2_ball", 9.0)),
+    projected(MOMENTUM, Onto("l2_ball", 9.0), missing=False),
     Refusal(Call("projected", ADAM, 1.0), "projection must be a function of the parameters"),
     Refusal(Call("projected", 0.1, Onto("l2_ball")), "tx must be a transformation"),
 ]

@@ -1,0 +1,184 @@
+"""Reductions that cover every parameter group, although each group runs a rule of its own.
+
+They are collectives, as `psum` is under `vmap`. A group's rule is stopped at a reduction of its
+whole tree. When all groups have stopped, the reduction is computed once, over all their trees, and
+the rules run again with its result known. Rules are pure, and a trace merges what they repeat.
+"""
+
+import collections
+import contextlib
+import functools
+import inspect
+from collections.abc import Callable, Iterator, Sequence
+from contextvars import ContextVar
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple, TypeAlias, TypeVar, cast
+
+import optree
+
+from optimcore.arrays import control, randomness
+from optimcore.tree import core
+from optimcore.tree.core import Tree, leaves
+
+T = TypeVar("T")
+_Reduction = TypeVar("_Reduction", bound=Callable[..., Any])
+
+_Site: TypeAlias = tuple[Any, ...]
+_Key: TypeAlias = tuple[_Site, int]
+"""Which reduction it is, in any group: where it is called from, and how often it was before."""
+
+
+class _Waiting(BaseException):
+    """Stops a rule at a reduction. It is no `Exception`, which the rule might catch."""
+
+    def __init__(self, key: _Key, function: Callable[[list[Any]], list[Any]], given: Any) -> None:
+        self.key, self.function, self.given = key, function, given
+
+
+@dataclass
+class _Run:
+    """One run of one group's rule: the results that are known, and its calls from each site."""
+
+    results: dict[_Key, Any]
+    calls: dict[_Site, list[Tree]] = field(default_factory=dict)
+
+
+class _Scope(NamedTuple):
+    """The part of a group that the running rule was given, and whether that is as one vector."""
+
+    run: _Run
+    whole: Tree
+    is_flat: bool = False
+
+
+_scope = ContextVar[_Scope | None]("scope", default=None)
+
+reductions_seen = ContextVar[list[Tree] | None]("reductions_seen", default=None)
+"""If set, it collects the trees that are reduced outside any `map`."""
+
+
+@contextlib.contextmanager
+def setting(variable: ContextVar[T], value: T) -> Iterator[None]:
+    """Give a context variable a value within a block."""
+    token = variable.set(value)
+    try:
+        yield
+    finally:
+        variable.reset(token)
+
+
+def narrowed(whole: Tree, is_flat: bool = False) -> contextlib.AbstractContextManager[None]:
+    """Within this block, `whole` stands for the group. With `None`, no reduction spans groups."""
+    if (scope := _scope.get()) is None:
+        return contextlib.nullcontext()
+    return setting(_scope, None if whole is None else _Scope(scope.run, whole, is_flat))
+
+
+def run_groups(rule: Callable[[int], T], trees: Sequence[Tree]) -> list[T]:
+    """Return `rule(group)` for each group, whose parameters are `trees[group]`."""
+    if len(trees) == 1:
+        return [rule(0)]
+    starts = [0]
+    for tree in trees:
+        starts.append(starts[-1] + len(leaves(tree)))
+    members: dict[_Key, set[int]] = collections.defaultdict(set)
+    results: list[dict[_Key, Any]] = [{} for _ in trees]
+    waiting: dict[_Key, dict[int, _Waiting]] = {}
+    done: dict[int, T] = {}
+    ready, reduced = list(range(len(trees))), set[_Key]()
+    while True:
+        for group in ready:
+            scope = _Scope(_Run(results[group]), trees[group])
+            try:
+                with setting(_scope, scope), setting(randomness.first_position, starts[group]):
+                    done[group] = rule(group)
+            except _Waiting as stop:
+                waiting.setdefault(stop.key, {})[group] = stop.with_traceback(None)
+                members[stop.key].add(group)
+        if not waiting:
+            return [done[group] for group in range(len(trees))]
+        if reduced.intersection(waiting):  # A group came late: start again, and wait for it.
+            results, waiting, reduced = [{} for _ in trees], {}, set()
+            ready = list(range(len(trees)))
+            continue
+        key = next((key for key in waiting if members[key] == waiting[key].keys()), None)
+        if key is None:
+            raise ValueError(
+                "the groups' rules reduce over their parameters in different orders, so the sums "
+                "cannot cover them all; give each group an optimizer of its own"
+            )
+        stops = waiting.pop(key)
+        ready = sorted(stops)
+        shares = stops[ready[0]].function([stops[group].given for group in ready])
+        for group, share in zip(ready, shares, strict=True):
+            results[group][key] = share
+        reduced.add(key)
+
+
+def jointly(function: Callable[[list[Any]], list[T]], tree: Tree, given: Any) -> T:
+    """Return this group's entry of `function([given, ...])`, which gets one entry a group.
+
+    Unless `tree` is like all of this group's parameters, the list has only this group's.
+    """
+    scope, seen = _scope.get(), reductions_seen.get()
+    if scope is None and seen is None:
+        return function([given])[0]
+    site, callers = _callers()
+    is_mapped = core.map.__code__ in callers
+    if seen is not None and not is_mapped:
+        seen.append(tree)
+    if scope is None or not _is_whole(tree, scope, is_mapped):
+        with setting(_scope, None), setting(reductions_seen, None):
+            return function([given])[0]
+    if control.call.__code__ in callers:
+        raise ValueError(
+            "a reduction inside call() cannot cover several parameter groups; "
+            "compute it outside, and pass its result"
+        )
+    # A rule may repeat one reduction for each of its leaves, and groups differ in their number.
+    earlier = scope.run.calls.setdefault(site, [])
+    if not (is_mapped and earlier and earlier[-1] is tree):
+        earlier.append(tree)
+    key = site, len(earlier)
+    if key not in scope.run.results:
+        raise _Waiting(key, function, given)
+    return cast(T, scope.run.results[key])
+
+
+def spans_groups(reduction: _Reduction) -> _Reduction:
+    """Decorate a function of one tree, so that within a rule it gets the trees of all groups."""
+
+    def for_each(trees: list[Tree]) -> list[Any]:
+        return [reduction(trees if len(trees) > 1 else trees[0])] * len(trees)
+
+    @functools.wraps(reduction)
+    def spanning(*args: Any, **kwargs: Any) -> Any:
+        if _scope.get() is None and reductions_seen.get() is None:
+            return reduction(*args, **kwargs)
+        [tree] = *args, *kwargs.values()
+        return jointly(for_each, tree, tree)
+
+    return cast(_Reduction, spanning)
+
+
+def _callers() -> tuple[_Site, list[Any]]:
+    """Return the calls since the innermost `update`, and the code of all calls within the rule."""
+    frame, site, callers = inspect.currentframe(), [], []
+    is_within = True
+    while frame and frame.f_code is not run_groups.__code__:
+        callers.append(frame.f_code)
+        if is_within:
+            site.append((frame.f_code, frame.f_lasti))
+            is_within = frame.f_code.co_name not in ("init", "update")
+        frame = frame.f_back
+    return tuple(site), callers
+
+
+def _is_whole(tree: Tree, scope: _Scope, is_mapped: bool) -> bool:
+    """Whether `tree` stands for all of the group, rather than for one leaf or a subtree."""
+    found, whole = optree.tree_structure(tree), optree.tree_structure(scope.whole)
+    if scope.is_flat or (found == whole and not whole.is_leaf()):
+        return True
+    if is_mapped or (found.is_leaf() and not whole.is_leaf()):
+        return False
+    return bool(found.num_leaves >= whole.num_leaves)
