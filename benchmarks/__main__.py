@@ -15,6 +15,7 @@ CASES = {
     "start-up": "scaling:start_up",
     "growth": "scaling:growth",
     "bookkeeping": "bookkeeping:growth",
+    "check": "steps:check",
     "memory": "steps:memory",
     "own-rule": "steps:own_rule",
     "classes": "steps:classes",

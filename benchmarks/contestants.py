@@ -45,7 +45,7 @@ def cycle_of(gradient_sets: list[Arrays], convert: Callable[[np.ndarray], Any]) 
 class Optimcore:
     """Like its peers, it does not look for NaN. `make(params, **options)` replaces AdamW."""
 
-    name = "optimcore"
+    name = "optimcore, unchecked"
     check_finite = False
 
     def __init__(

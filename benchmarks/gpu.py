@@ -104,7 +104,7 @@ def time_table(results: dict[str, Seconds]) -> str:
     for workload, by_clock in results.items():
         target = TARGET_RATIOS[workload]
         for clock, seconds in by_clock.items():
-            peers = (time for name, time in seconds.items() if not name.startswith(Optimcore.name))
+            peers = (time for name, time in seconds.items() if not name.startswith("optimcore"))
             ratio = min(peers) / seconds[Optimcore.name]
             met = "unknown" if PyTorch.name not in seconds else "yes" if ratio >= target else "no"
             times = (duration(seconds[name]) if name in seconds else "not run" for name in columns)

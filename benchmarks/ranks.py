@@ -65,7 +65,7 @@ class Rank:
         options = {} if name == "hand-written" else {"comm": comm, "shard": name == "shard"}
         self.next_gradients()
         before = resident_bytes()
-        self._optimizer = oc.AdamW(self._weights, lr=1e-3, **options)
+        self._optimizer = oc.AdamW(self._weights, lr=1e-3, check_finite=False, **options)
         self.step()
         self.bytes_held = resident_bytes() - before
         self.state_bytes = sum(

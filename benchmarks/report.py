@@ -12,14 +12,14 @@ from typing import Any
 import numpy as np
 from matplotlib.figure import Figure
 
-from benchmarks.contestants import PEERS, Optimcore
+from benchmarks.contestants import PEERS, Default, Optimcore
 from benchmarks.measurement import Measurement
 from benchmarks.text import duration, installed_version, table
 from benchmarks.timing import Effort, Result
 
 PACKAGES = ("optimcore", "numpy", "llvmlite", "torch", "jax", "optax")
-COLUMNS = (*(peer.name for peer in PEERS), Optimcore.name)
-COLORS = ("#b0b0b0", "#e69f00", "#56b4e9", "#005a3c")
+COLUMNS = (*(peer.name for peer in PEERS), Default.name, Optimcore.name)
+COLORS = ("#b0b0b0", "#e69f00", "#56b4e9", "#009e73", "#005a3c")
 
 
 def write(results: Sequence[Result], effort: Effort, folder: Path) -> str:
@@ -81,6 +81,7 @@ def as_record(result: Result) -> dict[str, Any]:
         "seconds_by_round": result.rounds,
         "fastest_peer": result.fastest_peer,
         "ratio": result.ratio,
+        "default_ratio": result.default_ratio,
         "target_ratio": workload.target_ratio,
         "allocated_bytes": result.allocated_bytes,
         "bytes_per_second": result.bytes_per_second,
@@ -92,7 +93,7 @@ def markdown(results: Sequence[Result], effort: Effort, machine: dict[str, Any])
     versions = ", ".join(f"{name} {version}" for name, version in machine["versions"].items())
     paragraphs = [
         f"One float32 AdamW step, as the median of {effort.rounds} alternating rounds. The ratio "
-        "is the fastest peer's time over optimcore's.",
+        "is the fastest peer's time over optimcore's with check_finite=False, since no peer checks.",
         time_table(results),
     ]
     if large := [result for result in results if result.stream_bytes_per_second]:
@@ -109,6 +110,7 @@ def time_table(results: Sequence[Result]) -> str:
         [
             result.workload.name,
             *(duration(result.seconds[name]) for name in COLUMNS),
+            f"{result.default_ratio:.2f}",
             f"{result.ratio:.2f}",
             f"{result.workload.target_ratio:g}",
             "yes" if result.ratio >= result.workload.target_ratio else "no",
@@ -116,7 +118,10 @@ def time_table(results: Sequence[Result]) -> str:
         ]
         for result in results
     ]
-    return table(["Workload", *COLUMNS, "Ratio", "Target", "Met", "Our step allocates"], rows)
+    return table(
+        ["Workload", *COLUMNS, "Default's ratio", "Ratio", "Target", "Met", "Our step allocates"],
+        rows,
+    )
 
 
 def bandwidth_table(results: Sequence[Result]) -> str:
@@ -138,14 +143,15 @@ def hardware(machine: dict[str, Any]) -> str:
 
 def chart(results: Sequence[Result], machine: dict[str, Any]) -> Figure:
     """Draw a panel for each workload, since their times are orders of magnitude apart."""
-    figure = Figure(figsize=(8, 0.7 + 1.15 * len(results)), layout="constrained")
+    figure = Figure(figsize=(8, 0.7 + 1.35 * len(results)), layout="constrained")
     figure.suptitle(f"One AdamW step (shorter is better)\n{hardware(machine)}", fontsize=11)
     panels = np.atleast_1d(figure.subplots(len(results)))
     for panel, result in zip(panels, results, strict=True):
         seconds = [result.seconds[name] for name in COLUMNS]
         bars = panel.barh(COLUMNS, seconds, color=COLORS)
         panel.bar_label(bars, [duration(s) for s in seconds], padding=3, fontsize=9)
-        title = f"{result.workload.name}: {result.ratio:.2f} times the speed of the fastest peer"
+        ratios = f"{result.ratio:.2f} times the fastest peer, {result.default_ratio:.2f} by default"
+        title = f"{result.workload.name}: {ratios}"
         panel.set_title(title, loc="left", fontsize=10, fontweight="bold")
         panel.set(xticks=[], xlim=(0, 1.12 * max(seconds)), frame_on=False)
         panel.tick_params(length=0, labelsize=9)

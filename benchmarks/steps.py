@@ -9,7 +9,16 @@ import numpy as np
 
 import optimcore as oc
 from benchmarks import timing
-from benchmarks.contestants import ADAMW, LR, NumPyLoop, Optax, Optimcore, PyTorch
+from benchmarks.contestants import (
+    ADAMW,
+    LR,
+    CheckingPyTorch,
+    Default,
+    NumPyLoop,
+    Optax,
+    Optimcore,
+    PyTorch,
+)
 from benchmarks.measurement import Measurement, cost, named, speed_up
 from benchmarks.workloads import WORKLOADS
 
@@ -31,6 +40,19 @@ def memory(effort):
     allocated = timing.bytes_allocated_by_step(ours)
     share = 100 * allocated / sum(w.nbytes for w in weights)
     yield Measurement("Memory in a step, gpt-11m", f"{allocated:,} B", share, "%", at_most=1)
+
+
+def check(effort):
+    """The default step, against the unchecked one and against a peer that checks too."""
+    targets = {"tiny": (0.95, None), "mlp": (0.87, 2.5), "gpt-11m-clipped": (0.97, None)}
+    for name, (of_unchecked, of_pytorch) in (targets | {"gpt-124m": (0.82, 1.15)}).items():
+        if effort is timing.QUICK and WORKLOADS[name].is_huge:
+            continue
+        given = *data(name), WORKLOADS[name].clip_norm
+        for peer, target in ((Optimcore, of_unchecked), (CheckingPyTorch, of_pytorch)):
+            if target:
+                case = f"The default against {peer.name}, {name}"
+                yield speed_up(case, Default(*given), [peer(*given)], effort, at_least=target)
 
 
 def textbook_adam(lr=LR, b1=0.9, b2=0.999, eps=1e-8):

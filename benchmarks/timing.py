@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from benchmarks.contestants import LR, PEERS, Contestant, Optimcore, Stream, Timed
+from benchmarks.contestants import LR, PEERS, Contestant, Default, Optimcore, Stream, Timed
 from benchmarks.workloads import Workload
 
 CHECKED_STEPS = 3
@@ -71,6 +71,10 @@ class Result:
         return self.seconds[self.fastest_peer] / self.seconds[Optimcore.name]
 
     @property
+    def default_ratio(self) -> float:
+        return self.seconds[self.fastest_peer] / self.seconds[Default.name]
+
+    @property
     def bytes_per_second(self) -> float:
         return self.workload.least_bytes_moved / self.seconds[Optimcore.name]
 
@@ -88,9 +92,11 @@ def measure(workload: Workload, effort: Effort) -> Result:
 
 
 def make_contestants(workload: Workload) -> list[Contestant]:
-    """Return optimcore and then its peers, all at the same weights."""
+    """Return optimcore, unchecked and by default, and then its peers, all at the same weights."""
     weights, gradient_sets = workload.weights(), workload.gradient_sets()
-    return [kind(weights, gradient_sets, workload.clip_norm) for kind in (Optimcore, *PEERS)]
+    return [
+        kind(weights, gradient_sets, workload.clip_norm) for kind in (Optimcore, Default, *PEERS)
+    ]
 
 
 def check_same_weights(contestants: Sequence[Contestant]) -> None:

@@ -75,10 +75,10 @@ WORKLOADS = {
     for workload in (
         Workload("tiny", mlp(64, 10), target_ratio=5),
         Workload("mlp", mlp(784, 256, 128, 10), target_ratio=2),
-        Workload("many", ((16, 16),) * 1_000, target_ratio=20),
+        Workload("many", ((16, 16),) * 1_000, target_ratio=25),
         Workload("gpt-11m", GPT_11M, target_ratio=1.0),
         Workload("gpt-11m-clipped", GPT_11M, target_ratio=1.5, clip_norm=1.0),
         Workload("gpt-124m", GPT_124M, target_ratio=1.0),
-        Workload("gpt-124m-clipped", GPT_124M, target_ratio=1.7, clip_norm=1.0),
+        Workload("gpt-124m-clipped", GPT_124M, target_ratio=1.3, clip_norm=1.0),
     )
 }

@@ -23,9 +23,10 @@ def test_a_quick_run_writes_a_table_json_and_a_chart(tmp_path, capsys):
     assert record["machine"]["versions"]["numpy"] == np.__version__
     (result,) = record["results"]
     peers = result["seconds"]
-    ours = peers.pop("optimcore")
+    ours, default = peers.pop("optimcore, unchecked"), peers.pop("optimcore, default")
     assert set(peers) == {"NumPy loop", "PyTorch", "optax"}
     assert result["ratio"] == pytest.approx(min(peers.values()) / ours)
+    assert result["default_ratio"] == pytest.approx(min(peers.values()) / default)
 
 
 @pytest.mark.parametrize(
@@ -47,7 +48,7 @@ def test_a_contestant_that_does_not_clip_is_caught():
     honest = timing.make_contestants(clipped)
     cheat = contestants.NumPyLoop(clipped.weights(), clipped.gradient_sets(), clip_norm=None)
     cheat.name = "the cheat"
-    with pytest.raises(ValueError, match="optimcore and the cheat differ"):
+    with pytest.raises(ValueError, match="unchecked and the cheat differ"):
         timing.check_same_weights([*honest, cheat])
 
 

@@ -43,7 +43,12 @@ def test_the_benchmark_prints_a_table(monkeypatch, capsys):
 
 
 def test_the_ratio_is_to_the_fastest_peer():
-    seconds = {"optimcore": 1.0, "CuPy loop": 9.0, "PyTorch": 1.2}
+    seconds = {
+        "optimcore, unchecked": 1.0,
+        "optimcore, default": 1.1,
+        "CuPy loop": 9.0,
+        "PyTorch": 1.2,
+    }
     results = {name: {"wall clock": seconds} for name in ("gpt-124m", "gpt-124m-clipped")}
     verdicts = [row.replace("|", "").split()[-3:] for row in gpu.time_table(results).split("\n")]
     assert verdicts[2:] == [["1.20", "1", "yes"], ["1.20", "1.3", "no"]]
@@ -52,7 +57,7 @@ def test_the_ratio_is_to_the_fastest_peer():
 def test_a_contestant_that_does_not_clip_is_caught():
     contestants = gpu.make_contestants(cp, SMALL, with_pytorch=False)
     contestants[1].clip_norm = None
-    with pytest.raises(ValueError, match="optimcore and CuPy loop differ"):
+    with pytest.raises(ValueError, match="unchecked and CuPy loop differ"):
         timing.check_same_weights(contestants)
 
 
