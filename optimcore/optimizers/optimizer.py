@@ -326,7 +326,8 @@ class Optimizer(Picklable):
         with self._lock:
             stepper = self._stepper
             hyperparameters = stepper.hyperparameters
-            if len(hyperparameters.given) == 1 and not hyperparameters.rule.seeds:
+            rule = hyperparameters.rule
+            if len(hyperparameters.given) == 1 and rule.rate not in rule.seeds:
                 hyperparameters.assign_rate(range(1), value, stepper.steps)
             else:
                 assign_to_all(stepper, hyperparameters.argument_for("lr") or "lr", value)

@@ -129,7 +129,7 @@ class ParamGroup(MutableMapping[str, Any]):
     @synchronized
     def __setitem__(self, key: str, value: Any) -> None:
         hyperparameters = self._stepper.hyperparameters
-        if key == "lr" and not hyperparameters.rule.seeds:
+        if key == "lr" and hyperparameters.rule.rate not in hyperparameters.rule.seeds:
             groups = range(self.index, self.index + 1)
             hyperparameters.assign_rate(groups, value, self._stepper.steps)
         else:

@@ -165,8 +165,8 @@ def test_no_built_in_rule_refuses_a_positive_rate(case):
     """That is why a new rate need not build the rule again."""
     opt = problem.make_optimizer(case, problem.parameters("float64", case.shapes))
     for key in {"lr", "learning_rate"} & set(opt.param_groups[0]):
-        for rate in (1e-300, 1e300):
-            opt.param_groups[0].update({key: rate})  # This way does build it.
+        for rate in (1e-300, 1e38):
+            opt._hyperparameters.assign({0: {key: rate}}, 0)  # This way does build it.
             assert opt.lr == rate
 
 

@@ -158,7 +158,9 @@ def test_groups_of_mixed_dtypes_can_be_added_and_their_rates_changed(spread):
         optimizer.step([mean(gradients(0))])
         optimizer.add_param_group({"params": second, "lr": 0.2})
         optimizer.step([mean(gradients(1)), mean(gradients(2))])
-        optimizer.lr, optimizer.clip_norm = 0.01, 0.1
+        optimizer.clip_norm = 0.1
+        for group in optimizer.param_groups:
+            group["lr"] = 0.01
         optimizer.step([mean(gradients(3)), mean(gradients(4))])
         return first, second
 
