@@ -5,7 +5,7 @@ import os
 from pathlib import Path
 from typing import Any
 
-from optimcore.checkpoint import collective, replacing, sections, tensor_file
+from optimcore.checkpoint import collective, divergence, replacing, sections, tensor_file
 from optimcore.optimizers.optimizer import Optimizer
 
 
@@ -13,8 +13,9 @@ def save(path: str | os.PathLike[str], optimizer: Optimizer, extra: Any = None) 
     """Write all that a run needs to resume. An earlier file stays whole until this one is.
 
     That is the parameters, the state, a pending accumulation, the loss scale, the average, the
-    numeric hyperparameters, and the position of each `lr_scheduler` made for `optimizer`. With
-    `comm`, every rank must call this, and rank 0 writes the file, with its own `extra`.
+    hyperparameters, the buffers, and the position of each `lr_scheduler` made for `optimizer`.
+    Weights that have gained a NaN or an infinity do not replace a file. With `comm`, every rank
+    must call this, and rank 0 writes the file, with its own buffers and `extra`.
 
     Args:
         path: The file.
@@ -28,15 +29,17 @@ def save(path: str | os.PathLike[str], optimizer: Optimizer, extra: Any = None) 
             collective.save(optimizer._ranks, Path(path), optimizer, extra)
         else:
             state = optimizer._stepper.current_state()
-            tensor_file.write(Path(path), *sections.encode(optimizer, state, extra))
+            tensors, metadata = sections.encode(optimizer, state, extra)
+            divergence.refuse_to_replace(Path(path), tensors, state)
+            tensor_file.write(Path(path), tensors, metadata)
 
 
 def load(path: str | os.PathLike[str], optimizer: Optimizer) -> Any:
     """Resume from a file that `save` wrote. If anything does not fit, nothing is changed.
 
     Parameters are matched by name and overwritten in place. Schedules and options stay those of
-    `optimizer`; make its schedulers first. With `comm`, every rank must call this, and rank 0 reads
-    the file.
+    `optimizer`, unless they were assigned during the saved run; make its schedulers first. With
+    `comm`, every rank must call this, and rank 0 reads the file.
 
     Args:
         path: The file.

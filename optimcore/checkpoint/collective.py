@@ -3,13 +3,14 @@
 import contextlib
 import dataclasses
 import functools
+from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from optimcore.arrays.namespace import Array
-from optimcore.checkpoint import documents, sections, tensor_file
+from optimcore.checkpoint import divergence, documents, sections, tensor_file
 from optimcore.optimizers.optimizer import Optimizer
 from optimcore.optimizers.state.stored import Stored, spans
 
@@ -47,6 +48,7 @@ def save(ranks: "Ranks", path: Path, optimizer: Optimizer, extra: Any) -> None:
                 if isinstance(tensor, Stored)
             }
             try:
+                divergence.refuse_to_replace(path, tensors | asking, state)
                 tensor_file.write(path, tensors | asking, metadata)
             finally:
                 ranks.comm.bcast(None)
@@ -60,22 +62,44 @@ def load(ranks: "Ranks", path: Path, optimizer: Optimizer) -> Any:
         in_file.append(tensor)
         return dataclasses.replace(tensor, read=len(in_file) - 1)  # type: ignore[arg-type]
 
+    agreed: list[Exception] = []
+
+    @contextlib.contextmanager
+    def together(call: str) -> Iterator[None]:
+        """As `ranks.together`, for blocks that may nest: ranks agree on an error only once."""
+        try:
+            try:
+                yield
+            except Exception as error:
+                if not agreed:
+                    ranks.agree({}, error)
+                raise
+            ranks.agree({"the call": call})
+        except Exception as error:
+            agreed.append(error)
+            raise
+
     def shared(tensor: Any) -> Stored:
-        def read(start: int, stop: int) -> Array:
-            kept = np.empty(stop - start, tensor.dtype)
+        def stream(start: int, stop: int) -> Iterator[Array]:
             # Each rank may want other elements, so all of them go by.
             for low, high in spans(tensor.size, tensor.dtype.itemsize):
-                with ranks.together("load"):
+                with together("load, reading a tensor"):
                     if ranks.rank:
                         piece = np.empty(high - low, tensor.dtype)
                     else:
                         piece = in_file[tensor.read].read(low, high)
                 ranks.comm.Bcast(piece.view(np.uint8))
-                wanted = piece[max(start - low, 0) : max(stop - low, 0)]
-                kept[max(low - start, 0) :][: len(wanted)] = wanted
+                if len(wanted := piece[max(start - low, 0) : max(stop - low, 0)]):
+                    yield wanted
+
+        def read(start: int, stop: int) -> Array:
+            kept, filled = np.empty(stop - start, tensor.dtype), 0
+            for piece in stream(start, stop):
+                kept[filled : filled + len(piece)] = piece
+                filled += len(piece)
             return kept
 
-        return Stored(tensor.shape, tensor.dtype, read)
+        return Stored(tensor.shape, tensor.dtype, read, stream)
 
     with contextlib.ExitStack() as stack:
         unread = None
@@ -86,4 +110,4 @@ def load(ranks: "Ranks", path: Path, optimizer: Optimizer) -> Any:
                 file = stack.enter_context(tensor_file.reading(path))
                 unread = documents.map_stored(numbered, sections.read(path, file))
         saved = documents.map_stored(shared, ranks.comm.bcast(unread))
-        return sections.restore(optimizer, saved, ranks.together("load"))
+        return sections.restore(optimizer, saved, together("load"))

@@ -1,21 +1,27 @@
 """What a checkpoint holds: how it is taken from an optimizer, and put back."""
 
 import contextlib
+import functools
 import json
 from collections.abc import Callable
 from typing import Any
 
 from optimcore.arrays.interrupts import uninterrupted
 from optimcore.arrays.namespace import Array, dtype_name
-from optimcore.checkpoint import documents, tensor_file
+from optimcore.checkpoint import buffers, documents, tensor_file
+from optimcore.lr_scheduler import arguments
+from optimcore.lr_scheduler.base import LRScheduler
 from optimcore.optimizers.optimizer import Optimizer
 from optimcore.optimizers.state import snapshot
+from optimcore.optimizers.state.filling import Filling
 from optimcore.optimizers.state.flat import FlatState
 from optimcore.optimizers.state.stored import Stored
 from optimcore.params import checks
+from optimcore.params.buffers import by_name
 
-_FORMAT, _VERSION = "optimcore", 1
+_FORMAT, _VERSION = "optimcore", snapshot.VERSION
 _SECTIONS: dict[str, type] = {"params": dict, **snapshot.PARTS, "schedulers": list, "extra": object}
+_SINCE_VERSION_2: dict[str, type] = {"settings": dict, "buffers": dict}
 
 
 def encode(
@@ -27,17 +33,21 @@ def encode(
     sections = {
         "params": dict(zip(parameters.names, arrays, strict=True)),
         **snapshot.state_dict(optimizer._stepper, state, keep=lambda leaf: leaf),
-        "schedulers": [
-            {"class": type(scheduler).__name__, "state": scheduler.state_dict()}
-            for scheduler in optimizer._schedulers
-        ],
+        "buffers": {name: buffer.value for name, buffer in by_name(optimizer._buffers).items()},
+        "schedulers": list(map(_entry, optimizer._schedulers)),
         "extra": extra,
     }
     tensors: dict[str, Array] = {}
-    metadata = {"format": _FORMAT, "version": str(_VERSION)}
+    metadata = {"format": _FORMAT, "version": str(sections.pop("version"))}
     for name, section in sections.items():
         metadata[name] = json.dumps(documents.encode(section, name, tensors))
     return tensors, metadata
+
+
+def _entry(scheduler: Any) -> dict[str, Any]:
+    entry = {"class": type(scheduler).__name__, "state": scheduler.state_dict()}
+    made_with = getattr(scheduler, "_made_with", None)
+    return entry | {"arguments": made_with} if made_with else entry
 
 
 def restore(
@@ -45,15 +55,27 @@ def restore(
 ) -> Any:
     """Load what `read` returned, and return its `extra`. What can be refused runs in `checking`."""
     extra, schedulers = documents.map_stored(Stored.whole, (saved["extra"], saved["schedulers"]))
+    stepper, filling = optimizer._stepper, Filling()
     with uninterrupted():
         with contextlib.ExitStack() as undo:
             with checking:
-                arrays, write_parameters = _prepare_parameters(optimizer, saved["params"])
-                write_state = snapshot.prepare_load(optimizer._stepper, saved, arrays)
-                _load_schedulers(list(optimizer._schedulers), schedulers, undo)
+                _check_parameters(optimizer, saved["params"])
+                _check_schedulers(optimizer._schedulers, schedulers)
+                # A model may rebind its weights as it loads, so they are looked up afterwards.
+                own = by_name(optimizer._buffers)
+                finish = buffers.prepare_load(own, saved.get("buffers", {}), filling, undo)
+                arrays = _prepare_parameters(optimizer, saved["params"], filling, finish)
+                commit = snapshot.prepare_load(stepper, saved, arrays, filling)
+                marks = list(map(set, stepper.hyperparameters.assigned))
+                undo.callback(setattr, stepper.hyperparameters, "assigned", marks)
+                # Only a scheduler can tell whether a position suits it, so it is loaded on trial.
+                for scheduler, entry in zip(optimizer._schedulers, schedulers, strict=True):
+                    undo.callback(scheduler.load_state_dict, scheduler.state_dict())
+                    scheduler.load_state_dict(entry.get("state"))
             undo.pop_all()
-        write_parameters()
-        write_state()
+        commit()
+        for call in finish:
+            call()
     return extra
 
 
@@ -67,12 +89,11 @@ def read(path: Any, file: tensor_file.Reader) -> dict[str, Any]:
             f"{path} has format version {version}, and this optimcore reads up to {_VERSION}; "
             "install a newer one"
         )
+    kinds = _SECTIONS | (_SINCE_VERSION_2 if int(version) > 1 else {})
     try:
         file.verify_metadata()
-        saved = {
-            name: documents.decode(json.loads(file.metadata[name]), file) for name in _SECTIONS
-        }
-        for name, kind in _SECTIONS.items():
+        saved = {name: documents.decode(json.loads(file.metadata[name]), file) for name in kinds}
+        for name, kind in kinds.items():
             if not isinstance(saved[name], kind):
                 raise ValueError(f"its {name!r} is not a {kind.__name__}")
         file.verify_tensors()
@@ -81,10 +102,7 @@ def read(path: Any, file: tensor_file.Reader) -> dict[str, Any]:
     return saved
 
 
-def _prepare_parameters(
-    optimizer: Optimizer, saved: dict[str, Any]
-) -> tuple[list[Array] | None, Callable[[], None]]:
-    """Check them. Return the new arrays if some have no data yet, and a writer."""
+def _check_parameters(optimizer: Optimizer, saved: dict[str, Any]) -> None:
     parameters = optimizer._stepper.parameters
     arrays = checks.checked_parameters(parameters)
     names = set(parameters.names)
@@ -99,21 +117,25 @@ def _prepare_parameters(
             found.append(f"parameter {name!r} has {_form(stored)}, and must have {_form(array)}")
     snapshot.refuse(found)
 
+
+def _prepare_parameters(
+    optimizer: Optimizer, saved: dict[str, Any], filling: Filling, finish: list[Callable[[], None]]
+) -> list[Array]:
+    """Add to `filling`, and to the calls that follow it. Return an array like each new one."""
+    parameters = optimizer._stepper.parameters
+    arrays = list(checks.checked_parameters(parameters))
     place = snapshot.place_of_first(arrays)
-    filled = {
-        position: place.copy(saved[name].whole())
-        for position, name in enumerate(parameters.names)
-        if arrays[position] is None and saved[name] is not None
-    }
-
-    def write() -> None:
-        for position, (name, array) in enumerate(zip(parameters.names, arrays, strict=True)):
-            if array is not None:
-                parameters.write(position, array, snapshot.read_for(saved[name], array))
-            elif position in filled:
-                parameters.write(position, None, filled[position])
-
-    return [filled.get(i, array) for i, array in enumerate(arrays)] if filled else None, write
+    for position, (name, array) in enumerate(zip(parameters.names, list(arrays), strict=True)):
+        if array is not None:
+            new = filling.add(array, saved[name])
+        elif saved[name] is not None:
+            arrays[position] = new = place.copy(saved[name].whole())
+        else:
+            continue
+        if new is not array:
+            finish.append(functools.partial(parameters.write, position, array, new))
+    finish += [vector.store for vector in parameters.scalars]
+    return arrays
 
 
 def _form(array: Any) -> str:
@@ -121,12 +143,12 @@ def _form(array: Any) -> str:
     return f"shape {tuple(array.shape)} and dtype {dtype_name(array.dtype)}"
 
 
-def _load_schedulers(schedulers: list[Any], saved: list[Any], undo: contextlib.ExitStack) -> None:
-    """Only a scheduler itself can tell whether a position suits it, so it is loaded on trial."""
+def _check_schedulers(schedulers: list[Any], saved: list[Any]) -> None:
     ours = [type(scheduler).__name__ for scheduler in schedulers]
     theirs = [entry.get("class") if isinstance(entry, dict) else None for entry in saved]
     if ours != theirs:
         snapshot.refuse([f"it has the schedulers {theirs}, and this optimizer has {ours}"])
     for scheduler, entry in zip(schedulers, saved, strict=True):
-        undo.callback(scheduler.load_state_dict, scheduler.state_dict())
-        scheduler.load_state_dict(entry.get("state"))
+        if isinstance(scheduler, LRScheduler):  # A Keras subclass's state is listed too.
+            for found in arguments.differences(scheduler, entry):
+                raise ValueError(f"the checkpoint does not fit this optimizer: {found}")

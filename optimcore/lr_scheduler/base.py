@@ -1,11 +1,13 @@
 """What all schedulers have in common."""
 
 import contextlib
+import math
 from collections.abc import Iterator, Mapping
 from typing import Any
 
 from optimcore.arrays import validation
-from optimcore.lr_scheduler import groups, saving
+from optimcore.arrays.interrupts import uninterrupted
+from optimcore.lr_scheduler import arguments, groups, saving
 from optimcore.optimizers.optimizer import Optimizer
 
 
@@ -22,6 +24,7 @@ class LRScheduler:
     """
 
     _is_initial = False
+    _made_with: dict[str, Any] | None = None
 
     def __init__(self, optimizer: Optimizer, last_epoch: int = -1) -> None:
         """These arguments mean the same in every scheduler that takes them.
@@ -37,7 +40,13 @@ class LRScheduler:
             self._prepare_groups()
             self.base_lrs: list[float] = [group["initial_lr"] for group in optimizer.param_groups]
             self._initial_step()
-        optimizer._attach(self)
+            self._attach()
+
+    def _attach(self) -> None:
+        """Have the optimizer's checkpoints include this scheduler, which is now made."""
+        self._made_with = arguments.of(self)
+        with self.optimizer._lock:
+            self.optimizer._attach(self)
 
     def get_lr(self) -> list[float]:
         """Compute each group's rate for `last_epoch`. To read the rates, use `get_last_lr`."""
@@ -67,11 +76,12 @@ class LRScheduler:
         Functions are not saved, but the plain attributes of a callable object are.
         """
         name = type(self).__name__
-        state = {key: saving.to_json(f"{name}.{key}", x) for key, x in self._attributes().items()}
-        held = [
-            {key: value for key, value in group.items() if not callable(value)}
-            for group in groups.read(self.optimizer, self._group_keys())
-        ]
+        with self.optimizer._lock:
+            state = {k: saving.to_json(f"{name}.{k}", x) for k, x in self._attributes().items()}
+            held = [
+                {key: value for key, value in group.items() if not callable(value)}
+                for group in groups.read(self.optimizer, self._group_keys())
+            ]
         return {
             **state,
             "scheduler_class": name,
@@ -90,8 +100,10 @@ class LRScheduler:
             for group, values in zip(
                 self.optimizer.param_groups, state_dict["param_groups"], strict=True
             ):
-                # As in the optimizer's own `load_state_dict`, schedules stay as they are.
-                group.update({k: x for k, x in values.items() if not callable(group.get(k))})
+                # A schedule stays, and a value that is already right does not count as assigned.
+                now = {key: group.get(key) for key in values}
+                now = {k: saving.to_json(k, x) for k, x in now.items() if not callable(x)}
+                group.update({key: values[key] for key in now if values[key] != now[key]})
             for key, value in saved.items():
                 vars(self)[key] = saving.from_json(key, value, vars(self).get(key))
 
@@ -106,6 +118,9 @@ class LRScheduler:
                 f"the saved state has {len(saved['param_groups'])} groups, "
                 f"and the optimizer has {count}"
             )
+        epoch = saved.get("last_epoch")
+        if isinstance(epoch, int | float) and not -math.inf < epoch < 2**53:
+            raise ValueError(f"the saved last_epoch must be a finite number, not {epoch!r}")
         if missing := [key for key in self._attributes() if key not in saved]:
             raise ValueError(f"the saved state of {name} lacks {', '.join(missing)}")
 
@@ -122,17 +137,21 @@ class LRScheduler:
 
     @contextlib.contextmanager
     def _all_or_nothing(self) -> Iterator[None]:
-        keys = self._group_keys()
-        held = groups.read(self.optimizer, keys)
-        attributes = [(vars(member), dict(vars(member))) for member in self._family()]
-        try:
-            yield
-        except BaseException:
-            for now, before in attributes:
-                now.clear()
-                now.update(before)
-            groups.write(self.optimizer, keys, held)
-            raise
+        """A save from another thread or a signal handler finds the block done, or not begun."""
+        with self.optimizer._lock, uninterrupted():
+            keys = self._group_keys()
+            held = groups.read(self.optimizer, keys)
+            marks = list(map(set, self.optimizer._hyperparameters.assigned))
+            attributes = [(vars(member), dict(vars(member))) for member in self._family()]
+            try:
+                yield
+            except BaseException:
+                for now, before in attributes:
+                    now.clear()
+                    now.update(before)
+                groups.write(self.optimizer, keys, held)
+                self.optimizer._hyperparameters.assigned = marks
+                raise
 
     def _prepare_groups(self) -> None:
         for index, group in enumerate(self.optimizer.param_groups):
@@ -164,4 +183,4 @@ class LRScheduler:
         self._last_lr = groups.rates(self.optimizer)
 
 
-_NOT_ATTRIBUTES = ("optimizer", "scheduler_class", "param_groups", "_is_initial")
+_NOT_ATTRIBUTES = ("optimizer", "scheduler_class", "param_groups", "_is_initial", "_made_with")

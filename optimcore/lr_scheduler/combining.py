@@ -89,7 +89,7 @@ class SequentialLR(_Combination):
                 if not isinstance(member, _Combination):
                     member.last_epoch -= 1
             self._advance(0)
-        optimizer._attach(self)
+            self._attach()
 
     def _first_members(self) -> list[LRScheduler]:
         return [self._schedulers[bisect.bisect_right(self._milestones, 0)]]
@@ -115,7 +115,7 @@ class ChainedScheduler(_Combination):
         self, schedulers: Sequence[LRScheduler], optimizer: Optimizer | None = None
     ) -> None:
         self._take(schedulers, optimizer)
-        self.optimizer._attach(self)
+        self._attach()
 
     def _first_members(self) -> list[LRScheduler]:
         return self._schedulers

@@ -51,7 +51,7 @@ class ReduceLROnPlateau(LRScheduler):
         self.best = math.inf if mode == "min" else -math.inf
         self.last_epoch = self.num_bad_epochs = self.cooldown_counter = 0
         self._last_lr = groups.rates(optimizer)
-        optimizer._attach(self)
+        self._attach()
 
     @property
     def in_cooldown(self) -> bool:
@@ -66,8 +66,9 @@ class ReduceLROnPlateau(LRScheduler):
                 improvement.
             epoch: What to set `last_epoch` to, if not to one more.
         """
-        value, rates = _number(metrics), groups.rates(self.optimizer)
+        value = _number(metrics)
         with self._all_or_nothing():
+            rates = groups.rates(self.optimizer)
             self.last_epoch = self.last_epoch + 1 if epoch is None else epoch
             self.num_bad_epochs += 1
             if self._improves(value):

@@ -72,7 +72,6 @@ class Optimizer(Picklable):
     """
 
     _ranks: "Ranks | None" = None
-    _buffers: Any = None
     _busy: str | None = None
     """While the weights or the state may not be changed, where the caller is."""
     _loans: Mapping[Any, Loan] = {}
@@ -87,6 +86,7 @@ class Optimizer(Picklable):
     ) -> None:
         self._connect(options.get("comm"))
         with self._broadcast_errors():
+            params = list(params) if isinstance(params, Iterator) else params
             self._buffers = buffers.find(params, options.pop("buffers", None))
             described = self._describe(rule)
             checked_options = self._checked_options(described, options)
@@ -300,6 +300,7 @@ class Optimizer(Picklable):
             kept = old.as_given if old.objects else old.sources
             parameters = Parameters([*kept, *trees], grouped=True)
         stepper.reconfigure(hyperparameters, parameters)
+        self._buffers = [*(self._buffers or ()), *buffers.find([param_group], None)]
 
     def zero_grad(self, set_to_none: bool = True) -> None:
         """Clear each parameter's `.grad`: to `None`, to new zeros, or as its framework needs."""
@@ -415,7 +416,7 @@ class Optimizer(Picklable):
 
     @synchronized
     def state_dict(self) -> dict[str, Any]:
-        """Return a copy of the state and the numeric hyperparameters, without the parameters.
+        """Return a copy of the state and the hyperparameters, without the parameters.
 
         With `shard`, it holds this rank's part alone.
         """
@@ -425,7 +426,8 @@ class Optimizer(Picklable):
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         """Take over a copy of what `state_dict` returned, matching parameters by name.
 
-        Schedules stay as they are. If anything does not fit, nothing is loaded.
+        Schedules and options stay as they are, unless the saved run had assigned over them. If
+        anything does not fit, nothing is loaded.
         """
         self._refuse_while_busy("load_state_dict")
         commit = snapshot.prepare_load(self._stepper, state_dict)

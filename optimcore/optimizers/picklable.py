@@ -11,13 +11,14 @@ from optimcore.optimizers.locking import synchronized
 from optimcore.optimizers.param_groups import ParamGroup
 from optimcore.optimizers.step.stepper import Stepper
 
-_INTERNALS = ("_stepper", "_groups", "_scheduler_references", "_ranks", "_busy", "_lock", "_loans")
+_INTERNALS = ("_buffers", "_stepper", "_groups", "_scheduler_references", "_ranks", "_busy", "_lock", "_loans")
 """The attributes that a pickle leaves out. Those of a subclass go in as they are."""
 
 
 class Picklable:
     """The base of `Optimizer` that swaps its internals for a record, and back."""
 
+    _buffers: Any = None
     _optimizer_record: record.Record
     _scheduler_references: list[weakref.ref[Any]]
     # `Optimizer` has these.
@@ -75,6 +76,7 @@ class Picklable:
         saved = record.of_stepper(self._stepper) | {
             "rule": None if source is self._class_rule() else source,
             "schedulers": self._schedulers,
+            "buffers": self._buffers,
             "whole": record.Witness(self._stepper, self._lock),
         }
         own = {name: value for name, value in attributes.items() if name not in _INTERNALS}
@@ -87,6 +89,7 @@ class Picklable:
         if "schedulers" in (saved := vars(self).get("_optimizer_record", {})):
             record.check_version(saved)
             self._scheduler_references = list(map(weakref.ref, saved.pop("schedulers")))
+            self._buffers = saved.get("buffers")
             self._connect(saved.get("options", {}).get("comm"))
 
     def _class_rule(self) -> Any:
@@ -117,5 +120,6 @@ class Picklable:
             state.parameters, hyperparameters, state.function.options, state
         )
         stepper.spoiled = saved["spoiled"] and RuntimeError(saved["spoiled"])
+        stepper.assigned_options = set(saved.get("assigned_options", ()))
         del self._optimizer_record
         return stepper

@@ -49,7 +49,8 @@ def check_version(record: Record) -> None:
 def of_hyperparameters(hyperparameters: Hyperparameters) -> Record:
     """Return the record's entry for the rule's arguments."""
     names = ("defaults", "given", "current", "labels")
-    return {name: getattr(hyperparameters, name) for name in names}
+    assigned = list(map(sorted, hyperparameters.assigned))
+    return {name: getattr(hyperparameters, name) for name in names} | {"assigned": assigned}
 
 
 def restore_hyperparameters(rule: Rule, saved: Record) -> Hyperparameters:
@@ -57,6 +58,8 @@ def restore_hyperparameters(rule: Rule, saved: Record) -> Hyperparameters:
     hyperparameters = Hyperparameters(rule, saved["defaults"])
     for group in zip(saved["given"], saved["current"], saved["labels"], strict=True):
         hyperparameters.append(*group)
+    for marks, names in zip(hyperparameters.assigned, saved.get("assigned", ()), strict=False):
+        marks.update(names)
     return hyperparameters
 
 
@@ -74,6 +77,7 @@ def of_stepper(stepper: Stepper) -> Record:
         "outdated": not stepper.is_up_to_date(),
         "hyperparameters": of_hyperparameters(stepper.hyperparameters),
         "options": stepper.options.changed(),
+        "assigned_options": sorted(stepper.assigned_options),
         "state": state.whole()._asdict(),
         "owners": {(fields[path[0]], *path[1:]): i for path, i in state.known_owners.items()},
         "shards": state.cuts

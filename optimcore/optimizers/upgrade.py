@@ -63,6 +63,12 @@ def expired(*args: Any, **keywords: Any) -> NoReturn:
     )
 
 
+def is_expired(tx: Any) -> bool:
+    """Whether a transformation came from such a pickle, and so does not know what it was."""
+    members = [tx, *getattr(tx, "__dict__", {}).values()]
+    return any(getattr(member, "update", None) is expired for member in members)
+
+
 _STAND_INS = {
     "Attached": list,
     "ParamGroup": _LoneGroup,

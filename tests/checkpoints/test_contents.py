@@ -235,6 +235,6 @@ def test_the_safetensors_library_reads_it(path):
     assert bits(tensors["state/weight/exp_avg"]) == bits(optimizer.state["weight"]["exp_avg"])
     with safetensors.safe_open(path, "numpy") as file:
         metadata = file.metadata()
-    assert (metadata["format"], metadata["version"]) == ("optimcore", "1")
+    assert (metadata["format"], metadata["version"]) == ("optimcore", "2")
     assert json.loads(metadata["optimizer"])["steps"] == 2
     assert json.loads(metadata["extra"]) == {"loss": {"$float": "nan"}}

@@ -40,7 +40,7 @@ BAD_FILES = {
     "terabytes of header": (lambda good: (2**42).to_bytes(8, "little") + good[8:], "not a whole"),
     "terabytes of data": (lambda good: with_header(TERABYTES), "not a whole"),
     "foreign": (lambda good: safetensors.numpy.save({"w": np.ones(2)}), "not a checkpoint"),
-    "newer": (lambda good: good.replace(b'"version":"1"', b'"version":"2"'), "version 2.*newer"),
+    "newer": (lambda good: good.replace(b'"version":"2"', b'"version":"3"'), "version 3.*newer"),
     "wrong count": (lambda good: good.replace(b'steps\\": 2', b'steps\\": 3'), "metadata does not"),
     "wrong data": (lambda good: good[:-200] + b"oops" + good[-196:], "tensor .* checksum"),
 }
@@ -74,7 +74,6 @@ def test_a_flipped_bit_anywhere_is_refused(saved, path):
         (model(1, "float64"), adam, "'bias' .*float32.*float64"),
         (model(1, shapes={"new": (2,)}), adam, "'weight' is extra; parameter 'new' is missing"),
         (model(1), oc.AdamW, "rule Adam, and this optimizer's is AdamW"),
-        (model(1), lambda p: adam(p, amsgrad=True), "'max_exp_avg_sq' .* is missing"),
         (model(1), lambda p: adam(p, average_decay=0.9), "'average' .* is missing"),
     ],
 )

@@ -126,8 +126,7 @@ def test_loading_leaves_the_parameters_alone(fused):
 
 
 def test_numbers_are_loaded_and_schedules_stay_those_of_the_constructor(fused):
-    source = oc.Adam(model(), eps=0.125, fused=fused)
-    source.lr = 0.25
+    source = oc.Adam(model(), 0.25, eps=0.125, fused=fused)
     constant, scheduled = oc.Adam(model(), fused=fused), oc.Adam(model(), SCHEDULE, fused=fused)
     for opt in (constant, scheduled):
         opt.load_state_dict(source.state_dict())

@@ -3,23 +3,34 @@
 import collections
 import itertools
 import math
+import re
+import sys
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from optimcore.arrays.memory import HOST, Place, is_writable, place_of
+from optimcore.arrays.memory import HOST, Place, place_of
 from optimcore.arrays.namespace import Array, is_array
 from optimcore.fusion.trace.graph import LARGEST_EXACT_INTEGER
-from optimcore.optimizers.hyperparameters import Hyperparameters
-from optimcore.optimizers.rule import is_real
+from optimcore.optimizers.state import settings
+from optimcore.optimizers.state.filling import Filling
 from optimcore.optimizers.state.flat import KEYS_OF_OPTIONS, NO_NORM, Address, FlatState, own_copy
 from optimcore.optimizers.state.stored import Stored, part_of
+from optimcore.optimizers.step import precision
 from optimcore.optimizers.step.stepper import Stepper
 from optimcore.params import checks, order
+
+VERSION = 2
 
 PARTS: dict[str, type] = {"rule": str, "optimizer": Mapping, "state": Mapping}
 PARTS |= {"shared": list, "groups": list, "param_groups": list}
 
 _MOST_LISTED = 8
+_COUNT = re.compile(r"(.*_)?(count|steps?|iterations)|pending|skips_in_a_row")
+_RANGES = {
+    "loss_scale": (1 / precision._SCALE_LIMIT, precision._SCALE_LIMIT),
+    "average_bias": (0, 1),
+    "skipped": (0, 1),
+}
 
 
 def state_dict(
@@ -34,12 +45,14 @@ def state_dict(
         part = own[parameter] if parameter is not None else optimizer
         (part if group is None else shared[group])[key] = keep(leaf)
     return {
+        "version": VERSION,
         "rule": hyperparameters.rule.name,
         "optimizer": optimizer,
         "state": own,
         "shared": shared,
         "groups": _members(stepper),
-        "param_groups": [_numeric(_values(hyperparameters, i)) for i in range(len(shared))],
+        "param_groups": settings.param_groups(hyperparameters),
+        "settings": settings.describe(stepper, stepper.parameters.data()),
         **order.order_stamp(stepper.parameters),
         **({"shard": _extents(state)} if state.parts else {}),
     }
@@ -68,40 +81,28 @@ def _members(stepper: Stepper) -> list[list[str]]:
     return members
 
 
-def _values(hyperparameters: Hyperparameters, group: int) -> dict[str, Any]:
-    """Defaults count too, since the optimizer that loads them may have been given others."""
-    defaults = {name: hyperparameters.rule.default(name) for name in hyperparameters.rule.arguments}
-    return defaults | hyperparameters.given[group] | hyperparameters.labels[group]
-
-
-def _numeric(values: Mapping[Any, Any]) -> dict[str, Any]:
-    def number(value: Any) -> Any:
-        return value.item() if hasattr(value, "item") else value
-
-    found = {}
-    for name, value in values.items():
-        if not isinstance(name, str) or callable(value):  # A dtype may be a class.
-            continue
-        if is_real(value):
-            found[name] = number(value)
-        elif type(value) in (tuple, list) and all(map(is_real, value)):
-            found[name] = type(value)(map(number, value))
-    return found
-
-
 def prepare_load(
-    stepper: Stepper, saved: Any, arrays: list[Array] | None = None
+    stepper: Stepper, saved: Any, arrays: list[Array] | None = None, filling: Filling | None = None
 ) -> Callable[[], None]:
     """Check all of `saved`, and return the function that writes it over the state.
 
-    `arrays` are what the parameters will hold by then, if that is not what they hold now.
+    `arrays` are what the parameters will hold by then, if that is not what they hold now. The
+    function also writes what `filling` has been given, and needs no more memory.
     """
     if not isinstance(saved, Mapping) or not all(
         isinstance(saved.get(part), kind) for part, kind in PARTS.items()
     ):
         raise ValueError(f"expected a dict from state_dict(), with the keys {list(PARTS)}")
+    if saved.get("version", 1) not in range(1, VERSION + 1):
+        raise ValueError(
+            f"the saved state has format version {saved['version']!r}, and this optimcore reads up "
+            f"to {VERSION}; install a newer one"
+        )
     order.check_order(saved)
     refuse(_differences_in_names(stepper, saved))
+    described = saved.get("settings")
+    if described is not None and not settings.is_well_formed(described, len(saved["groups"])):
+        raise ValueError("the saved 'settings' are not as state_dict() gives them")
     values = {Address(None, None, key): value for key, value in saved["optimizer"].items()}
     for group, shared in enumerate(saved["shared"]):
         values |= {Address(None, group, key): value for key, value in shared.items()}
@@ -112,12 +113,17 @@ def prepare_load(
         if type(count) is not int or not 0 <= count <= LARGEST_EXACT_INTEGER:
             raise ValueError(f"the saved count {key!r} must be a whole number, not {count!r}")
     steps, pending = saved["optimizer"]["steps"], saved["optimizer"]["pending"]
-    if pending >= stepper.options.update_every:
+    try:
+        hyperparameters, options = settings.loaded(stepper, saved)
+    except (TypeError, OverflowError) as error:
+        raise ValueError(f"a saved hyperparameter or option is not valid: {error}") from error
+    if pending >= options.update_every:
         refuse([f"it holds {pending} micro-batches, which update_every is too small for"])
 
-    hyperparameters = _with_saved_values(stepper.hyperparameters, saved["param_groups"], steps)
     arrays = arrays or checks.checked_parameters(stepper.parameters)
-    state = stepper.state_for(arrays, hyperparameters)
+    if described:
+        refuse(list(settings.differences(described, hyperparameters, stepper, arrays)))
+    state = stepper.state_for(arrays, hyperparameters, options=options)
     # The last norm is a report, which optimizers with other options need not agree on.
     norm = Address(None, None, "grad_norm")
     ours = _by_address(state)
@@ -134,11 +140,15 @@ def prepare_load(
         refuse(["it holds the shard of another rank; optimcore.save writes one file for all"])
     refuse(_differences_in_state(ours, values))
     refuse(_differences_in_order(stepper, ours, arrays, saved["groups"]))
-    place = place_of_first(arrays)
+    refuse(_impossible_numbers(state, values))
+    place, writes = place_of_first(arrays), filling or Filling()
+    loaded = state.holding([_prepared(x, values[key], place, writes) for key, x in ours.items()])
+    assigned_options = stepper.assigned_options.union(described["options"] if described else ())
 
     def commit() -> None:
-        loaded = state.holding([_overwritten(x, values[key], place) for key, x in ours.items()])
+        writes.write()
         stepper.restore(loaded, hyperparameters)
+        stepper.assigned_options = assigned_options
 
     return commit
 
@@ -160,35 +170,35 @@ def place_of_first(arrays: list[Array]) -> Place:
     return next((place_of(array) for array in arrays if array is not None), HOST)
 
 
-def read_for(stored: Stored, target: Array) -> Array:
-    """Return values to assign to `target`. For NumPy that takes no second copy."""
-    values = stored.whole()
-    return values if place_of(target) == HOST else own_copy(values, like=target)
-
-
-def _overwritten(leaf: Any, value: Any, place: Place) -> Any:
-    if is_writable(leaf):
-        leaf[...] = read_for(value, leaf) if isinstance(value, Stored) else own_copy(value, leaf)
-        return leaf
+def _prepared(leaf: Any, value: Any, place: Place, filling: Filling) -> Any:
+    if is_array(leaf):
+        return filling.add(leaf, value)
     value = value.whole() if isinstance(value, Stored) else value
-    if is_array(value) and not is_array(leaf):  # A rule may start a sum as the number 0.
-        return place.copy(value)
-    return own_copy(value, like=leaf)
+    return (
+        place.copy(value) if is_array(value) else value
+    )  # A rule may start a sum as the number 0.
 
 
-def _with_saved_values(current: Hyperparameters, groups: list[Any], steps: int) -> Hyperparameters:
-    loaded = current.copy()
-    changes: dict[int, dict[str, Any]] = {}
-    for group, saved in enumerate(groups):
-        changes[group] = {}
-        ours = _numeric(_values(current, group))
-        for key, value in _numeric(saved).items():
-            if not (name := current.argument_for(key)):
-                loaded.labels[group][key] = value
-            elif value != ours.get(name) and not callable(current.value(group, name)):
-                changes[group][name] = value
-    loaded.assign(changes, steps)
-    return loaded
+def _impossible_numbers(state: FlatState, saved: dict[Address, Any]) -> list[str]:
+    """A checksum shows that a file is as it was written, not that a run could have written it."""
+    found = []
+    entries = zip(state.addresses, state.leaves(), state.structure.accessors(), strict=True)
+    for address, leaf, accessor in entries:
+        value, field = saved[address], getattr(accessor[-1], "field", "")
+        is_ours = accessor[-1].type.__module__.startswith("optimcore.")
+        is_count = is_ours and type(leaf) is int and _COUNT.fullmatch(field)
+        low, high = -sys.float_info.max, sys.float_info.max
+        if is_count or (len(accessor) == 1 and field in _RANGES):
+            low, high = (0, LARGEST_EXACT_INTEGER) if is_count else _RANGES[field]
+            value = value.whole() if isinstance(value, Stored) else value
+            value = float(value) if is_array(value) else value
+        elif type(value) is not int or type(leaf) is int:  # A seed may have any size.
+            continue
+        if not low <= value <= high or (is_count and value % 1):
+            kind = "a whole number" if is_count else "a number"
+            shown = value if type(value) is float or abs(value) < 2**64 else "far too large"
+            found.append(f"{_describe(address)} is {shown}, and must be {kind} in [{low}, {high}]")
+    return found
 
 
 def _differences_in_names(stepper: Stepper, saved: Mapping[str, Any]) -> list[str]:

@@ -29,7 +29,7 @@ OPTIONS = {"update_every": 3, "loss_scale": "dynamic", "average_decay": 0.5, "cl
 
 @pytest.fixture(autouse=True)
 def tensors_take_several_pieces(monkeypatch):
-    monkeypatch.setattr(stored, "_PIECE_BYTES", 256)
+    monkeypatch.setattr(stored, "PIECE_BYTES", 256)
 
 
 def test_the_file_is_that_of_one_process(spread, folder):
