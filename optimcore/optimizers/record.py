@@ -6,6 +6,7 @@ Restoring one calls neither the rule nor a schedule, so it does not depend on th
 import dataclasses
 from typing import Any
 
+from optimcore import tree
 from optimcore.arrays.memory import is_writable
 from optimcore.arrays.namespace import dtype_name
 from optimcore.fusion.plan.sharding import Part
@@ -102,10 +103,16 @@ def restore_state(record: Record, rule: Rule) -> tuple[FlatState, Hyperparameter
             specs[position] = saved and Spec(saved[0], None, None)  # type: ignore[arg-type]
     index = OptimizerState._fields.index
     owners = {(index(path[0]), *path[1:]): owner for path, owner in record["owners"].items()}
-    state = FlatState(OptimizerState(**record["state"]), function, specs, owners)
+    whole = OptimizerState(**record["state"])
+    if lacks_bias := whole.average is not None and whole.average_bias is None:
+        # In 0.1.0 the initial weights made up the rest of the average, so it has no bias.
+        whole = whole._replace(average_bias=float(whole.steps == 0))
+    state = FlatState(whole, function, specs, owners)
     state.arrays = [x if is_writable(x) else own_copy(x) for x in state.arrays]
     if record["shards"]:
         parts, state.cuts, state.are_parts = record["shards"]
+        if lacks_bias:
+            state.are_parts.insert(len(tree.leaves(whole[: index("average_bias")])), False)
         state.parts = {part[0]: Part(*part) for part in parts}
     return state, hyperparameters
 

@@ -144,7 +144,7 @@ def record_of(stepper: Any) -> dict[str, Any]:
         "outdated": stepper.templates is not hyperparameters.templates,
         "hyperparameters": _arguments(hyperparameters),
         "options": vars(stepper.options),
-        "state": whole._asdict() | {"average_bias": whole.average and float(whole.steps == 0)},
+        "state": whole._asdict(),
         "owners": {(whole._fields[path[0]], *path[1:]): i for path, i in owners.items()},
         "shards": cuts and ([part.fields for part in state.parts.values()], cuts, state.are_parts),
         "spoiled": spoiled and str(spoiled),

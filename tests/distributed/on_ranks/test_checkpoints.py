@@ -144,3 +144,25 @@ def test_a_file_of_other_shapes_is_described_by_whole_shapes(spread, folder):
     optimizer = adam(params, **spread)
     with refused(optimizer, params, r"has shape \(2, 3\).* must have shape \(3, 2\)"):
         oc.load(folder / "run", optimizer)
+
+
+def test_buffers_and_assignments_come_back_and_nans_replace_nothing(spread, folder):
+    def start():
+        params, mean = parameters(), np.full(100, RANK + 1.0)
+        return params, mean, adam(params, buffers={"mean": mean}, **spread)
+
+    params, mean, optimizer = start()
+    optimizer.clip_norm = 0.5
+    optimizer.step(gradients(0))
+    oc.save(folder / "run", optimizer)
+    mean[0] = np.nan
+    with refused(optimizer, params, "'buffers/mean' holds a NaN"):
+        oc.save(folder / "run", optimizer)
+
+    resumed_params, mean, resumed = start()
+    mean[:] = 0
+    oc.load(folder / "run", resumed)
+    assert (mean == 1).all()
+    for each in (optimizer, resumed):
+        each.step(gradients(1))
+    assert bits([resumed_params, resumed.state_dict()]) == bits([params, optimizer.state_dict()])
