@@ -11,7 +11,16 @@ from optimcore.optimizers.locking import synchronized
 from optimcore.optimizers.param_groups import ParamGroup
 from optimcore.optimizers.step.stepper import Stepper
 
-_INTERNALS = ("_buffers", "_stepper", "_groups", "_scheduler_references", "_ranks", "_busy", "_lock", "_loans")
+_INTERNALS = (
+    "_buffers",
+    "_stepper",
+    "_groups",
+    "_scheduler_references",
+    "_ranks",
+    "_busy",
+    "_lock",
+    "_loans",
+)
 """The attributes that a pickle leaves out. Those of a subclass go in as they are."""
 
 

@@ -102,7 +102,7 @@ def run(value):
     return params, optimizer
 
 def seen(params, optimizer):
-    arrays = [x.data for x in params.values()] + oc.tree.leaves(dict(optimizer.state))
+    arrays = [x.data for x in params.values()] + oc.tree.leaves(optimizer.state_dict()["state"])
     return [optimizer.lr, *(float(np.sum(x)) for x in arrays)]
 
 saved, (params, optimizer) = run(0.5), run(0.25)

@@ -47,7 +47,17 @@ def scheduled(params, rate=1.0, **options):
     "clone", [lambda x: x, copy.deepcopy, lambda x: pickle.loads(pickle.dumps(x))]
 )
 @pytest.mark.parametrize(
-    ("name", "value"), [("lr", 1e-3), ("clip_norm", 0.5), ("clip_norm", None), ("clip_value", 0.1)]
+    ("name", "value"),
+    [
+        ("lr", 1e-3),
+        ("clip_norm", 0.5),
+        ("clip_norm", None),
+        ("clip_value", 0.1),
+        ("update_every", 2),
+        ("average_decay", 0.5),
+        ("loss_scale", 4.0),
+        ("skip_nonfinite", True),
+    ],
 )
 def test_what_was_assigned_comes_back_at_every_resume(name, value, clone, resume):
     run = made(scheduled, 2)
