@@ -93,7 +93,7 @@ def markdown(results: Sequence[Result], effort: Effort, machine: dict[str, Any])
     versions = ", ".join(f"{name} {version}" for name, version in machine["versions"].items())
     paragraphs = [
         f"One float32 AdamW step, as the median of {effort.rounds} alternating rounds. The ratio "
-        "is the fastest peer's time over optimcore's with check_finite=False, since no peer checks.",
+        "is the fastest peer's time over optimcore's with check_finite=False: no peer checks.",
         time_table(results),
     ]
     if large := [result for result in results if result.stream_bytes_per_second]:

@@ -8,6 +8,7 @@ import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
+import pytest
 
 import optimcore as oc
 from tests.long_runs.helpers import ALL_OPTIONS, draws
@@ -29,6 +30,11 @@ def test_ctrl_c_never_tears_a_step():
 
 def test_no_signal_handler_tears_a_call_or_is_lost(tmp_path):
     assert python("-m", "tests.long_runs.signalled", tmp_path) == "whole"
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux enforces RLIMIT_AS")
+def test_a_lack_of_memory_tears_no_step():
+    assert python("-m", "tests.long_runs.short_of_memory") == "whole"
 
 
 def test_a_fork_goes_on_with_the_optimizer_and_makes_new_ones():
