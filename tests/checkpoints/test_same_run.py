@@ -170,6 +170,24 @@ def test_another_rule_is_refused(saving, loading, message, resume):
         resume(made(saving)[0], optimizer)
 
 
+def test_keras_tells_assignments_from_its_constructor(path):
+    source, target = keras.SGD(0.1), keras.SGD(oc.constant_schedule(1.0))
+    for optimizer in (source, target):
+        optimizer.build([np.ones(2)])
+    through_file(source, target, path)
+    assert target._decayed_lr() == 1.0
+    source.learning_rate, source.clipvalue = 0.25, 0.5
+    through_file(source, target, path)
+    assert (target._decayed_lr(), target.clipvalue) == (0.25, 0.5)
+
+
+def test_an_argument_may_be_any_class(resume):
+    make = of_function(lambda lr, kind=np.ndarray: oc.adam(lr))
+    run, resumed = made(make, 2), made(make)
+    resume(run[0], resumed[0])
+    assert_go_on_alike(run, resumed)
+
+
 def test_a_ready_rule_keeps_its_numbers(resume):
     weights = np.zeros(1)
     optimizer = oc.Optimizer(weights, oc.sgd(0.25))

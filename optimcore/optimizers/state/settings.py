@@ -160,7 +160,9 @@ def _plain(value: Any) -> Any:
     if type(value) in (tuple, list):
         items = type(value)(map(_plain, value))
         return _NOT_PLAIN if any(item is _NOT_PLAIN for item in items) else items
-    is_scalar_type = isinstance(value, type) and hasattr(value, "dtype")
+    is_scalar_type = isinstance(value, type) and (
+        issubclass(value, np.generic) or isinstance(getattr(value, "dtype", None), np.dtype)
+    )
     if is_scalar_type or isinstance(value, np.dtype) or type(value).__name__ == "dtype":
         return {"dtype": dtype_name(np.dtype(value) if is_scalar_type else value)}
     return _NOT_PLAIN
