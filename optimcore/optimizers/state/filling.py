@@ -35,12 +35,16 @@ class Filling:
         if not is_array(values) and not isinstance(values, Stored):
             values = own_copy(values, like=array)
         self._writes.append((array, values))
-        needed = _PIECES_AT_ONCE * min(16 * math.prod(array.shape), PIECE_BYTES) + _BYTES_FOR_PYTHON
-        for where in {HOST, place}:
-            if where not in self._reserves or self._reserves[where].shape[0] < needed:
-                self._reserves.pop(where, None)
-                self._reserves[where] = where.empty((needed,), where.xp.uint8)
+        widest = 16 * math.prod(array.shape)
+        self._reserve(HOST, _PIECES_AT_ONCE * min(widest, PIECE_BYTES) + _BYTES_FOR_PYTHON)
+        if place != HOST:  # A device holds one piece, which may be wider there than in the file.
+            self._reserve(place, min(getattr(array, "nbytes", widest), 4 * PIECE_BYTES))
         return array
+
+    def _reserve(self, place: Place, size: int) -> None:
+        if place not in self._reserves or self._reserves[place].shape[0] < size:
+            self._reserves.pop(place, None)
+            self._reserves[place] = place.empty((size,), place.xp.uint8)
 
     def write(self) -> None:
         """Write them all."""
