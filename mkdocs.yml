@@ -21,6 +21,7 @@ nav:
       - migrating.md
       - compat.md
       - conventions.md
+      - limits.md
       - gpu.md
       - performance.md
   - Extending:

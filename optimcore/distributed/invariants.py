@@ -61,8 +61,7 @@ def of_start(state: FlatState, arrays: list[Any]) -> dict[str, Any]:
 
 def of_result(result: Any) -> dict[str, Any]:
     """Return what a schedule, or another function that the rule calls, must give on every rank."""
-    leaves = [x for x in tree.leaves(result) if not is_array(x) or not x.shape]
-    return {"the value of a schedule in the rule": _plain(leaves)}
+    return {"the call": "step", "the value of a schedule in the rule": _plain(result)}
 
 
 def _checksum(leaf: Any) -> str:

@@ -13,11 +13,13 @@ from optimcore.distributed.ranks import Ranks, SpoiledWindow
 from optimcore.distributed.start import refuse_unmatched, take_first_ranks
 from optimcore.optimizers.hyperparameters import Hyperparameters
 from optimcore.optimizers.options import Options
+from optimcore.optimizers.rule import is_real
 from optimcore.optimizers.state.flat import PENDING, FlatState
 from optimcore.optimizers.step.function import StepFunction
 from optimcore.optimizers.step.stepper import NO_GRADIENT, Stepper
 from optimcore.params import checks
 from optimcore.params.parameters import Parameters
+from optimcore.tree.groups import setting
 
 
 class ReplicatedStepper(Stepper):
@@ -145,25 +147,23 @@ class ReplicatedStepper(Stepper):
             return
         sums = self.layout().buckets.sum(gradients, earlier, self.loss_scale)
         sums = [total if ranks else None for total, ranks in zip(sums, totals, strict=True)]
-        token = call_watcher.set(functools.partial(self._call_together, {}))
-        try:
+        with setting(call_watcher, functools.partial(self._call_together, {})):
             self._apply(data, sums, extra, is_batch)
-        finally:
-            call_watcher.reset(token)
 
     def _call_together(self, made: dict[Any, Any], function: Callable[..., Any], *args: Any) -> Any:
         """Call a rule's schedule. If it raises or differs on one rank, raise on all."""
-        is_of_numbers = all(type(arg) in PYTHON_NUMBERS for arg in args)
-        if is_of_numbers and (id(function), args) in made:  # As for each leaf of `per_leaf`.
+        if any(type(arg) not in PYTHON_NUMBERS for arg in args):
+            return function(*args)
+        if (id(function), args) in made:  # As for each leaf of `per_leaf`.
             return made[id(function), args][1]
-        token = call_watcher.set(None)
         try:
-            with self.ranks.together("step") as known:
+            with setting(call_watcher, None):
                 result = function(*args)
-                known |= invariants.of_result(result)
-        finally:
-            call_watcher.reset(token)
-        if is_of_numbers:
+        except Exception as error:
+            self.ranks.agree({}, error)
+        # A rank with no part of a tensor does not draw its noise, so only numbers are compared.
+        if is_real(result) or isinstance(result, bool):
+            self.ranks.agree(invariants.of_result(result))
             made[id(function), args] = function, result
         return result
 

@@ -62,7 +62,7 @@ for name in "mpi/comm", "mpi/shard", "mpi/keras":
     stored = resume.ARCHIVE["runs"][name]
     for read in resume.READERS.values():
         read(name, stored)
-    resume.assert_resumes(name, pickle.loads(record.new_pickle(name)), stored)
+    resume.assert_resumes(name, pickle.loads(record.new_pickle(name)), stored, False)
 """
     output_of(sys.executable, "-W", "error", "-c", code, cwd=CHECKOUT)
 
@@ -124,7 +124,7 @@ class PublicNamesOnly(pickle.Unpickler):
 @pytest.mark.parametrize("name", PICKLED)
 def test_a_new_pickle_names_no_internals_and_resumes(name):
     run = PublicNamesOnly(io.BytesIO(record.new_pickle(name))).load()
-    resume.assert_resumes(name, run, RUNS[name])
+    resume.assert_resumes(name, run, RUNS[name], began_in_that_release=False)
 
 
 @pytest.mark.parametrize("optimizer", [oc.SGD(np.ones(2)), keras.SGD()], ids=["SGD", "keras"])

@@ -44,7 +44,7 @@ class Run(RuleBasedStateMachine):
         super().__init__()
         self.folder = tempfile.TemporaryDirectory()
         self.path = Path(self.folder.name, "run.safetensors")
-        self.calls, self.calls_at_save = [], None
+        self.calls, self.calls_at_save, self.has_assigned = [], None, False
 
     def teardown(self):
         self.folder.cleanup()
@@ -115,6 +115,7 @@ class Run(RuleBasedStateMachine):
 
     @rule(limit=st.sampled_from([None, 0.5]))
     def set_clip_norm(self, limit):
+        self.has_assigned = True
         self.both(lambda opt: setattr(opt, "clip_norm", limit))
 
     @precondition(lambda self: self.form in ("class", "scheduled"))
@@ -138,17 +139,20 @@ class Run(RuleBasedStateMachine):
 
     @rule(rate=st.sampled_from([0.0, 0.01, 0.3]))
     def set_rate(self, rate):
+        self.has_assigned |= self.form == "scheduled"
         self.both(lambda opt: setattr(opt, "lr", rate))
 
     @rule()
     def save(self):
         oc.save(self.path, self.opt)
-        self.calls_at_save = [*self.calls]
+        self.calls_at_save, self.has_assigned = [*self.calls], False
 
     @precondition(lambda self: self.calls_at_save is not None)
     @rule(fused=st.sampled_from([None, True, False]))
     def load(self, fused):
         """Into the running optimizer, or into a new one of either kind."""
+        if fused is None and self.has_assigned:  # It would keep what it was given since the save.
+            fused = True
         if fused is not None:
             self.params, self.opt = self.fresh(fused)
         oc.load(self.path, self.opt)

@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from optimcore.arrays import control
 from optimcore.fusion.plan.passes import Output
 from optimcore.fusion.plan.planner import Trace
 from optimcore.fusion.plan.stages import IN_MEMORY
@@ -96,7 +97,9 @@ class _Narrowing:
             if reductions:
                 exchanges.append(self._exchange(reductions))
             for node in others:
-                self._local(node, None)
+                local = self._local(node, None)
+                if node.op == "result" and node.args[0].detail.function is control.call:
+                    exchanges.append(self._keep_alive(local))
         self.graph.guards = [self._local(guard, None) for guard in trace.graph.guards] + exchanges
         stores = []
         for target, value in trace.stores:
@@ -162,6 +165,13 @@ class _Narrowing:
             self.made[node, None] = graph.node("result", (call,), None, FLOAT, None, position)
         done = graph.node("result", (call,), None, BOOL, None, 0)
         return graph.node("guard", (done,), None, BOOL, None)
+
+    def _keep_alive(self, result: Node) -> Node:
+        """Return a guard that never fails, so that every process calls a schedule in its turn."""
+        graph = self.graph
+        truth = graph.node("astype", (result,), None, BOOL, None)
+        always = graph.node("logical_or", (truth, graph.constant(True)), None, BOOL, None)
+        return graph.node("guard", (always,), None, BOOL, None)
 
     def _local(self, node: Node, part: Part | None) -> Node:
         """Return `node` in the new graph: that part of it, or for `None` all of it."""

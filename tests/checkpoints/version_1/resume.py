@@ -37,9 +37,21 @@ def assert_holds(actual, expected, rounding=0.0, path=""):
         assert actual == expected, path
 
 
-def assert_resumes(name, run, stored):
+def without_average(seen):
+    if not isinstance(seen, dict):
+        return seen
+    return {
+        key: without_average(x) for key, x in seen.items() if not str(key).startswith("average")
+    }
+
+
+def assert_resumes(name, run, stored, began_in_that_release=True):
+    """Only a run that took a step in that release goes on with its uncorrected average."""
+    expected = stored["after"]
+    if not (began_in_that_release and runs.RUNS[name].before):
+        expected = without_average(expected)
     runs.RUNS[name].advance(run, runs.AFTER)
-    assert_holds(runs.observe(run), stored["after"], rounding=1e-10)
+    assert_holds(runs.observe(run), expected, rounding=1e-10)
 
 
 def made_again(name, stored):
