@@ -22,6 +22,7 @@ _BYTE_ORDER, _TYPE_NUMBER = _HEAD + 10, _HEAD + 12
 _C_CONTIGUOUS, _ALIGNED, _WRITABLE = 0x1, 0x100, 0x400
 _SWAPPED = ord(">" if np.little_endian else "<")
 
+_ZERO = ctypes.c_int64(0)  # ctypes passes this sooner than it converts an int.
 _STALE = -1
 _NEVER_MOVED = -1
 """Complex arrays are checked here, but only the library computes with them."""
@@ -178,7 +179,7 @@ class Binder:
         """As `Executable.bind`."""
         if type(arrays) is not list or not 0 <= first <= len(self._buffers) - len(arrays):
             raise ValueError("bind takes a list of arrays, and no more than there are buffers")
-        outcome = self._bind(self._address, first, arrays)
+        outcome = self._bind(self._address, first or _ZERO, arrays)
         if not outcome:
             return ()
         refused = self.views["refused"][first : first + len(arrays)]

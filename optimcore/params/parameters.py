@@ -189,7 +189,9 @@ class Parameters:
                 for adapter, p in zip(self._adapters, objects, strict=True)
             ]
             return [data for data, _ in pairs] + [grad for _, grad in pairs]
-        values = [p.data for p in objects] + [p.grad for p in objects]
+        values = [p.data for p in objects]
+        for parameter in objects:  # For a small model, a second comprehension costs more.
+            values.append(parameter.grad)
         return values if self._are_params else _unwrapped(values)
 
     def data(self) -> list[Any]:

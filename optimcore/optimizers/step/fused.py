@@ -79,7 +79,8 @@ class CompiledStep:
         self._live = [position for position, spec in enumerate(key.params) if spec]
         self._without_data = {i for i, spec in enumerate(key.params * 2) if spec is None}
         self._accumulates = key.function.options.update_every > 1
-        self._is_plain = not (key.extras or self._without_data or self._accumulates)
+        # The engine can then be given a step's arguments as they are, which saves a call.
+        self.is_plain = not (key.extras or self._without_data or self._accumulates)
 
     @property
     def traces(self) -> int:
@@ -101,12 +102,12 @@ class CompiledStep:
         is_batch: bool,
     ) -> bool:
         """Take the step if the back end accepts these unchecked arrays, and say whether it did."""
-        if self._is_plain and not extra:
-            return not self.fused.run(values, dynamic_args, state)
-        extras = split_extras(extra)
-        if extras.form != self.key.extras or any(values[i] is not None for i in self._without_data):
+        extras = split_extras(extra) if extra else NO_EXTRAS
+        if extras.form != self.key.extras:
             return False
         if self._without_data:
+            if any(values[i] is not None for i in self._without_data):
+                return False
             values = [value for i, value in enumerate(values) if i not in self._without_data]
         numbers = self.numbers(dynamic_args, extras, is_batch)
         return not self.fused.run(values + extras.arrays, numbers, state)

@@ -87,7 +87,11 @@ class Stepper:
         failure: Exception | None = None
         try:
             for compiled in fast_path:
-                if compiled.run(values, dynamic_args, self.state, extra, is_batch):
+                if (
+                    not compiled.fused.run(values, dynamic_args, self.state)
+                    if compiled.is_plain and not extra
+                    else compiled.run(values, dynamic_args, self.state, extra, is_batch)
+                ):
                     if compiled is not fast_path[0]:
                         self._use(compiled)
                     return
