@@ -81,6 +81,8 @@ class Graph:
     def __init__(self, outcomes: tuple[bool, ...], lowerings: dict[str, Any]) -> None:
         self.lowerings = lowerings
         self.guards: list[Node] = []
+        # A rule that is traced in a sandbox holds stand-ins, which a call at run time must not get.
+        self.original: Callable[[Any], Any] = lambda value: value
         self.check_at: int | None = None  # The position of the guard that is a check.
         self.outcomes = list(outcomes)
         self._constants: dict[str, Node] = {}

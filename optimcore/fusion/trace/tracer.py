@@ -130,7 +130,7 @@ class Tracer(Symbolic):
 
     def trace_call(self, function: Callable[..., Any], args: tuple[Any, ...]) -> Any:
         try:
-            return call_python(control.call, function, *args)
+            return call_python(control.call, *map(self.graph.original, (function, *args)))
         except calls.ClosesOverTracer:
             return function(*args)
 
