@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Callable, Iterable
-from typing import Any
+from typing import Any, NoReturn
 
 import numpy as np
 
@@ -85,11 +85,18 @@ class Graph:
         self.original: Callable[[Any], Any] = lambda value: value
         self.check_at: int | None = None  # The position of the guard that is a check.
         self.outcomes = list(outcomes)
+        self.refusal: Untraceable | None = None
         self._constants: dict[str, Node] = {}
         self.call_results: dict[Any, Any] = {}
         self._nodes: dict[Any, Node] = {}
         self._values: dict[Node, Any] = {}
         self._decided: dict[Node, bool] = {}
+
+    def refuse(self, message: str) -> NoReturn:
+        """Raise `Untraceable`, and keep the first, so that a rule's `except` cannot hide it."""
+        error = Untraceable(message)
+        self.refusal = self.refusal or error
+        raise error
 
     def node(
         self,
@@ -125,7 +132,7 @@ class Graph:
         text = repr(value)  # As numbers, 0.0 equals -0.0 and NaN equals nothing.
         if text not in self._constants:
             if not fits_register(value):
-                raise Untraceable(f"the integer {value} is too large for a register")
+                self.refuse(f"the integer {value} is too large for a register")
             node = self.node("constant", (), None, NUMBER_DTYPES[type(value)], None, text)
             self._constants[text] = self.known(node, value)
         return self._constants[text]

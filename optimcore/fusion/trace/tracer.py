@@ -20,12 +20,18 @@ from optimcore.fusion.trace.graph import LARGEST_EXACT_INTEGER, Graph, Node, Unt
 class Tracer(Symbolic):
     """Stands for an array or a Python number, and records what is done with it."""
 
-    __slots__ = ("graph", "node")
+    __slots__ = ("_is_read_only", "graph", "node")
     __array_priority__ = 1000
 
     def __init__(self, graph: Graph, node: Node) -> None:
         self.graph = graph
         self.node = node
+        self._is_read_only = False
+
+    def read_only(self) -> "Tracer":
+        """Have this tracer refuse to be changed in place, and return it."""
+        self._is_read_only = True
+        return self
 
     shape = property(lambda self: self.node.shape or ())
     ndim = property(lambda self: len(self.shape))
@@ -77,24 +83,24 @@ class Tracer(Symbolic):
     def __getitem__(self, index: Any) -> Any:
         parts = index if isinstance(index, tuple) else (index,)
         if any(isinstance(part, Tracer) and part.dtype == BOOL for part in parts):
-            raise Untraceable("the shape that a boolean index gives depends on the data")
+            self.graph.refuse("the shape that a boolean index gives depends on the data")
         return call_python(operator.getitem, self, index)
 
     def _needs_value(self, *args: Any, **kwargs: Any) -> NoReturn:
-        raise Untraceable("a traced value was converted to a Python number or a concrete array")
+        self.graph.refuse("a traced value was converted to a Python number or a concrete array")
 
     __float__ = __int__ = __index__ = __complex__ = __round__ = __hash__ = _needs_value
     __array__ = __dlpack__ = item = tolist = get = _needs_value
 
     def __setitem__(self, index: Any, value: Any) -> NoReturn:
-        raise Untraceable("part of an array was assigned to")
+        self.graph.refuse("part of an array was assigned to")
 
     def __array_namespace__(self, api_version: str | None = None) -> "TracingNamespace":
         return _namespace_over(self.place.xp)
 
     def __array_ufunc__(self, ufunc: Any, method: str, *args: Any, **kwargs: Any) -> Any:
         if "out" in kwargs or method == "at":
-            raise Untraceable("a ufunc wrote in place")
+            self.graph.refuse("a ufunc wrote in place")
         if method != "__call__" or kwargs or ufunc.__name__ not in vars(np):
             return call_python(getattr(ufunc, method), *args, **kwargs)
         # NumPy's own functions turn Python numbers into scalars that have a dtype.
@@ -142,10 +148,12 @@ _METHODS |= {"squeeze", "std", "sum", "var"}
 def _define_operator(method: str, name: str) -> None:
     def in_place(self: Tracer, other: Any) -> Tracer:
         result: Tracer = apply(name, self, other)
+        if self._is_read_only:
+            self.graph.refuse("an array that the rule did not compute was changed in place")
         if self.is_number or self.node.shape is None:
             return result
         if self.node.op in ("buffer", "captured", "result"):
-            raise Untraceable("an array that the rule did not compute was changed in place")
+            self.graph.refuse("an array that the rule did not compute was changed in place")
         self.node = result.astype(self.dtype).node
         return self
 

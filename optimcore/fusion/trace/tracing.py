@@ -93,10 +93,15 @@ def trace(
                 (*inputs, *registers[: len(numbers)]), (*new_arrays, *new_numbers), strict=True
             )
         ]
-    except (DoesNotFit, MemoryError):
+        if graph.refusal:
+            raise graph.refusal
+    except MemoryError:
         raise
     except Exception as error:
-        raise Untraceable(_explain(error)) from error
+        if isinstance(error, DoesNotFit) and not graph.refusal:
+            raise
+        first = graph.refusal or error
+        raise Untraceable(_explain(first)) from first
     whole = Trace(graph, inputs, len(registers), [s for s in stores if s.value is not s.target])
     if signature.exchange is None:
         return whole
