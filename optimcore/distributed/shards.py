@@ -33,7 +33,8 @@ def first_state(
     # At the true shapes, since a mask or a first value may depend on them.
     with memory.broadcasting_zeros():
         init = functools.partial(function.init, dynamic_args)
-        state = FlatState(init(arrays), function, specs_of(arrays), find_owners(init, arrays))
+        owners = find_owners(init, arrays)
+        state = FlatState(init(arrays, is_probe=False), function, specs_of(arrays), owners)
     leaves, rank = state.leaves(), messages.ranks.rank
     state.are_parts = [
         owner != SHARED

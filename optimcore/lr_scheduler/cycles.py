@@ -26,9 +26,9 @@ class _Cycle(LRScheduler):
             # The rule judges both ends now, rather than in the middle of training.
             current = optimizer._hyperparameters.current
             for ends in (self.base_momentums, self.max_momentums):
-                for arguments, end in zip(current, ends, strict=True):
+                for group, (arguments, end) in enumerate(zip(current, ends, strict=True)):
                     value = (end, *arguments[key][1:]) if key == "betas" else end
-                    rule.build({**arguments, key: value})
+                    rule.spare(group, {**arguments, key: value})
 
     def _group_keys(self) -> tuple[str, ...]:
         momentum = (groups.momentum_key(self.optimizer),) if self.cycle_momentum else ()

@@ -13,6 +13,7 @@ from optimcore.optimizers import options, upgrade
 from optimcore.optimizers.rule import Rule, is_real
 from optimcore.optimizers.spelling import letters, near_miss, synonym, unknown_argument
 from optimcore.optimizers.static_args import Dynamic, StaticArgs, key_of
+from optimcore.transforms import mistakes
 
 upgrade.serve_old_names(__name__, "ParamGroup _Setting")
 
@@ -118,10 +119,11 @@ class Hyperparameters:
         """Append a group, which takes the defaults for what it does not override."""
         arguments, labels = self.split(overrides)
         given = self.defaults | arguments
-        for name in self.rule.arguments.keys() - given.keys():
-            if self.rule.default(name) is inspect.Parameter.empty:
-                raise TypeError(f"{self.rule.name} needs {name!r}; give it in hyperparams")
-        self.append(*self._checked(given, step), labels)
+        rule = self.rule
+        required = (x for x in rule.arguments if rule.default(x) is inspect.Parameter.empty)
+        if missing := [name for name in required if name not in given]:
+            raise mistakes.missing_argument(rule.name, rule.source, missing)
+        self.append(*self._checked(given, step, len(self.given)), labels)
 
     def append(
         self, given: dict[str, Any], current: dict[str, Any], labels: dict[str, Any]
@@ -137,7 +139,7 @@ class Hyperparameters:
     def assign(self, changes: Mapping[int, Mapping[str, Any]], step: int) -> None:
         """Set arguments of several groups, or of none if a value is refused."""
         checked = {
-            group: self._checked({**self.given[group], **values}, step)
+            group: self._checked({**self.given[group], **values}, step, group)
             for group, values in changes.items()
         }
         for group, (given, current) in checked.items():
@@ -178,7 +180,9 @@ class Hyperparameters:
         """Return an argument as it was set, or its default."""
         return self.given[group].get(name, self.rule.default(name))
 
-    def _checked(self, given: dict[str, Any], step: int) -> tuple[dict[str, Any], dict[str, Any]]:
+    def _checked(
+        self, given: dict[str, Any], step: int, group: int = 0
+    ) -> tuple[dict[str, Any], dict[str, Any]]:
         """Return the arguments with plain floats for numbers, and their values at `step`."""
         rule = self.rule
         given = {name: self._plain(name, value) for name, value in given.items()}
@@ -198,7 +202,7 @@ class Hyperparameters:
             else:
                 what = f"the {name} that the schedule gave at step {step}"
                 current[name] = validation.real(what, value(step))
-        rule.build(current)
+        rule.spare(group, current)
         return given, current
 
     def _plain(self, name: str, value: Any) -> Any:

@@ -9,6 +9,9 @@ from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
 from optimcore.arrays.namespace import is_array
+from optimcore.optimizers import objects
+from optimcore.optimizers.instances import Instances
+from optimcore.transforms import mistakes
 from optimcore.transforms.base import GradientTransformation, with_extra_args_support
 from optimcore.transforms.recipes import unrecorded
 
@@ -41,6 +44,7 @@ class Rule:
         is_ready: Whether `source` is a transformation, which has no arguments.
         arguments: The function's parameters, by name.
         rate: The name of the learning rate's argument, if there is one.
+        instances: What a user's factory made for each group.
     """
 
     def __init__(
@@ -53,13 +57,13 @@ class Rule:
     ) -> None:
         self.source, self.state_keys, self._wrap = source, state_keys, wrap
         self.is_ready = _is_transformation(source)
+        self.instances = Instances(source)
         self.arguments: dict[str, inspect.Parameter] = {}
         self.takes_any_keyword = False
         if not self.is_ready:
             if not callable(source):
-                raise TypeError(
-                    f"rule must be a transformation or a function that returns one, not {source!r}"
-                )
+                what = "rule must be a transformation or a function that returns one"
+                raise mistakes.not_a_rule(what, source)
             if getattr(source, "keeps_hyperparameters", False):
                 raise TypeError(
                     "inject_hyperparams keeps the values in its state, where assignments would not "
@@ -94,8 +98,27 @@ class Rule:
         """Return the transformation for these values, which the function may refuse."""
         built = self.source if self.is_ready else self.source(**arguments)
         if not _is_transformation(built):
-            raise TypeError(f"{self.name} must return a transformation, not {built!r}")
+            raise mistakes.not_a_rule(f"{self.name} must return a transformation", built)
         return self._wrap(built)
+
+    def is_ours(self, arguments: Any) -> bool:
+        """Whether it has no code of a user's with these arguments, and so is pure."""
+        if not (self.is_ready or self._is_built_in):
+            return False
+        functions = objects.functions_in([self.source, arguments])
+        return {str(x.__module__).partition(".")[0] for x in functions} == {"optimcore"}
+
+    def spare(self, group: int, arguments: Mapping[str, Any]) -> GradientTransformation:
+        """Return a transformation for a check or a probe, which the run will not notice."""
+        if self.is_ready or self._is_built_in:
+            return self.build(arguments)
+        return self.instances.spare(self.build, group, arguments)  # type: ignore[no-any-return]
+
+    def kept(self, group: int, arguments: Mapping[str, Any]) -> GradientTransformation:
+        """Return the transformation that takes a group's eager steps."""
+        if self.is_ready or self._is_built_in:
+            return self.build(arguments)
+        return self.instances.current(self.build, group, arguments)  # type: ignore[no-any-return]
 
     def default(self, name: str) -> Any:
         """Return an argument's default, or `inspect.Parameter.empty`."""
@@ -145,4 +168,5 @@ def _types_in(annotation: Any) -> set[str]:
 
 
 def _is_transformation(value: Any) -> bool:
-    return callable(getattr(value, "init", None)) and callable(getattr(value, "update", None))
+    has_both = callable(getattr(value, "init", None)) and callable(getattr(value, "update", None))
+    return has_both and not mistakes.needs_instance(value)

@@ -1,5 +1,6 @@
 """The arguments of a rule that a trace depends on, as `static_argnums` are for `jax.jit`."""
 
+import functools
 import types
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -47,10 +48,18 @@ class StaticArgs:
     keys: list[dict[str, Any]]
     templates: list[dict[str, Any]] = field(compare=False)
 
+    @functools.cached_property
+    def is_ours(self) -> bool:
+        """Whether the rule runs no code of a user's."""
+        return self.rule.is_ours(self.templates)
+
     def build(self, group: int, dynamic_args: Sequence[Any]) -> GradientTransformation:
         """Return a group's transformation. The dynamic arguments may be tracers."""
-        template = self.templates[group]
-        return self.rule.build({name: _filled(x, dynamic_args) for name, x in template.items()})
+        return self.rule.build(self.arguments(group, dynamic_args))
+
+    def arguments(self, group: int, dynamic_args: Sequence[Any]) -> dict[str, Any]:
+        """Return all of a group's arguments."""
+        return {name: _filled(x, dynamic_args) for name, x in self.templates[group].items()}
 
 
 def _filled(template: Any, dynamic_args: Sequence[Any]) -> Any:

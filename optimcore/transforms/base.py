@@ -5,6 +5,7 @@ from typing import Any, NamedTuple, Protocol, TypeAlias, TypeVar
 
 from optimcore import tree
 from optimcore.arrays.namespace import Array, Scalar, astype, is_number
+from optimcore.transforms import mistakes
 from optimcore.transforms.recipes import describe, recipe_of
 from optimcore.transforms.recipes import recorded as recorded
 from optimcore.tree import Tree
@@ -100,7 +101,7 @@ def with_extra_args_support(tx: GradientTransformation) -> GradientTransformatio
         return tx
 
     def update(updates: Tree, state: Any, params: Tree = None, **extra_args: Any) -> Any:
-        return tx.update(updates, state, params)
+        return mistakes.pair(tx.update(updates, state, params))
 
     return GradientTransformationExtraArgs(tx.init, update)
 

@@ -9,7 +9,7 @@ import optree
 
 from optimcore import tree
 from optimcore.arrays import randomness
-from optimcore.transforms import base, missing
+from optimcore.transforms import base, missing, mistakes
 from optimcore.tree import Tree, groups
 
 
@@ -17,9 +17,8 @@ def wrapped(name: str, inner: Any) -> base.GradientTransformationExtraArgs:
     """Check that the argument `name` is a transformation, and let it be called with keywords."""
     if isinstance(inner, base.GradientTransformationExtraArgs):
         return inner
-    if not (hasattr(inner, "init") and hasattr(inner, "update")):
-        advice = "; call it to get one" if callable(inner) else ""
-        raise TypeError(f"{name} must be a transformation, not {inner!r}{advice}")
+    if not (hasattr(inner, "init") and hasattr(inner, "update")) or mistakes.needs_instance(inner):
+        raise mistakes.not_a_rule(f"{name} must be a transformation", inner)
     return base.with_extra_args_support(inner)
 
 

@@ -3,6 +3,7 @@
 They are collectives, as `psum` is under `vmap`. A group's rule is stopped at a reduction of its
 whole tree. When all groups have stopped, the reduction is computed once, over all their trees, and
 the rules run again with its result known. Rules are pure, and a trace merges what they repeat.
+A user's rule may not be pure, so an eager step pauses it there instead.
 """
 
 import collections
@@ -19,6 +20,7 @@ import optree
 from optimcore.arrays import control, randomness
 from optimcore.tree import core
 from optimcore.tree.core import Tree, leaves
+from optimcore.tree.turns import Turns
 
 T = TypeVar("T")
 _Reduction = TypeVar("_Reduction", bound=Callable[..., Any])
@@ -40,7 +42,20 @@ class _Run:
     """One run of one group's rule: the results that are known, and its calls from each site."""
 
     results: dict[_Key, Any]
+    pause: Callable[[_Waiting], None] | None = None
     calls: dict[_Site, list[Tree]] = field(default_factory=dict)
+
+
+class Pausing(NamedTuple):
+    """Asks that each group's rule run once, in a thread that pauses at the reductions.
+
+    Attributes:
+        setting: Makes what each thread runs within, such as the caller's device.
+        before_repeating: Called if the rules must run again after all. It may raise.
+    """
+
+    setting: Callable[[], contextlib.AbstractContextManager[Any]]
+    before_repeating: Callable[[], None]
 
 
 class _Scope(NamedTuple):
@@ -74,33 +89,63 @@ def narrowed(whole: Tree, is_flat: bool = False) -> contextlib.AbstractContextMa
     return setting(_scope, None if whole is None else _Scope(scope.run, whole, is_flat))
 
 
-def run_groups(rule: Callable[[int], T], trees: Sequence[Tree]) -> list[T]:
+def run_groups(
+    rule: Callable[[int], T], trees: Sequence[Tree], pausing: Pausing | None = None
+) -> list[T]:
     """Return `rule(group)` for each group, whose parameters are `trees[group]`."""
     if len(trees) == 1:
         return [rule(0)]
     starts = [0]
     for tree in trees:
         starts.append(starts[-1] + len(leaves(tree)))
+    paused: dict[int, Turns] = {}
+
+    def run(group: int, results: dict[_Key, Any], pause: Any = None) -> T | _Waiting:
+        scope = _Scope(_Run(results, pause), trees[group])
+        try:
+            with setting(_scope, scope), setting(randomness.first_position, starts[group]):
+                return rule(group)
+        except _Waiting as stop:
+            return stop.with_traceback(None)
+
+    def resume(group: int, results: dict[_Key, Any]) -> Any:
+        if pausing is None:
+            return run(group, results)
+        if group not in paused:
+            paused[group] = Turns(functools.partial(run, group, results), pausing.setting)
+        return paused[group].resume()
+
     members: dict[_Key, set[int]] = collections.defaultdict(set)
-    results: list[dict[_Key, Any]] = [{} for _ in trees]
+    while True:
+        try:
+            if (done := _in_step(resume, len(trees), members)) is not None:
+                return done
+        finally:
+            while paused:
+                paused.popitem()[1].close()
+        if pausing:
+            pausing.before_repeating()
+
+
+def _in_step(
+    resume: Callable[[int, dict[_Key, Any]], Any], count: int, members: dict[_Key, set[int]]
+) -> list[Any] | None:
+    """Run the groups to their ends. Give up if one comes late to a reduction, and add it to its
+    `members`, so that the next try waits for it."""
+    results: list[dict[_Key, Any]] = [{} for _ in range(count)]
     waiting: dict[_Key, dict[int, _Waiting]] = {}
-    done: dict[int, T] = {}
-    ready, reduced = list(range(len(trees))), set[_Key]()
+    done: list[Any] = [None] * count
+    ready, reduced = list(range(count)), set[_Key]()
     while True:
         for group in ready:
-            scope = _Scope(_Run(results[group]), trees[group])
-            try:
-                with setting(_scope, scope), setting(randomness.first_position, starts[group]):
-                    done[group] = rule(group)
-            except _Waiting as stop:
-                waiting.setdefault(stop.key, {})[group] = stop.with_traceback(None)
+            done[group] = stop = resume(group, results[group])
+            if isinstance(stop, _Waiting):
+                waiting.setdefault(stop.key, {})[group] = stop
                 members[stop.key].add(group)
         if not waiting:
-            return [done[group] for group in range(len(trees))]
-        if reduced.intersection(waiting):  # A group came late: start again, and wait for it.
-            results, waiting, reduced = [{} for _ in trees], {}, set()
-            ready = list(range(len(trees)))
-            continue
+            return done
+        if reduced.intersection(waiting):
+            return None
         key = next((key for key in waiting if members[key] == waiting[key].keys()), None)
         if key is None:
             raise ValueError(
@@ -141,7 +186,9 @@ def jointly(function: Callable[[list[Any]], list[T]], tree: Tree, given: Any) ->
         earlier.append(tree)
     key = site, len(earlier)
     if key not in scope.run.results:
-        raise _Waiting(key, function, given)
+        if scope.run.pause is None:
+            raise _Waiting(key, function, given)
+        scope.run.pause(_Waiting(key, function, given))
     return cast(T, scope.run.results[key])
 
 

@@ -107,11 +107,11 @@ def test_groups_with_other_rates_learn_one_distance(rule):
 def test_the_runs_of_a_rule_grow_with_the_groups_and_no_faster():
     runs = []
     counted = rule_of(lambda g: runs.append(1) or g)
-    for rule, expected in [(oc.sgd(1.0), 50), (oc.clip_by_global_norm(1.0), 100)]:
+    for rule in [oc.sgd(1.0), oc.clip_by_global_norm(1.0)]:
         groups = [{"params": [np.zeros(1)]} for _ in range(50)]
         runs.clear()
         oc.Optimizer(groups, oc.chain(counted, rule), fused=False).step([[np.ones(1)]] * 50)
-        assert len(runs) == expected
+        assert len(runs) == 50
 
 
 @BOTH_WAYS

@@ -9,6 +9,7 @@ from optimcore.optimizers import closures
 from optimcore.optimizers.optimizer import Optimizer
 from optimcore.optimizers.rule import Rule
 from optimcore.optimizers.state.by_parameter import StateByParameter
+from optimcore.transforms import mistakes
 from optimcore.transforms.base import GradientTransformation, with_extra_args_support
 from optimcore.transforms.combining import per_leaf
 from optimcore.transforms.complex import on_real_pairs
@@ -26,13 +27,10 @@ class FixedRuleOptimizer(Optimizer):
     _extra_keys: ClassVar[tuple[str, ...]] = ()
     """What the rule reads of `step`'s `extra`."""
 
-    def __init__(self, arguments: Mapping[str, Any]) -> None:
+    def __init__(self, arguments: Mapping[str, Any], *unexpected: Any) -> None:
         kind = type(self)
-        if not hasattr(kind, "rule") or not isinstance(arguments, Mapping):
-            raise TypeError(
-                f"{kind.__name__} needs a static method `rule`, and an __init__(self, params, ..., "
-                "**options) that calls super().__init__(locals())"
-            )
+        if not hasattr(kind, "rule") or not isinstance(arguments, Mapping) or unexpected:
+            raise mistakes.not_a_subclass(kind.__name__)
         # What the rule does not name is taken for an option, so `Optimizer` refuses a misspelling.
         options = {name: value for name, value in arguments.items() if name not in _NOT_ARGUMENTS}
         options |= arguments.get("options", {})
@@ -98,7 +96,7 @@ class PerParameterOptimizer(FixedRuleOptimizer):
 
     takes_keywords: ClassVar[bool] = False
 
-    def __init__(self, arguments: Mapping[str, Any]) -> None:
+    def __init__(self, arguments: Mapping[str, Any], *unexpected: Any) -> None:
         """The arguments that the classes share, unless one describes its own.
 
         - `params`: The parameters, in any form that `Optimizer` takes.
@@ -107,7 +105,7 @@ class PerParameterOptimizer(FixedRuleOptimizer):
         - `foreach`, `capturable`, `differentiable`: Ignored. The last must be false.
         - `**options`: Those of `Optimizer`, such as `clip_norm`.
         """
-        super().__init__(arguments)
+        super().__init__(arguments, *unexpected)
 
     def _without_ignored(
         self,

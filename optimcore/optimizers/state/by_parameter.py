@@ -7,6 +7,7 @@ from optimcore.arrays.namespace import is_array
 from optimcore.optimizers.locking import synchronized
 from optimcore.optimizers.read_only import STATE_ADVICE, ReadOnlyMapping
 from optimcore.params.checks import spec_of
+from optimcore.transforms.mistakes import CLASS_FORM
 
 if TYPE_CHECKING:
     from optimcore.optimizers.step.stepper import Stepper
@@ -15,7 +16,9 @@ if TYPE_CHECKING:
 class OwnState(ReadOnlyMapping, dict[str, Any]):
     """One parameter's state. Its arrays are the live ones."""
 
-    refusal = f"the entries of state cannot be replaced, added or removed; {STATE_ADVICE}"
+    refusal = (
+        f"the entries of state cannot be replaced, added or removed; {STATE_ADVICE}. {CLASS_FORM}"
+    )
 
 
 class StateByParameter(ReadOnlyMapping, Mapping[Any, dict[str, Any]]):

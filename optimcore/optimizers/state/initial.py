@@ -28,7 +28,7 @@ def first_state(
         owners = find_owners(init, arrays)
     arena = Arena(arrays)
     with arena.in_use():
-        state = FlatState(init(arrays), function, specs_of(arrays), owners)
+        state = FlatState(init(arrays, is_probe=False), function, specs_of(arrays), owners)
     leaves = state.leaves()
     state.arrays = []
     for position, leaf in enumerate(leaves):

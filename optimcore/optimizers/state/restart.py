@@ -15,6 +15,7 @@ from optimcore.arrays import memory
 from optimcore.arrays.interrupts import interruptible
 from optimcore.arrays.namespace import Array, array_namespace, is_array
 from optimcore.optimizers.state.flat import FlatState, OptimizerState, own_copy
+from optimcore.optimizers.step import invoking
 from optimcore.params.forms import Path
 
 _FIELDS = [OptimizerState._fields.index(name) for name in ("rule", "average")]
@@ -45,6 +46,7 @@ def restarted(
         return state.parts[state.owners[position]].of(leaf) if state.are_parts[position] else leaf
 
     with interruptible():
+        invoking.init_again(state.function, dynamic_args, arrays, first_group)
         leaves, now = state.leaves(), cheaply(arrays)
         stale = {
             position: path

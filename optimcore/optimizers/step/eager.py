@@ -37,7 +37,15 @@ def compute_step(
     place = next(memory.place_of(array) for array in arrays if array is not None)
     with np.errstate(all="ignore"), place.activated():  # Kernels do not warn either.
         new_arrays, whole = state.function.apply(
-            state, state.whole(given_leaves), given, filled, present, dynamic_args, extra, is_batch
+            state,
+            state.whole(given_leaves),
+            given,
+            filled,
+            present,
+            dynamic_args,
+            extra,
+            is_batch,
+            is_eager=True,
         )
     changed = {i: new for i, new in enumerate(new_arrays) if new is not given[i]}
     if state.evaluates_loss and state.function.options.check_finite:

@@ -17,7 +17,7 @@ from optimcore.arrays.namespace import (
 from optimcore.optimizers.options import Options
 from optimcore.optimizers.state.flat import NO_NORM, FlatState, OptimizerState
 from optimcore.optimizers.static_args import StaticArgs
-from optimcore.optimizers.step import nonfinite, precision
+from optimcore.optimizers.step import invoking, nonfinite, precision
 from optimcore.params.parameters import Parameters
 from optimcore.transforms import missing
 from optimcore.transforms.clipping import clip, scale_to_norm
@@ -38,13 +38,14 @@ class StepFunction:
     options: Options
     accumulates: bool = True
 
-    def init(self, dynamic_args: Sequence[float], arrays: list[Array]) -> OptimizerState:
-        """Return the first state."""
+    def init(
+        self, dynamic_args: Sequence[float], arrays: list[Array], is_probe: bool = True
+    ) -> OptimizerState:
+        """Return the first state. A probe leaves no mark on a rule that is not pure."""
         options, as_trees = self.options, self.parameters.as_trees
         masters = tree.map(at_least_float32, arrays)
         params = as_trees(masters)
-        rules = [self.static_args.build(group, dynamic_args) for group in range(len(params))]
-        rule = groups.run_groups(lambda group: rules[group].init(params[group]), params)
+        rule = invoking.init(self.static_args, dynamic_args, params, is_probe)
         state = OptimizerState(
             rule=rule, residual=as_trees(tree.map(precision.init_residual, arrays))
         )
@@ -70,6 +71,7 @@ class StepFunction:
         dynamic_args: Sequence[Any],
         extra: dict[str, Any],
         is_batch: Any,
+        is_eager: bool = False,
     ) -> tuple[list[Array], OptimizerState]:
         """Return the new parameters and state. Gradients that are not `present` are zeros.
 
@@ -117,7 +119,9 @@ class StepFunction:
         masters = list(map(precision.master, arrays, self.parameters.from_trees(state.residual)))
         presence = missing.Presence(masters, present)
         with groups.setting(missing.presence, presence):
-            updates, rule = self._run_rule(layout, state, limited, masters, dynamic_args, extra)
+            updates, rule = self._run_rule(
+                layout, state, limited, masters, dynamic_args, extra, is_eager
+            )
         present = [None if master is None else presence.of(master) for master in masters]
         new_arrays, moved = self._move(state._replace(rule=rule), arrays, masters, updates)
         moved = layout.keep_absent(
@@ -161,15 +165,14 @@ class StepFunction:
         masters: list[Array],
         dynamic_args: Sequence[Any],
         extra: dict[str, Any],
+        is_eager: bool,
     ) -> tuple[list[Array], list[Any]]:
         parameters = self.parameters
         grads, params = parameters.as_trees(gradients), parameters.as_trees(masters)
-        rules = [self.static_args.build(group, dynamic_args) for group in range(len(params))]
         if layout.evaluates_loss:  # Such a rule has one group.
             extra = {"grad": grads[0], **extra}
-        results = groups.run_groups(
-            lambda i: rules[i].update(grads[i], state.rule[i], params[i], **extra), params
-        )
+        update = invoking.update if is_eager else invoking.traced_update
+        results = update(self.static_args, dynamic_args, grads, state.rule, params, extra)
         return parameters.from_trees([x for x, _ in results]), [own for _, own in results]
 
     def _move(
