@@ -161,6 +161,7 @@ class Executable(Protocol):
 
         Return the positions in `arrays` of those that cannot be used as they are. `arrays` may hold
         any objects at all. The caller keeps them alive, and runs nothing until all are accepted.
+        One refusal may hide another, which the next call reports.
         """
 
     def run(self, segment: int) -> int:

@@ -103,12 +103,14 @@ class CompiledPlan:
                 values[node] = launch.place.empty(node.shape or (), node.dtype)
         arrays = [values[node] for node in launch.temporaries]
         bind = self.executables[launch.place].bind
-        if refused := bind(launch.first_buffer, arrays):
-            # Mostly views of a parameter or of state, which the commit would change under a kernel.
-            for position in refused:
-                arrays[position] = launch.place.copy(arrays[position])
-            if bind(launch.first_buffer, arrays):
+        copied: set[int] = set()
+        # Mostly views of a parameter or of state, which the commit would change under a kernel.
+        while refused := set(bind(launch.first_buffer, arrays)):
+            if refused <= copied:
                 raise Untraceable("a call gave an array of another shape or dtype than before")
+            for position in refused - copied:
+                arrays[position] = launch.place.copy(arrays[position])
+            copied |= refused
         return arrays
 
     def _call(self, call: PythonCall, values: dict[Node, Any], inputs: list[Any]) -> None:
