@@ -35,7 +35,7 @@ def assert_resumes(case, path, pauses, **options):
         return problem.make_optimizer(case, params, **options), params
 
     straight, resumed = fresh(0), fresh(0)
-    for call, grads in enumerate(problem.gradients(CALLS, "float32", True, case.shapes)):
+    for call, grads in enumerate(problem.gradients(CALLS, "float32", case.missing, case.shapes)):
         if call in pauses:
             oc.save(path, resumed[0])
             resumed = fresh(99)

@@ -101,6 +101,7 @@ def test_every_16_bit_number_is_converted_as_numpy_does(lesser_processor, dtype)
         nearby = [wide, wide / 2 + np.roll(wide, 1) / 2, wide * 1.0001, wide * 3]
         expected = [values.astype(dtype).astype(np.float32) for values in nearby]
     rule = leafwise(lambda xp, g, p, m: (m, g.astype(dtype).astype(np.float32)))
-    optimizer = oc.Optimizer([np.zeros_like(wide) for _ in nearby], rule, fused=True)
+    params = [np.zeros_like(wide) for _ in nearby]
+    optimizer = oc.Optimizer(params, rule, fused=True, check_finite=False)
     optimizer.step([np.asfortranarray(values) for values in nearby])
     np.testing.assert_array_equal(optimizer.state["m"], expected)

@@ -59,11 +59,12 @@ def test_a_run_resumes_exactly_in_the_middle_of_a_window(framework, tmp_path):
 def test_the_average_is_swapped_in_and_out(framework):
     run = framework(0)
     optimizer = oc.SGD(run.given, lr=0.1, average_decay=0.5, fused=run.fused)
-    initial = run.values()
+    run.step(optimizer)
+    earlier = run.values()
     run.step(optimizer)
     trained = run.values()
     with optimizer.averaged():
-        assert_close(run.values(), (initial + trained) / 2)
+        assert_close(run.values(), (0.5 * earlier + trained) / 1.5)
     assert np.array_equal(run.values(), trained)
 
 

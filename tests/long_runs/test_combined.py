@@ -28,7 +28,7 @@ def test_every_rule_with_all_options_equals_the_bare_rule_on_prepared_gradients(
         problem.make_optimizer(case, params, fused=fused, **ALL_OPTIONS)
         for params, fused in zip(runs, (False, True), strict=True)
     ]
-    grads = list(problem.gradients(7, "float64", True, case.shapes))
+    grads = list(problem.gradients(7, "float64", case.missing, case.shapes))
     spoiled = oc.tree.map(lambda g: g * np.inf, grads[0])
     for window in (grads[:2], [spoiled, grads[1]], grads[2:4], grads[4:6], grads[6:]):
         extra = case.keywords(oc.tree.map(np.copy, expected), oc.tree.map(np.copy, average), 0)

@@ -194,14 +194,19 @@ def test_a_communicator_may_hold_only_some_ranks(spread):
     comm.Free()
 
 
-def test_few_messages_are_sent_and_only_by_the_call_that_applies(spread):
+@pytest.mark.parametrize("check", [True, False])
+def test_few_messages_are_sent_and_only_by_the_call_that_applies(spread, check):
     comm, shapes = Recording(), {f"w{i}": (SIZE, 20) for i in range(200)}
-    pair = Pair(adam, spread | {"comm": comm}, "float32", shapes, update_every=2)
+    options = {"update_every": 2, "check_finite": check}
+    pair = Pair(adam, spread | {"comm": comm}, "float32", shapes, **options)
     comm.calls.clear()
     pair.step()
     assert comm.calls == []
     pair.step()
-    assert [name for name, *_ in comm.calls] == ["Allreduce"] * 2 + ["Alltoallv"] * 2
+    # A rank that holds only its part of the sum must hear whether the other parts are finite.
+    verdict = ["Allreduce", "Allgather"] if check and spread.get("shard") else []
+    expected = ["Allreduce", "Allreduce", "Alltoallv", *verdict, "Alltoallv"]
+    assert [name for name, *_ in comm.calls] == expected
     assert comm.bytes_sent() == 8 * (200 * SIZE * 20) * (SIZE - 1) // SIZE
     assert f"over {SIZE} ranks, buckets: 1" in pair.optimizer.explain()
     pair.check()
