@@ -24,7 +24,12 @@ def map(
     except ValueError:
         if any(type(each) is AnyTree for each in (tree, *rest)):
             return AnyTree()
-        raise
+        # A read-only dict, such as a parameter's state, matches a plain one once it is rebuilt.
+        given = (tree, *rest)
+        plain = optree.tree_map(lambda x: x, given)
+        if optree.tree_structure(plain) == optree.tree_structure(given):
+            raise
+    return optree.tree_map(function, *plain, is_leaf=is_leaf)
 
 
 def map_present(function: Callable[..., Any], tree: Tree, *rest: Tree) -> Tree:

@@ -209,6 +209,16 @@ def test_edits_that_take_effect_stay_allowed():
     assert type(copy.copy(opt.param_groups)) is list
 
 
+def test_a_parameters_state_is_a_tree_like_any_dict():
+    w, opt = one(oc.Adam)
+    step(opt)
+    state, plain = opt.state[w], dict(opt.state[w])
+    np.testing.assert_equal(oc.tree.leaves(state), oc.tree.leaves(plain))
+    assert type(oc.tree.map(np.copy, state)) is dict
+    for pair in [(state, state), (state, plain), (plain, state), ([plain], [state])]:
+        np.testing.assert_equal(oc.tree.add(*pair), oc.tree.scale(2, pair[0]))
+
+
 def test_an_edit_of_the_rules_state_raises_at_the_next_step():
     opt = oc.Optimizer([np.zeros(2)], oc.adam(0.1))
     opt.state[0].mu[0] = np.ones(2)

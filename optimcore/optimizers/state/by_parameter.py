@@ -3,6 +3,8 @@
 from collections.abc import Iterator, Mapping
 from typing import TYPE_CHECKING, Any
 
+import optree
+
 from optimcore.arrays.namespace import is_array
 from optimcore.optimizers.locking import synchronized
 from optimcore.optimizers.read_only import STATE_ADVICE, ReadOnlyMapping
@@ -19,6 +21,15 @@ class OwnState(ReadOnlyMapping, dict[str, Any]):
     refusal = (
         f"the entries of state cannot be replaced, added or removed; {STATE_ADVICE}. {CLASS_FORM}"
     )
+
+
+# Tree functions take a subclass of `dict` for a leaf. What they build from this one is a dict.
+optree.register_pytree_node(
+    OwnState,
+    lambda state: ([state[key] for key in sorted(state)], tuple(sorted(state)), sorted(state)),
+    lambda keys, values: dict(zip(keys, values, strict=True)),
+    namespace=vars(optree.registry)["__GLOBAL_NAMESPACE"],
+)
 
 
 class StateByParameter(ReadOnlyMapping, Mapping[Any, dict[str, Any]]):
