@@ -22,7 +22,7 @@ from optimcore.optimizers.spelling import unknown_argument
 from optimcore.optimizers.state import snapshot
 from optimcore.optimizers.state.flat import PENDING, SKIPPED, SKIPS_IN_A_ROW, FlatState
 from optimcore.optimizers.step.stepper import NO_GRADIENT, Stepper
-from optimcore.params import buffers, frameworks
+from optimcore.params import buffers, checks, frameworks
 from optimcore.params.forms import split_groups
 from optimcore.params.nesting import check_nesting
 from optimcore.params.param import Param
@@ -355,6 +355,16 @@ class Optimizer(Picklable):
         self._stepper.reconfigure(options=options)
         self._stepper.assigned_options.add(assigned)
 
+    def _state_to_show(self) -> FlatState:
+        """Return the state that the next step would start from, or the one of a step under way."""
+        stepper = self._stepper
+        stepper.current_state()
+        if stepper.is_starting() and not self._busy:
+            # A rule that was pickled as code cannot run, and its state must still be readable.
+            with contextlib.suppress(ValueError):
+                stepper.start_from(checks.checked_parameters(stepper.parameters))
+        return stepper.state
+
     def _lend(self, key: Any, loan: Loan) -> None:
         vars(self).setdefault("_loans", {})[key] = loan
 
@@ -405,7 +415,7 @@ class Optimizer(Picklable):
 
         An edit of its dicts or lists raises at the next step.
         """
-        states = self._stepper.current_state().whole().rule
+        states = self._state_to_show().whole().rule
         state = states if self._stepper.parameters.grouped else states[0]
         readings = [key for key in self._loans if isinstance(key, Loan)]
         if len(readings) >= _STATE_LOANS:
@@ -420,7 +430,7 @@ class Optimizer(Picklable):
 
         With `shard`, it holds this rank's part alone.
         """
-        return snapshot.state_dict(self._stepper, self._stepper.current_state())
+        return snapshot.state_dict(self._stepper, self._state_to_show())
 
     @synchronized
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:

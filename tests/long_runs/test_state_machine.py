@@ -37,6 +37,15 @@ OPTIONS = [
 seeds = st.integers(1, 50)
 
 
+def state_that_counts(opt):
+    """A sum counts only while `seen` is true, and a dropped window leaves its own behind."""
+    state = opt.state_dict()["state"]
+    for own in state.values():
+        if not own.get("seen", True):
+            del own["accumulated"]
+    return state
+
+
 class Run(RuleBasedStateMachine):
     """The reference is eager and never resumed: to go back to a save, it replays its calls."""
 
@@ -168,7 +177,7 @@ class Run(RuleBasedStateMachine):
     @invariant()
     def level(self):
         problem.assert_close(self.params, self.expected, "float64")
-        states = (opt.state_dict()["state"] for opt in (self.opt, self.reference))
+        states = map(state_that_counts, (self.opt, self.reference))
         for ours, theirs in zip(*map(oc.tree.leaves, states), strict=True):
             np.testing.assert_allclose(ours, theirs, **problem.TOLERANCES["float64"])
         for name in ("steps", "lr", "clip_norm", "loss_scale", "skipped"):

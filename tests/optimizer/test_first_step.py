@@ -91,3 +91,10 @@ def test_state_that_was_written_before_the_first_step_stays(fused, key):
     w[:] = 5
     opt.step(floats(0))
     assert opt.state[0][key][0] == pytest.approx(9 if key == "exp_avg" else 10)
+
+
+def test_the_state_shows_weights_that_were_loaded_before_the_first_step():
+    w = np.zeros(2)
+    opt = oc.Optimizer(w, oc.contrib.schedule_free_adamw(1e-3))
+    w[:] = 5
+    np.testing.assert_allclose(oc.contrib.schedule_free_eval_params(opt.state, w), 5)
