@@ -20,6 +20,7 @@ from optimcore.fusion.registry import backend_for
 from optimcore.fusion.trace import tracing
 from optimcore.fusion.trace.dtypes import NUMBER_DTYPES, NUMBER_TYPES
 from optimcore.fusion.trace.graph import Node, Untraceable, fits_register
+from optimcore.fusion.trace.journal import Journal
 
 MOST_PLANS = 16
 _TRIES = range(2 * MOST_PLANS)
@@ -40,6 +41,7 @@ class CompiledPlan:
 
     def __init__(self, traced: Trace, state_count: int, argument_count: int) -> None:
         self.outcomes = tuple(traced.graph.outcomes)
+        self.has_effects = bool(traced.graph.effects)
         self.plan = plan = make_plan(traced)
         self.executables = {
             place: backend_for(place.library).compile(program)
@@ -65,12 +67,12 @@ class CompiledPlan:
         self.run_on_host = self.executables[HOST].run
 
     @np.errstate(all="ignore")  # Library calls are as quiet as kernels.
-    def run(self, inputs: list[Any]) -> int:
+    def run(self, inputs: list[Any], journal: Journal | None) -> int:
         """Run every step. Return 0, or the register of a guard that failed."""
         values = self.plan.captured.copy()
         for step, expiring in zip(self.plan.decide, self._expiring, strict=False):
             if isinstance(step, PythonCall):
-                self._call(step, values, inputs)
+                self._call(step, values, inputs, journal)
             elif isinstance(step, Launch):
                 held = self._bind(step, values)
                 if failed := self.executables[step.place].run(step.segment):
@@ -113,7 +115,9 @@ class CompiledPlan:
             copied |= refused
         return arrays
 
-    def _call(self, call: PythonCall, values: dict[Node, Any], inputs: list[Any]) -> None:
+    def _call(
+        self, call: PythonCall, values: dict[Node, Any], inputs: list[Any], journal: Journal | None
+    ) -> None:
         register_of = self.plan.register_of
         args = []
         for arg in call.node.args:
@@ -126,7 +130,7 @@ class CompiledPlan:
                 args.append(values[arg])
         place = next((arg.place for arg in call.node.args if arg.place), HOST)
         with place.activated():
-            results = call.node.detail.run(args)
+            results = call.node.detail.run(args, journal)
         for node in call.results:
             result: Any = results[node.detail]
             if node.shape is not None:
@@ -147,16 +151,12 @@ def _uses(step: Step) -> Sequence[Node]:
 
 @contextlib.contextmanager
 def _tracing() -> Iterator[None]:
-    """Pause the watcher, since tracing runs calls only to learn their shapes, and the collector.
-
-    A graph has no cycles, yet the collector would walk its nodes again and again as it grows.
-    """
-    was_enabled, token = gc.isenabled(), call_watcher.set(None)
+    """Pause the collector. A graph has no cycles, yet it would be walked again and again."""
+    was_enabled = gc.isenabled()
     try:
         gc.disable()
         yield
     finally:
-        call_watcher.reset(token)
         if was_enabled:
             gc.enable()
 
@@ -168,6 +168,7 @@ class FusedStep:
         self.signature = signature
         self.plans: list[CompiledPlan] = []
         self.current: CompiledPlan | None = None
+        self._unfinished: Journal | None = None  # That of a step whose arrays were refused.
 
     def plan_for(
         self,
@@ -175,6 +176,7 @@ class FusedStep:
         numbers: Sequence[float],
         memory: Memory,
         outcomes: tuple[bool, ...] = (),
+        journal: Journal | None = None,
     ) -> CompiledPlan:
         """Return a plan whose first guards expect `outcomes`, tracing it if there is none."""
         for plan in self.plans:
@@ -187,7 +189,9 @@ class FusedStep:
             )
         every_number = [*memory.numbers.tolist(), *numbers]
         with interruptible(), _tracing():
-            traced = tracing.trace(self.signature, arrays + memory.arrays, every_number, outcomes)
+            traced = tracing.trace(
+                self.signature, arrays + memory.arrays, every_number, outcomes, journal
+            )
             self.plans.append(CompiledPlan(traced, len(memory.numbers), len(numbers)))
             del traced
         return self.plans[-1]
@@ -198,28 +202,52 @@ class FusedStep:
         `arrays` and `numbers` are the signature's, less those of `memory`. Only the first call
         needs arrays that are known to be right.
         """
-        plan = self.current or self.plan_for(arrays, numbers, memory)
-        for _ in _TRIES:
-            self.current = plan
-            resumes = memory.numbers is not plan.numbers
-            bound = arrays + memory.arrays if resumes and plan.bound_to() is not memory else arrays
-            for bind in plan.binders:
-                if refused := bind(0, bound):
-                    others = (other(0, bound) for other in plan.binders if other is not bind)
-                    return _before(len(arrays), [*refused, *itertools.chain(*others)])
-            if resumes:
-                plan.numbers[:] = memory.numbers
-                plan.bound_to, memory.numbers = weakref.ref(memory), plan.numbers
-            plan.arguments[:] = numbers
-            failed = plan.run_on_host(0) if plan.is_one_call else plan.run(arrays + memory.arrays)
-            if not failed:
-                return ()
-            if failed == plan.plan.check:
-                raise CheckFailed
-            position = plan.plan.guards.index(failed)
-            outcomes = (*plan.outcomes[:position], not plan.outcomes[position])
-            plan = self.plan_for(arrays, numbers, memory, outcomes)
-        raise Untraceable("its branches depend on something outside its arguments")
+        plan, journal = self.current, self._unfinished
+        try:
+            if plan is None:
+                journal = _begin(journal)
+                plan = self.plan_for(arrays, numbers, memory, (), journal)
+            for _ in _TRIES:
+                self.current = plan
+                resumes = memory.numbers is not plan.numbers
+                is_stale = resumes and plan.bound_to() is not memory
+                bound = arrays + memory.arrays if is_stale else arrays
+                for bind in plan.binders:
+                    if refused := bind(0, bound):
+                        others = (other(0, bound) for other in plan.binders if other is not bind)
+                        refused = _before(len(arrays), [*refused, *itertools.chain(*others)])
+                        self._unfinished = journal
+                        return refused
+                if resumes:
+                    plan.numbers[:] = memory.numbers
+                    plan.bound_to, memory.numbers = weakref.ref(memory), plan.numbers
+                plan.arguments[:] = numbers
+                self._unfinished = None
+                if plan.is_one_call:
+                    failed = plan.run_on_host(0)
+                else:
+                    journal = _begin(journal) if plan.has_effects else journal
+                    failed = plan.run(arrays + memory.arrays, journal)
+                if not failed:
+                    return ()
+                if failed == plan.plan.check:
+                    raise CheckFailed
+                position = plan.plan.guards.index(failed)
+                outcomes = (*plan.outcomes[:position], not plan.outcomes[position])
+                journal = _begin(journal)
+                plan = self.plan_for(arrays, numbers, memory, outcomes, journal)
+            raise Untraceable("its branches depend on something outside its arguments")
+        except Untraceable as error:
+            error.journal, self._unfinished = journal, None
+            raise
+
+
+def _begin(journal: Journal | None) -> Journal | None:
+    """Return the journal for another try at a step. Ranks must make their calls together."""
+    if journal is None:
+        return None if call_watcher.get() else Journal()
+    journal.rewind()
+    return journal
 
 
 def _before(state_start: int, refused: list[int]) -> list[int]:

@@ -92,7 +92,9 @@ def make_plan(trace: Trace) -> Plan:
 class _Planner:
     def __init__(self, trace: Trace) -> None:
         self.trace = trace
-        self.nodes = ancestors([*trace.graph.guards, *(value for _, value in trace.stores)])
+        self.nodes = ancestors(
+            [*trace.graph.guards, *trace.graph.effects, *(value for _, value in trace.stores)]
+        )
         self.stages = Stages(self.nodes)
         self.steps: list[Step] = []
         self.buffers = [(node.place, buffer) for node, buffer in trace.inputs.items()]
@@ -161,7 +163,7 @@ class _Planner:
                 work[(time[0] - 1, ARRAYS), stages.site[node]].append(Output(node, node.args[0]))
             elif node in stages.stored_in:
                 work[(time[0], ARRAYS), node.place or HOST].append(Output(node, node))
-            elif node.shape is None and node.args:
+            elif node.op == "call" or (node.shape is None and node.args):
                 work[time, stages.site.get(node, HOST)].append(node)
         return work
 

@@ -67,11 +67,12 @@ class _Combine:
     operations: NDArray[np.str_]
     held: list[int]
     name = "exchange"
+    has_effects = False
 
     def __post_init__(self) -> None:
         self._vector = np.array([_OF_NOTHING[operation] for operation in self.operations])
 
-    def run(self, values: list[Any]) -> list[Any]:
+    def run(self, values: list[Any], journal: Any = None) -> list[Any]:
         self._vector[self.held] = values[1:]
         rows = self.exchange(self._vector)
         extremes = np.where(self.operations == "max", rows.max(axis=0), rows.min(axis=0))

@@ -37,7 +37,7 @@ class Stages:
         self.site: dict[Node, Place] = {}
         self.stored_in: dict[Node, int] = {}
         ready, site = self.ready, self.site
-        last_guard = (0, 0)
+        last_guard = last_effect = (0, 0)
         for node in nodes:
             time = (0, 0)
             for arg in node.args:
@@ -46,6 +46,8 @@ class Stages:
             if node.op == "call":
                 # Kernels may run ahead of a guard, since they only fill scratch; Python may raise.
                 time = _next_turn(max(time, last_guard, *map(self._in_memory, node.args)), CALLS)
+                if node.detail.has_effects:
+                    time = last_effect = max(time, last_effect)
             elif node.op == "guard":
                 time = _next_turn(max(time, last_guard), HOST_SCALARS)
                 # Calls do not wait for a check, or it could not share a pass that follows them.

@@ -9,11 +9,12 @@ import optree
 
 from optimcore import tree
 from optimcore.arrays import control
-from optimcore.arrays.memory import place_of
+from optimcore.arrays.memory import place_of, read_only
 from optimcore.arrays.namespace import ELEMENTWISE, PYTHON_NUMBERS, Symbolic, is_array
-from optimcore.fusion.trace import operations
+from optimcore.fusion.trace import callers, operations
 from optimcore.fusion.trace.dtypes import BOOL, NUMBER_DTYPES
 from optimcore.fusion.trace.graph import Graph, Node, Untraceable
+from optimcore.fusion.trace.journal import Journal, watching
 
 _ELEMENTWISE = ELEMENTWISE | {"astype", "copy", "imag", "nan_to_num"}
 
@@ -30,6 +31,8 @@ class Call:
     structure: optree.PyTreeSpec
     leaves: list[Any]
     gaps: list[int]
+    has_effects: bool = False
+    """It is a `call` of what may be a user's function, and so runs once a step, in its turn."""
 
     @classmethod
     def of(cls, function: Callable[[Any], Any]) -> "Call":
@@ -52,16 +55,30 @@ class Call:
         is_known = is_ufunc or (self.name in _ELEMENTWISE and function is not control.call)
         return is_known and not any(is_array(leaf) and leaf.ndim for leaf in self.leaves)
 
-    def __call__(self, values: list[Any]) -> Any:
+    def __call__(self, values: list[Any], journal: Journal | None = None) -> Any:
         leaves = self.leaves.copy()
         for gap, value in zip(self.gaps, values, strict=True):
-            leaves[gap] = value
+            leaves[gap] = read_only(value) if self.has_effects else value
         args, kwargs = self.structure.unflatten(leaves)
-        return self.function(*args, **kwargs)
+        if journal is None or not self.has_effects:
+            return self.function(*args, **kwargs)
+        if found := journal.replay(args):
+            return found[0]
+        try:
+            result = self.function(*args)
+        except Untraceable:
+            raise
+        except Exception as error:
+            if isinstance(error, ValueError) and "read-only" in str(error):
+                raise Untraceable("a function given to call changes its argument") from error
+            journal.note(args, error)
+            raise
+        journal.note(args, result)
+        return result
 
-    def run(self, values: list[Any]) -> list[Any]:
+    def run(self, values: list[Any], journal: Journal | None = None) -> list[Any]:
         """Call the function, and return the leaves of its result."""
-        result = self(values)
+        result = self(values, journal)
         return [result] if type(result) in (float, np.ndarray) else tree.leaves(result)
 
 
@@ -74,7 +91,11 @@ def record(graph: Graph, function: Callable[..., Any], args: Any, kwargs: Any) -
         for gap in gaps
     )
     call = Call(function, structure, [None if isinstance(x, Node) else x for x in leaves], gaps)
+    call.has_effects = function is control.call and not callers.is_pure(args[0])
     node = graph.node("call", nodes, None, BOOL, None, call)
+    for leaf in call.leaves if function is not control.call or callers.issued_by_user() else ():
+        if is_array(leaf):
+            graph.hold(leaf)
 
     # Running it is the only way to learn the shapes of its results; once serves all like calls.
     key = (
@@ -83,17 +104,35 @@ def record(graph: Graph, function: Callable[..., Any], args: Any, kwargs: Any) -
         *((type(leaf), leaf) if _is_hashable(leaf) else id(leaf) for leaf in call.leaves),
         *((arg.shape, arg.dtype, arg.place) for arg in nodes),
     )
-    if not _is_hashable(key):
+    if call.has_effects or not _is_hashable(key):
         key = (node,)
     if key not in graph.call_results:
-        with np.errstate(all="ignore"):
-            results, nesting = optree.tree_flatten(call([graph.evaluate(arg) for arg in nodes]))
-        graph.call_results[key] = [_describe(result) for result in results], nesting
+        graph.call_results[key] = _first_run(graph, node)
     descriptions, nesting = graph.call_results[key]
     return nesting.unflatten(
         operations.as_operand(graph, graph.node("result", (node,), shape, dtype, place, position))
         for position, (shape, dtype, place) in enumerate(descriptions)
     )
+
+
+def _first_run(graph: Graph, node: Node) -> tuple[list[Any], optree.PyTreeSpec]:
+    size = graph.size
+    try:
+        with np.errstate(all="ignore"), watching(None):
+            values = [graph.evaluate(arg) for arg in node.args]
+            results, nesting = optree.tree_flatten(node.detail(values, graph.journal))
+        descriptions = [_describe(result) for result in results]
+    except Exception as error:
+        # What was made of tracers is of no use to another run.
+        if isinstance(error, ClosesOverTracer) or graph.size != size:
+            graph.journal.forget(node.detail.leaves[:1])
+        # Whether it raises may depend on the data, so a rule's `except` must not be traced.
+        if not isinstance(error, ClosesOverTracer):
+            graph.refusal = graph.refusal or error
+        raise
+    if node.detail.has_effects:
+        graph.effects.append(graph.known(node, results, node.owner))
+    return descriptions, nesting
 
 
 def _is_hashable(value: Any) -> bool:

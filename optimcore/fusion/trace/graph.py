@@ -1,14 +1,17 @@
 """The graph that tracing records: one node for each distinct value."""
 
+import zlib
 from collections import Counter
 from collections.abc import Callable, Iterable
+from contextvars import ContextVar
 from typing import Any, NoReturn
 
 import numpy as np
 
-from optimcore.arrays.memory import HOST, Place
+from optimcore.arrays.memory import HOST, Place, to_numpy
 from optimcore.arrays.namespace import on_numbers
 from optimcore.fusion.trace.dtypes import BOOL, NUMBER_DTYPES, NUMBER_TYPES
+from optimcore.fusion.trace.journal import Journal
 
 LARGEST_EXACT_INTEGER = 2**53
 """Scalars are kept as float64."""
@@ -21,6 +24,9 @@ SHARED, SEVERAL = -1, -2
 
 class Untraceable(Exception):
     """The step does something that a plan cannot hold."""
+
+    journal: Journal | None = None
+    """The calls that the step had made by then."""
 
 
 def fits_register(number: float) -> bool:
@@ -85,7 +91,12 @@ class Graph:
         self.original: Callable[[Any], Any] = lambda value: value
         self.check_at: int | None = None  # The position of the guard that is a check.
         self.outcomes = list(outcomes)
-        self.refusal: Untraceable | None = None
+        self.refusal: Exception | None = None
+        self.journal = Journal()
+        self.effects: list[Node] = []  # The calls that run even if their results are unused.
+        # For each `cond` whose two sides are both traced: when this one counts, and its start.
+        self.branches: list[tuple[Node, int]] = []
+        self._held: dict[int, tuple[Any, Any]] = {}
         self._constants: dict[str, Node] = {}
         self.call_results: dict[Any, Any] = {}
         self._nodes: dict[Any, Node] = {}
@@ -97,6 +108,24 @@ class Graph:
         error = Untraceable(message)
         self.refusal = self.refusal or error
         raise error
+
+    def hold(self, array: Any) -> None:
+        """Note a real array that the plan will read, which must still be as at its first use."""
+        contents = array.shape, zlib.crc32(to_numpy(array).tobytes())
+        if self._held.setdefault(id(array), (array, contents))[1] != contents:
+            self.refuse("an array was changed in place after it had met a traced one")
+
+    def finish(self) -> None:
+        """Raise unless the trace can be trusted."""
+        if self.refusal:
+            raise self.refusal
+        for array, _ in self._held.values():
+            self.hold(array)
+
+    @property
+    def size(self) -> int:
+        """The index of the newest node."""
+        return len(self._nodes)
 
     def node(
         self,
@@ -179,6 +208,10 @@ class Graph:
                     if not uses[arg] and arg.shape is not None and arg.args:
                         del values[arg]
         return values[target]
+
+
+current_graph = ContextVar[Graph | None]("current_graph", default=None)
+"""The graph that is being traced."""
 
 
 def _compute(node: Node, args: list[Any]) -> Any:

@@ -8,7 +8,7 @@ import numpy as np
 from optimcore.arrays.memory import HOST, Place
 from optimcore.arrays.namespace import dtype_name
 from optimcore.fusion.trace.dtypes import BOOL, FLOAT, FLOAT32, INT, NUMBER_TYPES
-from optimcore.fusion.trace.graph import Graph, Node, Untraceable
+from optimcore.fusion.trace.graph import Graph, Node
 
 _ON_FLOATS = {
     "divide",
@@ -104,7 +104,7 @@ def primitive(graph: Graph, name: str, args: list[Node]) -> Node | None:
     for arg in args:
         if arg.shape is not None:
             if shape is not None and arg.place is not place and arg.place != place:
-                raise Untraceable(f"a {place} array is combined with a {arg.place} array")
+                graph.refuse(f"a {place} array is combined with a {arg.place} array")
             shape, place = arg.shape, arg.place
         elif shape is None and (place is None or place is HOST):
             place = arg.place or place

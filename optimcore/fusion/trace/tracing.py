@@ -1,5 +1,6 @@
 """Run a step on tracers, and check that its results can be stored over its inputs."""
 
+import functools
 import traceback
 from collections.abc import Callable
 from pathlib import Path
@@ -10,11 +11,12 @@ from optimcore.fusion.plan.passes import Output
 from optimcore.fusion.plan.planner import Trace
 from optimcore.fusion.plan.sharding import Exchange, GuessingGraph, Part, narrow
 from optimcore.fusion.protocol import Buffer
-from optimcore.fusion.trace import operations
+from optimcore.fusion.trace import exactness, operations
 from optimcore.fusion.trace.dtypes import BOOL, NUMBER_DTYPES
-from optimcore.fusion.trace.graph import SHARED, Graph, Node, Untraceable
+from optimcore.fusion.trace.graph import SHARED, Graph, Node, Untraceable, current_graph
+from optimcore.fusion.trace.journal import Journal, watching
 from optimcore.fusion.trace.lowerings import LOWERINGS
-from optimcore.fusion.trace.tracer import Tracer, apply, to_node
+from optimcore.fusion.trace.tracer import Tracer, apply, to_node, watch_call
 
 
 class Input(NamedTuple):
@@ -61,10 +63,16 @@ class DoesNotFit(Untraceable):
 
 
 def trace(
-    signature: Signature, arrays: list[Any], numbers: list[float], outcomes: tuple[bool, ...]
+    signature: Signature,
+    arrays: list[Any],
+    numbers: list[float],
+    outcomes: tuple[bool, ...],
+    journal: Journal | None = None,
 ) -> Trace:
     """Trace the step that these values take. Its first guards are known to give `outcomes`."""
     graph = (GuessingGraph if signature.exchange else Graph)(outcomes, LOWERINGS)
+    if journal and not signature.exchange:  # What is computed from guesses is not kept.
+        graph.journal = journal
     registers: list[Node] = []
 
     def register(kind: type, owner: int, value: Any) -> Node:
@@ -81,20 +89,24 @@ def trace(
         inputs[node] = Buffer(spec.shape, spec.dtype, spec.writable, presence)
         graph.known(node, absent(node) if array is None or spec.part else array, spec.owner)
 
+    token = current_graph.set(graph)
     try:
-        new_arrays, new_numbers = signature.function(
-            [Tracer(graph, operations.as_operand(graph, node)) for node in inputs],
-            [Tracer(graph, node) for node in registers[len(numbers) :]],
-            [Tracer(graph, node) for node in registers[: len(numbers)]],
-        )
+        operands = [operations.as_operand(graph, node) for node in inputs]
+        for node in operands:
+            exactness.fits_register(graph, node)
+        with watching(functools.partial(watch_call, graph)):
+            new_arrays, new_numbers = signature.function(
+                [Tracer(graph, node).read_only() for node in operands],
+                [Tracer(graph, node) for node in registers[len(numbers) :]],
+                [Tracer(graph, node) for node in registers[: len(numbers)]],
+            )
         stores = [
             Output(target, _storable(graph, target, new))
             for target, new in zip(
                 (*inputs, *registers[: len(numbers)]), (*new_arrays, *new_numbers), strict=True
             )
         ]
-        if graph.refusal:
-            raise graph.refusal
+        graph.finish()
     except MemoryError:
         raise
     except Exception as error:
@@ -102,6 +114,8 @@ def trace(
             raise
         first = graph.refusal or error
         raise Untraceable(_explain(first)) from first
+    finally:
+        current_graph.reset(token)
     whole = Trace(graph, inputs, len(registers), [s for s in stores if s.value is not s.target])
     if signature.exchange is None:
         return whole

@@ -11,6 +11,7 @@ from optimcore.arrays.namespace import Array
 from optimcore.fusion.registry import NoBackend, backend_for
 from optimcore.fusion.runtime import MOST_PLANS, CompiledPlan
 from optimcore.fusion.trace.graph import Untraceable
+from optimcore.fusion.trace.journal import replaying
 from optimcore.fusion.trace.tracing import DoesNotFit
 from optimcore.optimizers.hyperparameters import Hyperparameters
 from optimcore.optimizers.options import Options
@@ -177,7 +178,10 @@ class Stepper:
                 except Untraceable as error:
                     failure = error
         # A rule's own error comes before any complaint about tracing it.
-        changed, state = eager.compute_step(state, arrays, gradients, dynamic_args, extra, is_batch)
+        with replaying(getattr(failure, "journal", None)):
+            changed, state = eager.compute_step(
+                state, arrays, gradients, dynamic_args, extra, is_batch
+            )
         write = self.parameters.prepare_write(arrays, changed)
         reason = self._accept_eager(reason, failure)
         with uninterrupted():
