@@ -74,12 +74,15 @@ def textbook_adam(lr=LR, b1=0.9, b2=0.999, eps=1e-8):
 
 
 def own_rule(effort):
-    for name in ("mlp", "gpt-11m"):
+    def unasked(params, fused, **options):
+        return oc.Optimizer(params, textbook_adam(), **options)
+
+    for name, target in (("tiny", 2), ("mlp", 1.2), ("gpt-11m", 1.2)):
         given = data(name)
-        ours = Optimcore(*given, make=with_rule(textbook_adam()))
+        ours = Optimcore(*given, make=unasked)
         built_in = named("built-in", Optimcore(*given, make=with_rule(oc.adam(LR))))
         timing.check_same_weights([ours, built_in])
-        yield cost(f"A user's own Adam, {name}", ours, built_in, effort, at_most=1.2)
+        yield cost(f"A user's own Adam, {name}", ours, built_in, effort, at_most=target)
 
 
 def classes(effort):

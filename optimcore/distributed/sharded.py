@@ -19,6 +19,7 @@ from optimcore.distributed.replicated import ReplicatedStepper
 from optimcore.distributed.start import refuse_unmatched
 from optimcore.fusion.plan.sharding import NeedsWhole
 from optimcore.fusion.runtime import MOST_PLANS
+from optimcore.fusion.sandbox.guards import Changes, Guards
 from optimcore.fusion.trace import tracing
 from optimcore.fusion.trace.graph import Untraceable
 from optimcore.fusion.trace.tracing import DoesNotFit
@@ -63,7 +64,7 @@ class ShardedStepper(ReplicatedStepper):
     def _trace_every_branch(
         self, state: FlatState, hyperparameters: Hyperparameters, extras: Extras
     ) -> None:
-        compiled = self._compile(_applying_key(state, extras.form), state)
+        compiled = self._compile(_applying_key(state, extras.form), state, Guards(Changes()))
         signature = compiled.fused.signature
         arrays = [None] * (len(signature.arrays) - len(state.arrays)) + state.arrays
         numbers = [*state.numbers.tolist(), *compiled.numbers(hyperparameters.dynamic_args, extras)]
@@ -78,10 +79,11 @@ class ShardedStepper(ReplicatedStepper):
                 continue
             branches += [(*outcomes[:i], not outcomes[i]) for i in range(len(taken), len(outcomes))]
 
-    def _compile(self, key: StepKey, state: FlatState) -> CompiledStep:
+    def _compile(self, key: StepKey, state: FlatState, guards: Guards) -> CompiledStep:
         return CompiledStep(
             key,
             state,
+            guards,
             None if key.function.accumulates else functools.partial(_exchange, self.ranks),
         )
 
@@ -95,7 +97,8 @@ class ShardedStepper(ReplicatedStepper):
             for vector, (_, start, stop) in zip(vectors, self.state.parts.values(), strict=True)
         ]
         given = [*own, *sums, *map(own_copy, extras.arrays)]
-        compiled = self.compiled_for(_applying_key(self.state, extras.form))
+        compiled = self.entry_for(_applying_key(self.state, extras.form))
+        assert isinstance(compiled, CompiledStep)  # A step that applies is never eager.
         numbers = compiled.numbers(self.hyperparameters.dynamic_args, extras, is_batch)
         with uninterrupted():
             try:

@@ -69,7 +69,7 @@ class CompiledPlan:
     @np.errstate(all="ignore")  # Library calls are as quiet as kernels.
     def run(self, inputs: list[Any], journal: Journal | None) -> int:
         """Run every step. Return 0, or the register of a guard that failed."""
-        values = self.plan.captured.copy()
+        values = {node: current() for node, current in self.plan.captured.items()}
         for step, expiring in zip(self.plan.decide, self._expiring, strict=False):
             if isinstance(step, PythonCall):
                 self._call(step, values, inputs, journal)

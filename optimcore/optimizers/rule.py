@@ -55,7 +55,7 @@ class Rule:
         state_keys: Mapping[str, str] | None = None,
         seeds: Collection[str] = (),
     ) -> None:
-        self.source, self.state_keys, self._wrap = source, state_keys, wrap
+        self.source, self.state_keys, self.wrap = source, state_keys, wrap
         self.is_ready = _is_transformation(source)
         self.instances = Instances(source)
         self.arguments: dict[str, inspect.Parameter] = {}
@@ -99,7 +99,7 @@ class Rule:
         built = self.source if self.is_ready else self.source(**arguments)
         if not _is_transformation(built):
             raise mistakes.not_a_rule(f"{self.name} must return a transformation", built)
-        return self._wrap(built)
+        return self.wrap(built)
 
     def is_ours(self, arguments: Any) -> bool:
         """Whether it has no code of a user's with these arguments, and so is pure."""

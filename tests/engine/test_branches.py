@@ -84,7 +84,10 @@ def test_a_schedule_made_from_a_traced_hyperparameter():
 
 
 def test_a_call_that_changes_its_shape_falls_back():
-    rule, _ = counting(lambda g, t: scaled(g, oc.call(lambda t: np.ones(t + 1), t).sum()))
+    def update(grads, count, params=None):
+        return scaled(grads, oc.call(lambda t: np.ones(t + 1), count).sum()), count + 1
+
+    rule = oc.GradientTransformation(lambda params: 0, update)
     with pytest.warns(RuntimeWarning, match="another shape"):
         params, _ = run(rule, [(3,)])
     assert_trees_close(params, run(rule, [(3,)], fused=False)[0])

@@ -106,11 +106,12 @@ def test_false_runs_the_python_of_the_rule_at_each_step():
 
 @pytest.mark.parametrize("fused", [None, True])
 def test_new_rates_and_missing_gradients_are_not_traced_again(fused):
-    calls = []
+    def descent(learning_rate):
+        return stateless(lambda grad, param: -learning_rate * grad)
+
     a, b = floats(0), floats(0)
-    opt = oc.Optimizer([a, b], counting_descent(calls), {"learning_rate": 1.0}, fused=fused)
+    opt = oc.Optimizer([a, b], descent, {"learning_rate": 1.0}, fused=fused)
     opt.step([floats(1), floats(1)])
-    calls.clear()
 
     opt.lr = 10.0
     opt.step([floats(1), None])
@@ -120,7 +121,7 @@ def test_new_rates_and_missing_gradients_are_not_traced_again(fused):
     opt.step([floats(1), floats(1)])
 
     assert_close([a, b], [[-3011], [-3101]])
-    assert not calls
+    assert opt.step_info().traces == 1
 
 
 def test_an_error_in_the_rule_reaches_the_caller_and_changes_nothing(fused):

@@ -68,7 +68,7 @@ class Plan(NamedTuple):
         commit: The other steps. The first may begin by deciding, too.
         programs: The work of each device.
         register_of: Where the scalars are that calls take and give.
-        captured: The arrays that the rule closed over.
+        captured: For each array that the rule made or closed over, a function that returns it.
         guards: The register of each guard, in the order in which they were traced.
         check: The register of the guard that is a check, if there is one.
         for_check: The registers of the reductions that only the check needs.
@@ -78,7 +78,7 @@ class Plan(NamedTuple):
     commit: list[Step]
     programs: dict[Place, Program]
     register_of: dict[Node, int]
-    captured: dict[Node, Any]
+    captured: dict[Node, Callable[[], Any]]
     guards: list[int]
     check: int | None
     for_check: set[int]
@@ -87,6 +87,13 @@ class Plan(NamedTuple):
 def make_plan(trace: Trace) -> Plan:
     """Plan a traced step."""
     return _Planner(trace).plan()
+
+
+def _source(graph: Graph, captured: Node) -> Callable[[], Any]:
+    if callable(captured.detail):
+        return captured.detail  # type: ignore[no-any-return]
+    constant = graph.evaluate(captured)
+    return lambda: constant
 
 
 class _Planner:
@@ -145,7 +152,7 @@ class _Planner:
             self.steps[commit_from:],
             programs,
             {node: self.registers[node] for node in numbers},
-            {node: graph.evaluate(node) for node in self.nodes if node.op == "captured"},
+            {node: _source(graph, node) for node in self.nodes if node.op == "captured"},
             guards,
             None if graph.check_at is None else guards[graph.check_at],
             {register for node, register in self.registers.items() if node.detail is FOR_CHECK},

@@ -29,6 +29,10 @@ class Untraceable(Exception):
     """The calls that the step had made by then."""
 
 
+class Impure(Untraceable):
+    """The rule does something that a plan would not repeat. The message says where."""
+
+
 def fits_register(number: float) -> bool:
     """Whether a Python number is unchanged by being kept as float64."""
     return type(number) is not int or abs(number) <= LARGEST_EXACT_INTEGER
@@ -42,7 +46,8 @@ class Node:
             `result` (of a `call` to Python) and `fill`; scalars from `register` (an input),
             `constant`, `result`, `guard` and the reductions; both from elementwise operations.
         args: The nodes that it is made from.
-        detail: The position of an input or a result, a constant's value, or what to call.
+        detail: The position of an input or a result, a constant's value, or what to call: for a
+            captured array that may be replaced, to get the present one.
         shape: `None` for a scalar, which lives in a register. A 0-d array is usually one too.
         dtype: A NumPy dtype.
         place: Where the eager rule would hold it; `None` for a Python number.

@@ -13,7 +13,7 @@ from optimcore.fusion.plan.sharding import Exchange, GuessingGraph, Part, narrow
 from optimcore.fusion.protocol import Buffer
 from optimcore.fusion.trace import exactness, operations
 from optimcore.fusion.trace.dtypes import BOOL, NUMBER_DTYPES
-from optimcore.fusion.trace.graph import SHARED, Graph, Node, Untraceable, current_graph
+from optimcore.fusion.trace.graph import SHARED, Graph, Impure, Node, Untraceable, current_graph
 from optimcore.fusion.trace.journal import Journal, watching
 from optimcore.fusion.trace.lowerings import LOWERINGS
 from optimcore.fusion.trace.tracer import Tracer, apply, to_node, watch_call
@@ -50,12 +50,14 @@ class Signature(NamedTuple):
         arrays: The arrays.
         numbers: The type and the owner of each Python number.
         exchange: How to reach the processes that hold the other parts of the arrays.
+        may_retry: Called when a trace has failed. It says whether another could end differently.
     """
 
     function: Callable[[list[Any], list[Any], list[Any]], tuple[list[Any], list[Any]]]
     arrays: list[Input]
     numbers: list[tuple[type, int]]
     exchange: Exchange | None = None
+    may_retry: Callable[[], bool] = bool
 
 
 class DoesNotFit(Untraceable):
@@ -70,6 +72,25 @@ def trace(
     journal: Journal | None = None,
 ) -> Trace:
     """Trace the step that these values take. Its first guards are known to give `outcomes`."""
+    try:
+        return _trace(signature, arrays, numbers, outcomes, journal)
+    except Untraceable as error:
+        if isinstance(error, DoesNotFit) or isinstance(error.__cause__, Impure):
+            raise
+        if not signature.may_retry():
+            raise
+    if journal:
+        journal.rewind()
+    return _trace(signature, arrays, numbers, outcomes, journal)
+
+
+def _trace(
+    signature: Signature,
+    arrays: list[Any],
+    numbers: list[float],
+    outcomes: tuple[bool, ...],
+    journal: Journal | None,
+) -> Trace:
     graph = (GuessingGraph if signature.exchange else Graph)(outcomes, LOWERINGS)
     if journal and not signature.exchange:  # What is computed from guesses is not kept.
         graph.journal = journal
@@ -149,6 +170,8 @@ def _storable(graph: Graph, target: Node, new: Any) -> Node:
 
 def _explain(error: Exception) -> str:
     """Say what went wrong, and at which line of the rule."""
+    if isinstance(error, Impure):
+        return str(error)
     package = Path(__file__).parents[2]
     frames = traceback.extract_tb(error.__traceback__)
     in_rule = [

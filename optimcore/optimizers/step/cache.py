@@ -2,6 +2,7 @@
 
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 
+from optimcore.fusion.sandbox.guards import Guards
 from optimcore.optimizers.step.function import StepFunction
 from optimcore.params.checks import Spec
 
@@ -13,7 +14,9 @@ _MOST_ENTRIES = 4
 
 
 class StepKey(NamedTuple):
-    """All that a trace depends on. The first three change only with the state.
+    """All that a trace depends on, but for what a user's code reads, which its entry guards.
+
+    The first three change only with the state.
 
     Attributes:
         function: The parameters' tree, the rule, its static arguments and the options.
@@ -34,6 +37,7 @@ class EagerStep(NamedTuple):
     """The entry of a step that could not be traced."""
 
     key: StepKey
+    guards: Guards
     reason: str
     traces: int = 0
 
@@ -46,13 +50,13 @@ class StepCache:
         self._evicted_traces = 0
 
     def get(self, key: StepKey) -> "Entry | None":
-        """Return the entry for `key`, if there is one."""
-        return next((entry for entry in self.entries if entry.key == key), None)
+        """Return the entry for `key` whose guards hold, if there is one."""
+        return next((x for x in self.entries if x.key == key and x.guards.hold()), None)
 
     def put(self, entry: Entry) -> None:
-        """Make `entry` the most recent, in place of any other with its key."""
+        """Make `entry` the most recent, in place of any other that has its guards."""
         others = [x for x in self.entries if x is not entry]
-        kept = [x for x in others if x.key != entry.key][: _MOST_ENTRIES - 1]
+        kept = [x for x in others if x.guards is not entry.guards][: _MOST_ENTRIES - 1]
         self._evicted_traces += sum(x.traces for x in others) - sum(x.traces for x in kept)
         self.entries = [entry, *kept]
 

@@ -10,10 +10,13 @@ from optimcore.arrays.interrupts import uninterrupted
 from optimcore.arrays.namespace import Array, dtype_name
 from optimcore.fusion.plan.sharding import Exchange
 from optimcore.fusion.runtime import FusedStep
+from optimcore.fusion.sandbox.guards import Guards, root
+from optimcore.fusion.sandbox.sandbox import Sandbox
 from optimcore.fusion.trace.graph import SHARED, Untraceable
 from optimcore.fusion.trace.tracing import DoesNotFit, Input, Signature
 from optimcore.optimizers.state.flat import FlatState, kind_of
 from optimcore.optimizers.step.cache import StepKey
+from optimcore.optimizers.step.sandboxed import sandboxed
 from optimcore.params.checks import Spec, spec_of
 
 _LOADABLE = ("float16", "bfloat16", "float32", "float64")
@@ -70,12 +73,15 @@ class CompiledStep:
     Args:
         key: What it is for.
         state: Any state that has the form in `key`.
+        guards: Where its traces record what they read around the rule.
         exchange: With this, it updates only this rank's part of a sharded state.
     """
 
-    def __init__(self, key: StepKey, state: FlatState, exchange: Exchange | None = None) -> None:
-        self.key = key
-        self.fused = FusedStep(_signature(key, state, exchange))
+    def __init__(
+        self, key: StepKey, state: FlatState, guards: Guards, exchange: Exchange | None = None
+    ) -> None:
+        self.key, self.guards = key, guards
+        self.fused = FusedStep(_signature(key, state, guards, exchange))
         self._live = [position for position, spec in enumerate(key.params) if spec]
         self._without_data = {i for i, spec in enumerate(key.params * 2) if spec is None}
         self._accumulates = key.function.options.update_every > 1
@@ -103,7 +109,7 @@ class CompiledStep:
     ) -> bool:
         """Take the step if the back end accepts these unchecked arrays, and say whether it did."""
         extras = split_extras(extra) if extra else NO_EXTRAS
-        if extras.form != self.key.extras:
+        if extras.form != self.key.extras or not self.guards.hold():
             return False
         if self._without_data:
             if any(values[i] is not None for i in self._without_data):
@@ -138,7 +144,9 @@ class CompiledStep:
                         state.parameters.write(live[i], arrays[live[i]], values[i])
 
 
-def _signature(key: StepKey, state: FlatState, exchange: Exchange | None) -> Signature:
+def _signature(
+    key: StepKey, state: FlatState, guards: Guards, exchange: Exchange | None
+) -> Signature:
     """Describe the step over the parameters that have data, their gradients, and the extras.
 
     The arrays are those, in that order, and then the state's. The numbers are the state's, the
@@ -173,16 +181,26 @@ def _signature(key: StepKey, state: FlatState, exchange: Exchange | None) -> Sig
         return [by_position.get(position) for position in range(len(specs))]
 
     def function(arrays: list[Any], present: list[Any], numbers: list[Any]) -> Any:
+        sandbox = Sandbox(numbers[0].graph, guards, is_trusted=bool(step.options.fused))
+        unlike_new = step.static_args.rule.instances.unlike_new()
+        with sandbox.checking([layout.structure, structure], unlike_new):
+            return run_in(sandbox, arrays, present, numbers)
+
+    def run_in(sandbox: Sandbox, arrays: list[Any], present: list[Any], numbers: list[Any]) -> Any:
+        def entered(leaf: Any, name: str) -> Any:
+            return sandbox.enter(root(leaf, f"{name}'s {type(leaf).__name__}"))
+
+        old_others = [entered(leaf, "the state") for leaf in layout.others]
         extra_arrays, rest = iter(arrays[2 * len(live) :]), iter(numbers[len(number_kinds) :])
         dynamic_args = [next(rest) for _ in range(dynamic_count)]
         is_batch = next(rest) if accumulates else True
         extra = structure.unflatten(
-            next(extra_arrays) if kind is np.ndarray else next(rest) if kind else leaf
+            next(extra_arrays if kind is np.ndarray else rest) if kind else entered(leaf, "extra")
             for kind, leaf in parts
         )
-        new_arrays, new_state = step.apply(
+        new_arrays, new_state = sandboxed(step, sandbox).apply(
             layout,
-            layout.whole(layout.join(arrays[state_start:], numbers, layout.others)),
+            layout.whole(layout.join(arrays[state_start:], numbers, old_others)),
             spread(arrays),
             spread(arrays[len(live) :]),
             spread(present),
@@ -194,7 +212,7 @@ def _signature(key: StepKey, state: FlatState, exchange: Exchange | None) -> Sig
         if new_structure != layout.structure:
             raise DoesNotFit
         state_arrays, state_numbers, others = layout.split(leaves)
-        if any(new is not old for new, old in zip(others, layout.others, strict=True)):
+        if any(new is not old for new, old in zip(others, old_others, strict=True)):
             raise DoesNotFit
         return (
             [*(new_arrays[i] for i in live), *arrays[len(live) : state_start], *state_arrays],
@@ -203,4 +221,4 @@ def _signature(key: StepKey, state: FlatState, exchange: Exchange | None) -> Sig
 
     if foreign := [spec for spec in inputs if not isinstance(spec.dtype, np.dtype)]:
         raise Untraceable(f"{foreign[0].place} arrays have no NumPy dtype")
-    return Signature(function, inputs, numbers, exchange)
+    return Signature(function, inputs, numbers, exchange, guards.pin_inputs)

@@ -12,7 +12,6 @@ import numpy as np
 from optimcore import tree
 from optimcore.arrays import memory
 from optimcore.arrays.namespace import Array, at_least_float32, is_array
-from optimcore.fusion.trace.graph import Untraceable
 from optimcore.optimizers import journal
 from optimcore.optimizers.static_args import StaticArgs
 from optimcore.transforms import mistakes
@@ -89,10 +88,6 @@ def traced_update(
     extra: dict[str, Any],
 ) -> list[Any]:
     """Return each group's updates and state, from rules that are built for this call."""
-    if name := static_args.rule.instances.unlike_new():
-        raise Untraceable(
-            f"{name}, which its factory made, is random or has changed since; keep it in the state"
-        )
     rules = [static_args.build(group, dynamic_args) for group in range(len(params))]
     return groups.run_groups(
         lambda i: mistakes.pair(rules[i].update(grads[i], states[i], params[i], **extra)), params

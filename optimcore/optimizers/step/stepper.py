@@ -10,6 +10,7 @@ from optimcore.arrays.interrupts import uninterrupted
 from optimcore.arrays.namespace import Array
 from optimcore.fusion.registry import NoBackend, backend_for
 from optimcore.fusion.runtime import MOST_PLANS, CompiledPlan
+from optimcore.fusion.sandbox.guards import Changes, Guards
 from optimcore.fusion.trace.graph import Untraceable
 from optimcore.fusion.trace.journal import replaying
 from optimcore.fusion.trace.tracing import DoesNotFit
@@ -19,13 +20,16 @@ from optimcore.optimizers.state import initial
 from optimcore.optimizers.state.flat import LOSS_SCALE, PENDING, STEPS, FlatState
 from optimcore.optimizers.state.restart import restarted
 from optimcore.optimizers.step import eager, fused, nonfinite
-from optimcore.optimizers.step.cache import EagerStep, StepCache, StepKey
+from optimcore.optimizers.step.cache import EagerStep, Entry, StepCache, StepKey
 from optimcore.optimizers.step.function import StepFunction
 from optimcore.optimizers.step.fused import CompiledStep
 from optimcore.params import checks
 from optimcore.params.parameters import Parameters
 
 NO_GRADIENT = "step() found no gradient, and changed nothing; was backward() called?"
+
+_FIRST_RETRACES, _STEPS_A_RETRACE = 8, 100
+"""How often a change in a rule's surroundings may cost a trace: at first, and in the long run."""
 
 
 class _Start(NamedTuple):
@@ -57,7 +61,8 @@ class Stepper:
     ) -> None:
         self.assigned_options: set[str] = set()
         self.cache = StepCache()
-        self.slow_steps = self._misfits = 0
+        self.slow_steps = self._misfits = self._retraces = 0
+        self._changes = Changes()
         self._warned = False
         # The cached steps whose keys hold but for the arguments of `step`, the last used first.
         self._fast_path: list[CompiledStep] = []
@@ -90,7 +95,7 @@ class Stepper:
             for compiled in fast_path:
                 if (
                     not compiled.fused.run(values, dynamic_args, self.state)
-                    if compiled.is_plain and not extra
+                    if compiled.is_plain and not (extra or compiled.guards.reads)
                     else compiled.run(values, dynamic_args, self.state, extra, is_batch)
                 ):
                     if compiled is not fast_path[0]:
@@ -160,21 +165,24 @@ class Stepper:
         is_batch: bool,
         failure: Exception | None,
     ) -> None:
-        state, dynamic_args, key = self.state, self.hyperparameters.dynamic_args, None
+        state, dynamic_args = self.state, self.hyperparameters.dynamic_args
+        entry: Entry | None = None
         if (reason := self.reason_not_to_fuse(state)) is None:
             extras = fused.split_extras(extra)
-            key = self.key_for(gradients, extras.form)
-            if isinstance(entry := self.cache.get(key), EagerStep):
-                reason = entry.reason
-            elif extra and any(map(callable, tree.leaves(extra))):
+            if extra and any(map(callable, tree.leaves(extra))):
+                key = self.key_for(gradients, extras.form)
                 reason = "the rule was given a function to evaluate"
-            elif failure is None:
+                entry = self.cache.get(key) or EagerStep(key, Guards(self._changes), reason)
+            else:
                 try:
-                    compiled = entry or self.compiled_for(key)
-                    numbers = compiled.numbers(dynamic_args, extras, is_batch)
-                    compiled.run_with_copies(arrays, gradients, extras, numbers, state)
-                    self._use(compiled)
-                    return
+                    entry = self.entry_for(self.key_for(gradients, extras.form))
+                    if isinstance(entry, EagerStep):
+                        reason = entry.reason
+                    elif failure is None:
+                        numbers = entry.numbers(dynamic_args, extras, is_batch)
+                        entry.run_with_copies(arrays, gradients, extras, numbers, state)
+                        self._use(entry)
+                        return
                 except Untraceable as error:
                     failure = error
         # A rule's own error comes before any complaint about tracing it.
@@ -185,8 +193,8 @@ class Stepper:
         write = self.parameters.prepare_write(arrays, changed)
         reason = self._accept_eager(reason, failure)
         with uninterrupted():
-            if key and reason:
-                self.cache.put(EagerStep(key, reason))
+            if entry and reason:
+                self.cache.put(EagerStep(entry.key, entry.guards, reason))
             self.adopt(state)
             write()
 
@@ -236,15 +244,26 @@ class Stepper:
         ]
         return StepKey(state.function, state.specs, state.form, dtypes, extras)
 
-    def compiled_for(self, key: StepKey) -> CompiledStep:
+    def entry_for(self, key: StepKey) -> Entry:
         """Return the step for `key`, from the cache if it is there. Its first run traces it."""
-        entry = self.cache.get(key)
-        compiled = entry if isinstance(entry, CompiledStep) else self._compile(key, self.state)
-        self.cache.put(compiled)
-        return compiled
+        if (entry := self.cache.get(key)) is None:
+            if any(stale.key == key for stale in self.cache.entries):
+                self._spend_retrace()
+            entry = self._compile(key, self.state, Guards(self._changes))
+        self.cache.put(entry)
+        return entry
 
-    def _compile(self, key: StepKey, state: FlatState) -> CompiledStep:
-        return CompiledStep(key, state)
+    def _spend_retrace(self) -> None:
+        may_be_eager = not (self.options.fused or self.options.shard)
+        if may_be_eager and self._retraces >= _FIRST_RETRACES + self.steps // _STEPS_A_RETRACE:
+            raise Untraceable(
+                f"{self._changes.latest} keeps changing, and each value needs a trace of its own; "
+                "make it a number, and use it only with operators and xp functions"
+            )
+        self._retraces += 1
+
+    def _compile(self, key: StepKey, state: FlatState, guards: Guards) -> CompiledStep:
+        return CompiledStep(key, state, guards)
 
     def _use(self, compiled: CompiledStep) -> None:
         if self._fast_path[:1] == [compiled]:
@@ -272,7 +291,9 @@ class Stepper:
         arrays = checks.checked_parameters(self.parameters)
         live = [array for array in arrays if array is not None]
         try:
-            compiled = self.compiled_for(self._usual_key(None))
+            compiled = self.entry_for(self._usual_key(None))
+            if isinstance(compiled, EagerStep):
+                return compiled.reason
             numbers = compiled.numbers(self.hyperparameters.dynamic_args)
             return compiled.fused.plan_for(live + [None] * len(live), numbers, state)
         except DoesNotFit:
