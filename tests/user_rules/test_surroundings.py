@@ -107,6 +107,13 @@ def test_fused_true_takes_purity_on_trust_and_keeps_the_guards(capsys):
     np.testing.assert_allclose(trusted.history, run(text, fused=False).history, rtol=1e-12)
 
 
+def test_fused_true_traces_what_no_stand_in_can_serve():
+    text = """
+        def step(g): return g * type("Settings", (), {"lr": 2.0}).lr
+    """
+    assert run(text, fused=True).history == run_both(text).history
+
+
 def test_an_object_among_the_keywords_is_guarded():
     class Settings:
         lr = 1.0

@@ -81,12 +81,14 @@ class Guards:
 
     Attributes:
         inputs: The paths whose values the trace under way was given as tracers.
+        is_bypassed: Traces get the real objects, and add no guards.
     """
 
     def __init__(self, changes: Changes) -> None:
         self.changes = changes
         self.reads: dict[Hashable, Read] = {}
         self.inputs: set[Hashable] = set()
+        self.is_bypassed = False
 
     def read(self, parent: Read, get: Getter, key: Any, name: str) -> Read:
         """Make a read, and guard it from now on."""
@@ -123,8 +125,14 @@ class Guards:
                 self.changes.latest = read.name
         return holds
 
-    def pin_inputs(self) -> bool:
-        """After a failed trace, have the next get plain values. Say whether that is a change."""
-        new = self.inputs - self.changes.concrete
-        self.changes.concrete |= new
-        return bool(new)
+    def relax(self, is_trusted: bool) -> bool:
+        """After a failed trace, prepare one that is nearer to plain Python, if there is any.
+
+        Inputs become plain values first. Then a trusted rule goes without stand-ins.
+        """
+        if new := self.inputs - self.changes.concrete:
+            self.changes.concrete |= new
+            return True
+        may_bypass = is_trusted and bool(self.reads) and not self.is_bypassed
+        self.is_bypassed |= may_bypass
+        return may_bypass

@@ -16,7 +16,7 @@ transforms tree tree_utils utilities"""
 _PURE = {f"optimcore.{name}" for name in _OURS.split()} | {
     *("array_api_compat", "cupy", "ml_dtypes", "numpy", "optree"),
     *("cmath", "collections", "functools", "itertools", "math", "numbers", "operator", "typing"),
-    *("_functools", "_operator"),
+    *("_functools", "_operator", "copy"),
 }
 _IMPURE = {"numpy.ctypeslib", "numpy.matlib", "numpy.random", "numpy.testing", "numpy.lib.format"}
 _IMPURE |= {"cupy.cuda", "cupy.random", "cupy.testing", "optimcore.arrays.threads"}
@@ -28,8 +28,8 @@ _IMPURE_NAMES = (
 """How the functions of other libraries begin that use files, settings, clocks or identities."""
 
 _BUILTINS = """abs all any bool bytes callable chr complex dict divmod enumerate filter float
-frozenset getattr hasattr int isinstance issubclass iter len list map max min next object ord pow
-range repr reversed round set slice sorted str sum tuple type zip"""
+frozenset getattr hasattr int iter len list map max min next object ord pow
+range repr reversed round set slice sorted str sum tuple zip"""
 _PURE_BUILTINS = {id(getattr(builtins, name)) for name in _BUILTINS.split()}
 
 _IMMUTABLE = {bool, int, float, complex, str, bytes, range, slice, frozenset, types.NoneType}

@@ -22,7 +22,8 @@ class Globals(dict[str, Any]):
     """Stands for a module's globals. It holds only what the trace assigns, so it sees each read."""
 
     def __init__(self, sandbox: "Sandbox", real: dict[str, Any]) -> None:
-        super().__init__(__name__=real.get("__name__"), __builtins__={"__import__": self._import})
+        super().__init__(__name__=real.get("__name__"), __builtins__={})
+        self["__builtins__"].update(__import__=self._import, __build_class__=self._build_class)
         self.sandbox, self.real, self.read = sandbox, real, root(real, "globals")
 
     def __missing__(self, name: str) -> Any:
@@ -39,6 +40,10 @@ class Globals(dict[str, Any]):
     def _import(self, name: str, _globals: Any, _locals: Any, names: Any, level: int) -> Any:
         module = __import__(name, self.real, None, names, level)
         return self.sandbox.enter(root(module, module.__name__))
+
+    def _build_class(self, body: Any, name: str, *bases: Any, **keywords: Any) -> Any:
+        self.sandbox.refuse(f"it defines the class {name}", "define that once, outside the rule")
+        return builtins.__build_class__(body, name, *self.sandbox.unwrapped(bases), **keywords)
 
 
 def replacement(sandbox: "Sandbox", function: Any) -> Any:
@@ -59,7 +64,11 @@ def _type(sandbox: "Sandbox", value: Any) -> Any:
 
 
 def _isinstance(sandbox: "Sandbox", value: Any, kinds: Any) -> bool:
-    return issubclass(_class_of(value), sandbox.unwrapped(kinds))
+    return issubclass(_class_of(sandbox.unwrapped(value)), sandbox.unwrapped(kinds))
+
+
+def _issubclass(sandbox: "Sandbox", *kinds: Any) -> bool:
+    return issubclass(*sandbox.unwrapped(kinds))
 
 
 def _errstate(sandbox: "Sandbox", **settings: Any) -> Any:
@@ -89,6 +98,7 @@ class _Super:
 _REPLACEMENTS: dict[int, Any] = {
     id(type): _type,
     id(isinstance): _isinstance,
+    id(issubclass): _issubclass,
     id(super): _Super,
     id(np.errstate): _errstate,
 }

@@ -70,7 +70,7 @@ class Sandbox:
     def enter(self, read: Read, is_ours: bool = False) -> Any:
         """Return what the trace gets for a value. A container that `is_ours` never changes."""
         value, kind = read.value, type(read.value)
-        if kind is Tracer or issubclass(kind, StandIn):
+        if kind is Tracer or issubclass(kind, StandIn) or self.guards.is_bypassed:
             return value
         if library.is_immutable(value):
             return self._immutable(read)

@@ -72,16 +72,15 @@ def trace(
     journal: Journal | None = None,
 ) -> Trace:
     """Trace the step that these values take. Its first guards are known to give `outcomes`."""
-    try:
-        return _trace(signature, arrays, numbers, outcomes, journal)
-    except Untraceable as error:
-        if isinstance(error, DoesNotFit) or isinstance(error.__cause__, Impure):
-            raise
-        if not signature.may_retry():
-            raise
-    if journal:
-        journal.rewind()
-    return _trace(signature, arrays, numbers, outcomes, journal)
+    while True:
+        try:
+            return _trace(signature, arrays, numbers, outcomes, journal)
+        except Untraceable as error:
+            is_final = isinstance(error, DoesNotFit) or isinstance(error.__cause__, Impure)
+            if is_final or not signature.may_retry():
+                raise
+        if journal:
+            journal.rewind()
 
 
 def _trace(

@@ -159,6 +159,7 @@ def _signature(
     are_parts, _, _ = state.split(state.are_parts)
     _, number_kinds, _ = state.split(state.kinds)
     accumulates, dynamic_count = step.options.update_every > 1, step.static_args.dynamic_count
+    is_trusted = bool(step.options.fused)
     own = state.parts if exchange else {}
     inputs = [Input(*spec, i, writable=True, part=own.get(i)) for i, spec in live.items()]
     inputs += [
@@ -181,7 +182,7 @@ def _signature(
         return [by_position.get(position) for position in range(len(specs))]
 
     def function(arrays: list[Any], present: list[Any], numbers: list[Any]) -> Any:
-        sandbox = Sandbox(numbers[0].graph, guards, is_trusted=bool(step.options.fused))
+        sandbox = Sandbox(numbers[0].graph, guards, is_trusted)
         unlike_new = step.static_args.rule.instances.unlike_new()
         with sandbox.checking([layout.structure, structure], unlike_new):
             return run_in(sandbox, arrays, present, numbers)
@@ -221,4 +222,4 @@ def _signature(
 
     if foreign := [spec for spec in inputs if not isinstance(spec.dtype, np.dtype)]:
         raise Untraceable(f"{foreign[0].place} arrays have no NumPy dtype")
-    return Signature(function, inputs, numbers, exchange, guards.pin_inputs)
+    return Signature(function, inputs, numbers, exchange, lambda: guards.relax(is_trusted))
