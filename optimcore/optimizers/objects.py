@@ -49,7 +49,7 @@ def _fields_of(kind: type) -> tuple[str, ...] | None:
     for base, fields in _FIELDS.items():
         if issubclass(kind, base):
             return fields
-    is_rule = hasattr(kind, "init") or kind.__module__.startswith("optimcore.schedules")
+    is_rule = hasattr(kind, "init") or str(kind.__module__).startswith("optimcore.schedules")
     if issubclass(kind, random.Random) or not (is_rule or is_users(kind)):
         return None
     members = [x for base in kind.__mro__ for x in vars(base).items()]

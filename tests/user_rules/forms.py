@@ -364,7 +364,7 @@ IMPURE = {
         noisy = np.frompyfunc(lambda x: random.random(), 1, 1)
         def step(g): return g * noisy(1.0)
     """),
-    "except": ("catches errors", "except", """
+    "except": ("catches errors", ": n = ", """
         def step(g):
             try: n = float(np.linalg.norm(g))
             except Exception: n = 1.0

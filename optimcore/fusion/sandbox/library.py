@@ -53,7 +53,8 @@ def is_pure_module(name: str) -> bool:
 
 def is_ours(kind: type) -> bool:
     """Whether a class is one of optimcore's that rules are made of."""
-    return kind.__module__.startswith("optimcore.") and is_pure_module(kind.__module__)
+    module = str(kind.__module__)  # Cython's types have a descriptor there.
+    return module.startswith("optimcore.") and is_pure_module(module)
 
 
 def is_pure(value: Any) -> bool:
