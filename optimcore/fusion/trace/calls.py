@@ -82,9 +82,18 @@ class Call:
         return [result] if type(result) in (float, np.ndarray) else tree.leaves(result)
 
 
-def record(graph: Graph, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-    """Record a call whose arguments hold nodes, and return its result with nodes for leaves."""
-    leaves, structure = optree.tree_flatten((args, kwargs))
+def record(
+    graph: Graph,
+    function: Callable[..., Any],
+    args: Any,
+    kwargs: Any,
+    is_kept: Callable[[Any], bool] | None = None,
+) -> Any:
+    """Record a call whose arguments hold nodes, and return its result with nodes for leaves.
+
+    Containers among the arguments are copied, except those for which `is_kept` holds.
+    """
+    leaves, structure = optree.tree_flatten((args, kwargs), is_kept)
     gaps = [position for position, leaf in enumerate(leaves) if isinstance(leaf, Node)]
     nodes = tuple(
         leaves[gap] if leaves[gap].place is None else operations.as_array(graph, leaves[gap])

@@ -363,9 +363,11 @@ def call_python(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     return _call(_graph_of(args, kwargs), function, args, kwargs)
 
 
-def _call(graph: Graph, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+def _call(
+    graph: Graph, function: Callable[..., Any], args: Any, kwargs: Any, is_kept: Any = None
+) -> Any:
     args, kwargs = optree.tree_map(
-        lambda x: to_node(graph, x) if type(x) is Tracer else x, (args, kwargs)
+        lambda x: to_node(graph, x) if type(x) is Tracer else x, (args, kwargs), is_leaf=is_kept
     )
 
     def traced(node: Node) -> Tracer:
@@ -373,7 +375,7 @@ def _call(graph: Graph, function: Callable[..., Any], args: Any, kwargs: Any) ->
             exactness.fits_register(graph, node)
         return Tracer(graph, node)
 
-    return optree.tree_map(traced, calls.record(graph, function, args, kwargs))
+    return optree.tree_map(traced, calls.record(graph, function, args, kwargs, is_kept))
 
 
 def _trace_call(graph: Graph, function: Callable[..., Any], args: tuple[Any, ...]) -> Any:
@@ -381,7 +383,10 @@ def _trace_call(graph: Graph, function: Callable[..., Any], args: tuple[Any, ...
         given = tuple(map(graph.original, (function, *args)))
         if graph.branches and callers.issued_by_user():
             graph.refuse("call is used in a cond whose outcome differs between parameters")
-        result = _call(graph, control.call, given, {})
+        # A list or dict from outside the rule is passed itself, since it may change between steps.
+        pairs = zip(given[1:], args, strict=True)
+        kept = {id(x) for x, arg in pairs if x is not arg and _first_tracer((x,), {}) is None}
+        result = _call(graph, control.call, given, {}, (lambda x: id(x) in kept) if kept else None)
     except calls.ClosesOverTracer:
         return function(*args)
     if callers.is_pure(given[0]):
