@@ -47,7 +47,7 @@ def cost(plan: Plan, elements: int) -> Cost:
                     passes += [(own, traffic)] if own.rows else []
                     check_bytes += total - traffic
     calls = Counter(step.node.detail.name for step in steps if isinstance(step, PythonCall))
-    return Cost(passes, dict(calls), len(plan.guards) - (plan.check is not None), check_bytes)
+    return Cost(passes, dict(calls), plan.branches, check_bytes)
 
 
 def _without(results: set[int], work: ArrayPass) -> ArrayPass:

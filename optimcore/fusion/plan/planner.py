@@ -70,6 +70,7 @@ class Plan(NamedTuple):
         register_of: Where the scalars are that calls take and give.
         captured: For each array that the rule made or closed over, a function that returns it.
         guards: The register of each guard, in the order in which they were traced.
+        branches: How many of them are branches of the step.
         check: The register of the guard that is a check, if there is one.
         for_check: The registers of the reductions that only the check needs.
     """
@@ -80,6 +81,7 @@ class Plan(NamedTuple):
     register_of: dict[Node, int]
     captured: dict[Node, Callable[[], Any]]
     guards: list[int]
+    branches: int
     check: int | None
     for_check: set[int]
 
@@ -154,6 +156,7 @@ class _Planner:
             {node: self.registers[node] for node in numbers},
             {node: _source(graph, node) for node in self.nodes if node.op == "captured"},
             guards,
+            len(guards) - graph.requirements - (graph.check_at is not None),
             None if graph.check_at is None else guards[graph.check_at],
             {register for node, register in self.registers.items() if node.detail is FOR_CHECK},
         )

@@ -89,6 +89,7 @@ class _Narrowing:
         self.trace, self.parts, self.exchange = trace, dict(parts), exchange
         self.graph = Graph(tuple(trace.graph.outcomes), trace.graph.lowerings)
         self.graph.check_at = trace.graph.check_at
+        self.graph.requirements = trace.graph.requirements
         self.made: dict[tuple[Node, Part | None], Node] = {}
 
     def result(self) -> Trace:

@@ -7,7 +7,7 @@ import math
 from typing import Any
 
 from optimcore.fusion.trace import operations
-from optimcore.fusion.trace.dtypes import BOOL, FLOAT, INT
+from optimcore.fusion.trace.dtypes import FLOAT, INT
 from optimcore.fusion.trace.graph import LARGEST_EXACT_INTEGER, Graph, Node
 
 
@@ -27,8 +27,10 @@ def _is_below(graph: Graph, node: Node, limit: float) -> Node:
 def _require(graph: Graph, holds: Node, otherwise: str) -> None:
     for condition, _ in graph.branches:
         holds = _apply(graph, "logical_or", holds, _apply(graph, "logical_not", condition))
-    if not graph.decide(operations.cast(graph, holds, BOOL, holds.place)):
+    before = len(graph.guards)
+    if not graph.decide(holds):
         graph.refuse(otherwise)
+    graph.requirements += len(graph.guards) - before
 
 
 def fits_register(graph: Graph, node: Node) -> None:

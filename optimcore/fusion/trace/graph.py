@@ -96,6 +96,7 @@ class Graph:
         self.original: Callable[[Any], Any] = lambda value: value
         self.check_at: int | None = None  # The position of the guard that is a check.
         self.outcomes = list(outcomes)
+        self.requirements = 0  # The number of guards that have no other side to trace.
         self.refusal: Exception | None = None
         self.journal = Journal()
         self.effects: list[Node] = []  # The calls that run even if their results are unused.

@@ -93,6 +93,13 @@ def _reshape(x: Tracer, shape: Any) -> Any:
 
 @_lowers("pow")
 def _pow(x: Any, exponent: Any) -> Any:
+    is_traced_scalar = type(exponent) is Tracer and exponent.node.shape is None
+    if is_traced_scalar and not x.is_immutable and callers.issued_by_user():
+        power = operations.primitive(x.graph, "pow", [x.node, to_node(x.graph, exponent)])
+        if power is None:
+            return None
+        root = apply("sqrt", _astype(x, power.dtype))
+        return apply("where", exponent == 0.5, root, Tracer(x.graph, power))
     if type(exponent) not in (int, float) or not operations.is_float(x.node):
         return None
     if exponent in (1, 2, 3, 4):
