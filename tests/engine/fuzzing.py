@@ -71,18 +71,17 @@ def expressions(draw, depth=2):
 
 def outcome(text, fused):
     """Return the value of `text` in a rule, or the type of its error, and whether it fused."""
-    code = compile(text, "<rule>", "eval")
-
-    def evaluate(inputs, like):
-        return eval(code, {"np": np, "xp": oc.array_namespace(like), **inputs})
+    scope = {"np": np}
+    exec(f"def evaluate(xp, {', '.join(INPUTS)}):\n    return {text}", scope)
+    evaluate = scope["evaluate"]
 
     def update(grads, state, params):
-        return grads, (state[0], evaluate(state[0], grads))
+        return grads, (state[0], evaluate(oc.array_namespace(grads), **state[0]))
 
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
         try:
-            first = evaluate(INPUTS, np.ones(1))
+            first = evaluate(oc.array_namespace(), **INPUTS)
             first = np.zeros_like(first) if hasattr(first, "dtype") else type(first)()
         except Exception:
             first = 0.0

@@ -147,10 +147,16 @@ def test_corners_of_arithmetic(text):
     fuzzing.assert_same_outcome(text)
 
 
-@settings(max_examples=250, derandomize=True, deadline=None, database=None)
-@given(fuzzing.expressions())
-def test_any_expression_has_the_eager_outcome(text):
-    fuzzing.assert_same_outcome(text)
+def test_any_expression_has_the_eager_outcome():
+    were_fused = []
+
+    @settings(max_examples=250, derandomize=True, deadline=None, database=None)
+    @given(fuzzing.expressions())
+    def check(text):
+        were_fused.append(fuzzing.assert_same_outcome(text))
+
+    check()
+    assert np.mean(were_fused) > 0.5
 
 
 def test_a_refusal_that_was_swallowed_ends_the_trace():
@@ -198,3 +204,15 @@ def test_a_function_given_to_call_runs_once_a_step(name):
     *actual, is_fused = outcome(None)
     assert_trees_close(actual, outcome(False)[:2])
     assert is_fused == (name not in ("before a refusal", "that changes its kind", "in a cond"))
+
+
+def test_call_is_given_the_users_own_list():
+    rates = [3.0, 2.0, 1.0]
+    rule = oc.stateless(lambda grads, params: [oc.call(list.pop, rates) * g for g in grads])
+    params = [np.zeros(1)]
+    optimizer = oc.Optimizer(params, rule)
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "running eagerly")
+        for _ in range(3):
+            optimizer.step([np.ones(1)])
+    assert (params[0].tolist(), rates) == ([6.0], [])
