@@ -13,8 +13,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from optimcore.optimizers import objects
-from optimcore.optimizers.journal import RandomStates
 from optimcore.optimizers.objects import ABSENT, alike
+from optimcore.optimizers.side_effects import RandomStates
 
 Build = Callable[[Mapping[str, Any]], Any]
 

@@ -375,6 +375,11 @@ IMPURE = {
             return oc.tree.scale(2 if flag is True else 1, grads), not flag
         rule = oc.GradientTransformation(lambda p: True, update)
     """),
+    "type of a 0-d value": ("array or a scalar", "isinstance(", """
+        def update(grads, state, params=None):
+            return oc.tree.scale(2 if isinstance(state, np.ndarray) else 1, grads), state
+        rule = oc.GradientTransformation(lambda p: np.zeros(()), update)
+    """),
     "method of the state": ("State.rate", "state.rate()", """
         LR = 1.0
         class State(typing.NamedTuple):

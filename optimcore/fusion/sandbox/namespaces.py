@@ -5,6 +5,7 @@ import functools
 import inspect
 import operator
 import sys
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -52,19 +53,23 @@ def replacement(sandbox: "Sandbox", function: Any) -> Any:
     return version and functools.partial(version, sandbox)
 
 
-def _class_of(value: Any) -> type:
-    if type(value) is Tracer and not value.is_number and value.place is not HOST:
-        return value.place.xp.ndarray  # type: ignore[no-any-return]
-    return value.__class__  # type: ignore[no-any-return]
+def _ask_class(sandbox: "Sandbox", value: Any, question: Callable[[type], Any]) -> Any:
+    """Answer a question about the class that `value` has in an eager step."""
+    if type(value) is not Tracer or value.is_immutable:
+        return question(sandbox.unwrapped(value).__class__)
+    answer = question(value.place.xp.ndarray)
+    if value.place is HOST and answer != question(value.__class__):
+        sandbox.refuse("it asks whether a 0-d value is an array or a scalar", "test x.ndim")
+    return answer
 
 
 def _type(sandbox: "Sandbox", value: Any) -> Any:
-    kind = _class_of(value)
+    kind = _ask_class(sandbox, value, lambda kind: kind)
     return sandbox.enter(root(kind, kind.__name__))
 
 
-def _isinstance(sandbox: "Sandbox", value: Any, kinds: Any) -> bool:
-    return issubclass(_class_of(sandbox.unwrapped(value)), sandbox.unwrapped(kinds))
+def _isinstance(sandbox: "Sandbox", value: Any, kinds: Any) -> Any:
+    return _ask_class(sandbox, value, lambda kind: issubclass(kind, sandbox.unwrapped(kinds)))
 
 
 def _issubclass(sandbox: "Sandbox", *kinds: Any) -> bool:

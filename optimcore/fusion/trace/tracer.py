@@ -25,7 +25,7 @@ from optimcore.fusion.trace import aliases, callers, calls, exactness, operation
 from optimcore.fusion.trace.dtypes import BOOL, FLOAT, INT, NUMBER_TYPES
 from optimcore.fusion.trace.graph import Graph, Node, current_graph
 from optimcore.fusion.trace.journal import watching
-from optimcore.fusion.trace.library import TracingNamespace
+from optimcore.fusion.trace.namespace import TracingNamespace
 
 
 def _of_arrays(getter: Callable[["Tracer"], Any]) -> Any:

@@ -12,7 +12,7 @@ import numpy as np
 from optimcore import tree
 from optimcore.arrays import memory
 from optimcore.arrays.namespace import Array, at_least_float32, is_array
-from optimcore.optimizers import journal
+from optimcore.optimizers import side_effects
 from optimcore.optimizers.static_args import StaticArgs
 from optimcore.transforms import mistakes
 from optimcore.tree import Tree, groups
@@ -34,16 +34,16 @@ def init(
         arguments = static_args.arguments(group, dynamic_args)
         if is_probe or group in instances.started:
             spare = rule.spare(group, arguments)
-            with journal.undone(spare), mistakes.explained(params[group]):
+            with side_effects.undone(spare), mistakes.explained(params[group]):
                 # A container that `init` filled, and returned, is about to be emptied.
                 return tree.map(lambda leaf: leaf, spare.init(params[group]))
         kept = rule.kept(group, arguments)
-        before = journal.Journal(kept)
+        before = side_effects.Snapshot(kept)
         try:
             with mistakes.explained(params[group]):
                 state = kept.init(params[group])
         except BaseException:  # It may only have stopped at a reduction.
-            journal.take_back(before.writes())
+            side_effects.take_back(before.writes())
             before.random.restore()
             raise
         if writes := before.writes():
@@ -69,7 +69,7 @@ def init_again(
     if all(checksum == _checksum(params[group]) for group, (checksum, _) in first.items()):
         return
     for group in sorted(first, reverse=True):
-        journal.take_back(first[group][1])
+        side_effects.take_back(first[group][1])
         instances.started.discard(group)
     function.init(dynamic_args, arrays, is_probe=False)
 
@@ -116,11 +116,11 @@ def update(
 
     if len(params) == 1:
         return [checked(0)]
-    before = journal.Journal(rules)
+    before = side_effects.Snapshot(rules)
 
     def before_repeating() -> None:
         if writes := before.writes():
-            journal.take_back(writes)
+            side_effects.take_back(writes)
             raise ValueError(
                 "the groups' rules reduce over their parameters in different orders, so update "
                 "would have to run twice, and it has side effects; keep what it changes in the "

@@ -42,7 +42,7 @@ def _equal(a: Any, b: Any) -> bool:
     return a == b if type(a) is tuple else objects.alike(a, b)
 
 
-class Journal:
+class Snapshot:
     """What the variables, attributes and containers that `root` reaches hold now.
 
     The elements of arrays are not recorded.
@@ -74,7 +74,7 @@ class Journal:
 
 
 def take_back(writes: list[tuple[Any, dict[Any, Any]]]) -> None:
-    """Undo what `Journal.writes` returned."""
+    """Undo what `Snapshot.writes` returned."""
     for holder, old in writes:
         if _is_sequence(holder):
             holder.clear()
@@ -92,9 +92,9 @@ def _is_sequence(value: Any) -> bool:
 @contextlib.contextmanager
 def undone(root: Any) -> Iterator[None]:
     """Leave what `root` reaches as it was before the block."""
-    journal = Journal(root)
+    before = Snapshot(root)
     try:
         yield
     finally:
-        take_back(journal.writes())
-        journal.random.restore()
+        take_back(before.writes())
+        before.random.restore()
