@@ -4,10 +4,11 @@ import math
 from typing import Any, NamedTuple
 
 from optimcore.arrays import validation
+from optimcore.arrays.autodiff import untracked
 from optimcore.arrays.namespace import Array, Scalar, array_namespace, astype, device_of
 from optimcore.losses import checks
 from optimcore.losses.gradients import LossesAndGradient, attach, definition_of, with_gradient
-from optimcore.losses.stable import log_softmax, masked, one_hot, sigmoid
+from optimcore.losses.stable import balanced, log_softmax, masked, nan_unless, one_hot, sigmoid
 
 
 @with_gradient
@@ -23,7 +24,8 @@ def ctc_loss(
     """Return `-log(sum(p(alignment)))` for each sequence, over the alignments that spell it.
 
     An alignment gives each frame a class, with probability `softmax(logits)`. It spells what is
-    left once its runs are merged and its blanks dropped.
+    left once its runs are merged and its blanks dropped. Labels that do not fit in their frames,
+    with a blank between repeats, have no alignment and give no gradient.
 
     Args:
         logits: Of shape `(batch, frames, classes)`; the blank is one of the classes.
@@ -85,8 +87,8 @@ class _Junction(NamedTuple):
         """Share `flow` between the routes in proportion to their probabilities."""
         differ = self.first != self.second  # Both may be -inf.
         # Shares taken as `exp(route - total)` would not add up to 1 once the total is rounded.
-        first = flow * sigmoid(masked(self.first, differ) - masked(self.second, differ))
-        return first, flow - first
+        lead = masked(self.first, differ) - masked(self.second, differ)
+        return flow * sigmoid(lead), flow * sigmoid(-lead)
 
 
 class _Lattice:
@@ -109,6 +111,12 @@ class _Lattice:
         xp = self.xp = array_namespace(logits)
         length = self.labels.shape[1]
 
+        spelt = xp.sum(astype(is_label, self.labels.dtype), axis=1)
+        ahead = xp.concat([self.labels, xp.full_like(spelt, -1)[:, None]], axis=1)[:, 1:]
+        repeats = (self.labels == ahead) & is_label & ~one_hot(spelt - 1, length)
+        needed = spelt + xp.sum(astype(repeats, spelt.dtype), axis=1)
+        self.fits = needed <= xp.sum(astype(self.is_frame, spelt.dtype), axis=1)
+        logits = xp.where(self.fits[:, None, None], logits, untracked(logits))
         self.log_probs = log_softmax(masked(logits, self.is_frame[..., None]))
         # Padding may hold any integer.
         is_class = ((self.labels >= 0) & (self.labels < classes))[:, None, :]
@@ -116,14 +124,13 @@ class _Lattice:
             masked(self.labels[:, None, :], is_class, 0), (batch, frames, length)
         )
         label_scores = masked(xp.take_along_axis(self.log_probs, indices, axis=-1), is_class)
+        self.is_valid = (is_class[:, 0, :] & (self.labels != self.blank_id)) | ~is_label
 
-        spelt = xp.sum(astype(is_label, self.labels.dtype), axis=1)
         self.is_end = one_hot(spelt, length + 1)
         like = {"dtype": logits.dtype, "device": device_of(logits)}
         self.no_route = xp.full((batch, 1), -math.inf, **like)
         forbidden = xp.zeros((batch, length + 1), **like) + astype(log_epsilon, logits.dtype)
         # A label that is followed by its like can be left only through a blank.
-        ahead = xp.concat([self.labels, xp.full_like(spelt, -1)[:, None]], axis=1)[:, 1:]
         self.leave_freely = masked(forbidden[:, 1:], self.labels == ahead)
         self.leave_by_blank = masked(forbidden[:, 1:], self.labels != ahead)
 
@@ -159,10 +166,15 @@ class _Lattice:
         return xp.minimum(on_blank, 0.0), xp.minimum(on_label, 0.0)
 
     def losses_and_gradient(self) -> LossesAndGradient:
-        losses = -self.xp.sum(masked(self.ending.total(), self.is_end), axis=1)
-        # Rounding, or a mild `log_epsilon`, can lift a probability above 1.
-        has_slope = (losses >= 0) & (losses < math.inf)
-        return self.xp.maximum(losses, 0.0), lambda: self._gradient(has_slope)
+        xp = self.xp
+        losses = -xp.sum(masked(self.ending.total(), self.is_end), axis=1)
+        # Rounding, or a mild `log_epsilon`, can lift a probability above 1. A NaN keeps its slope.
+        has_slope = self.fits & ~(losses < 0) & (losses != math.inf)
+        return nan_unless(
+            lambda: xp.all(self.is_valid, axis=1)[:, None, None],
+            xp.maximum(losses, 0.0),
+            lambda: self._gradient(has_slope),
+        )
 
     def _gradient(self, has_slope: Array) -> Array:
         """Return the softmax, less the share of the alignments that give a frame each class."""
@@ -184,7 +196,8 @@ class _Lattice:
 
         blanks = xp.full_like(nothing, self.blank_id, dtype=self.labels.dtype)
         class_of_share = astype(one_hot(xp.concat([blanks, self.labels], axis=1), classes), dtype)
-        gradient = xp.exp(self.log_probs) - xp.stack(shares[::-1], axis=1) @ class_of_share
+        probs = xp.exp(self.log_probs)
+        gradient = balanced(probs - xp.stack(shares[::-1], axis=1) @ class_of_share, probs)
         return masked(gradient, (self.is_frame & has_slope[:, None])[..., None])
 
 

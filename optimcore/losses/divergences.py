@@ -2,6 +2,7 @@
 
 import math
 
+from optimcore.arrays.autodiff import untracked
 from optimcore.arrays.namespace import Array, array_namespace
 from optimcore.losses import checks, stable
 from optimcore.losses.checks import Axis
@@ -18,8 +19,16 @@ def _prepared(
     return stable.masked(log_predictions, where, -math.inf), targets, over, where
 
 
-def _terms(log_predictions: Array, targets: Array, log_targets: Array) -> Array:
-    return stable.weighted(targets, stable.masked(log_targets, targets != 0) - log_predictions)
+def _log_ratios(log_predictions: Array, targets: Array, log_targets: Array) -> Array:
+    return log_predictions - stable.masked(log_targets, targets != 0)
+
+
+def _divergence(logs: Array, targets: Array, log_targets: Array, over: tuple[int, ...]) -> Array:
+    xp = array_namespace(logs)
+    sums = xp.sum(stable.weighted(targets, -_log_ratios(logs, targets, log_targets)), axis=over)
+    # Rounding takes like distributions just below 0. Further below, one of them does not sum to 1.
+    rounding = xp.sum(targets * (64 * float(xp.finfo(logs.dtype).eps)), axis=over)
+    return sums - untracked(stable.masked(sums, (sums < 0) & (sums > -rounding)))
 
 
 def _probabilities(targets: Array, where: Array | None) -> Array:
@@ -40,8 +49,7 @@ def kl_divergence(
     """
     logs, targets, over, where = _prepared(log_predictions, "targets", targets, axis, where)
     targets = _probabilities(targets, where)
-    terms = _terms(logs, targets, stable.log(targets))
-    return array_namespace(terms).sum(terms, axis=over), lambda: -targets
+    return _divergence(logs, targets, stable.log(targets), over), lambda: -targets
 
 
 @with_gradient
@@ -57,9 +65,8 @@ def kl_divergence_with_log_targets(
     )
     log_targets = stable.masked(log_targets, where, -math.inf)
     checks.require("log_targets", log_targets, log_targets < math.inf, "finite or -inf")
-    xp = array_namespace(logs)
-    targets = xp.exp(log_targets)
-    return xp.sum(_terms(logs, targets, log_targets), axis=over), lambda: -targets
+    targets = array_namespace(logs).exp(log_targets)
+    return _divergence(logs, targets, log_targets, over), lambda: -targets
 
 
 @with_gradient
@@ -73,8 +80,15 @@ def generalized_kl_divergence(
     logs, targets, over, where = _prepared(log_predictions, "targets", targets, axis, where)
     targets = _probabilities(targets, where)
     xp = array_namespace(logs)
-    excess = xp.exp(logs) - targets
-    return xp.sum(_terms(logs, targets, stable.log(targets)) + excess, axis=over), lambda: excess
+    ratios = _log_ratios(logs, targets, stable.log(targets))
+    # A term is `target * (exp(r) - 1 - r)` for the log-ratio `r`, and cancels twice as `r` nears 0.
+    is_near = (targets != 0) & (xp.abs(ratios) < 1)
+    r = stable.masked(ratios, is_near)
+    excess = xp.where(is_near, targets * xp.expm1(r), xp.exp(logs) - targets)
+    series = targets * r * r * (1 / 2 + r * (1 / 6 + r * (1 / 24 + r / 120)))
+    is_tiny = is_near & (xp.abs(r) < 2 * float(xp.finfo(logs.dtype).eps) ** 0.2)
+    terms = xp.where(is_tiny, series, excess - stable.weighted(targets, ratios))
+    return xp.sum(terms, axis=over), lambda: excess
 
 
 convex_kl_divergence = generalized_kl_divergence

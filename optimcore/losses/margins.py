@@ -1,5 +1,7 @@
 """Losses that are exactly 0 once the right answer leads: hinge, perceptron and sparsemax."""
 
+from collections.abc import Callable
+
 from optimcore.arrays.namespace import Array, array_namespace
 from optimcore.losses import checks, stable
 from optimcore.losses.gradients import LossesAndGradient, with_gradient
@@ -58,12 +60,19 @@ def sparsemax_loss(logits: Array, labels: Array) -> Array:
 
 
 def _prepared(scores: Array, labels: Array) -> tuple[Array, Array, Array]:
-    """Return the scores, the one-hot labels in their dtype, and each label's own score."""
+    """Return the scores less their maximum, the one-hot labels, and each label's own score."""
     scores = checks.floating("scores", scores)
     labels = checks.one_class_each("labels", labels, scores, checks.axes(-1, scores))
     is_label = stable.one_hot(labels, scores.shape[-1])
+    # Large scores cancel first, so that they do not round away the margin.
+    _, scores = stable.centred(scores, -1)
     one_hot = array_namespace(scores).astype(is_label, scores.dtype)
     return scores, one_hot, stable.at_label(scores, is_label)
+
+
+def _if_labelled(one_hot: Array, losses: Array, gradient: Callable[[], Array]) -> LossesAndGradient:
+    xp = array_namespace(one_hot)
+    return stable.nan_unless(lambda: xp.any(one_hot != 0, axis=-1, keepdims=True), losses, gradient)
 
 
 def _multiclass_margin(scores: Array, labels: Array, margin: float) -> LossesAndGradient:
@@ -77,7 +86,7 @@ def _multiclass_margin(scores: Array, labels: Array, margin: float) -> LossesAnd
         ties = xp.astype(rivals == best, scores.dtype)
         return ties / xp.sum(ties, axis=-1, keepdims=True) - one_hot
 
-    return stable.squeezed(best - label_score, -1), gradient
+    return _if_labelled(one_hot, stable.squeezed(best - label_score, -1), gradient)
 
 
 @with_gradient
@@ -109,10 +118,11 @@ def multiclass_sparsemax_loss(scores: Array, labels: Array) -> Array:
     """
     scores, one_hot, label_score = _prepared(scores, labels)
     xp = array_namespace(scores)
-    probs = onto_simplex(scores)
-    # The sum is 1 already. Dividing keeps it so under autodiff, where a score is at the threshold.
-    probs = probs / xp.sum(probs, axis=-1, keepdims=True)
-    # Large scores cancel before they are summed, so that a small loss keeps its digits.
-    best = xp.max(scores, axis=-1, keepdims=True)
-    expected = xp.sum(stable.weighted(probs, scores - best - probs / 2), axis=-1)
-    return expected + 0.5 + stable.squeezed(best - label_score, -1), lambda: probs - one_hot
+    # Only the support is taken, so that autodiff stays on one side of a score at the threshold.
+    support = onto_simplex(scores) != 0
+    size = xp.sum(xp.astype(support, scores.dtype), axis=-1, keepdims=True)
+    threshold = (xp.sum(stable.masked(scores, support), axis=-1, keepdims=True) - 1) / size
+    errors = stable.masked(scores - threshold, support) - one_hot
+    # The same loss as a sum of terms that are not negative, so that a small one keeps its digits.
+    shortfall = stable.masked(threshold - label_score, ~support & (one_hot != 0))
+    return _if_labelled(one_hot, xp.sum(errors * errors / 2 + shortfall, axis=-1), lambda: errors)

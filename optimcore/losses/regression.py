@@ -1,6 +1,5 @@
 """Losses of the difference between a prediction and its target, and of the angle between them."""
 
-import math
 from collections.abc import Callable
 from typing import Any
 
@@ -8,7 +7,7 @@ from optimcore.arrays import validation
 from optimcore.arrays.namespace import Array, Scalar, array_namespace, astype
 from optimcore.losses import checks, stable
 from optimcore.losses.checks import Axis
-from optimcore.losses.gradients import definition_of, with_gradient
+from optimcore.losses.gradients import with_gradient
 
 
 def _errors(predictions: Array, targets: Array | None, check: Callable[..., Any]) -> Array:
@@ -34,8 +33,8 @@ def l2_loss(predictions: Array, targets: Array | None = None) -> Array:
 
     Its arguments are `squared_error`'s.
     """
-    losses, gradient = definition_of(squared_error)(predictions, targets)
-    return losses / 2, lambda: gradient() / 2
+    errors = _errors(predictions, targets, checks.exact_targets)
+    return errors * (errors / 2), lambda: errors
 
 
 @with_gradient
@@ -62,7 +61,25 @@ def log_cosh(predictions: Array, targets: Array | None = None) -> Array:
     """
     errors = _errors(predictions, targets, checks.targets)
     xp = array_namespace(errors)
-    return xp.logaddexp(errors, -errors) - math.log(2), lambda: xp.tanh(errors)
+    # Past 20 the loss is a straight line, even in float64, and `sinh` would soon overflow.
+    size = xp.abs(errors)
+    inner = stable.masked(errors, size < 20, 20.0)
+    losses = xp.log1p(2 * xp.sinh(inner / 2) ** 2) + (size - xp.abs(inner))
+    return losses, lambda: xp.tanh(errors)
+
+
+def _directions(
+    predictions: Array, targets: Array, epsilon: Scalar, axis: Axis, where: Array | None
+) -> tuple[stable.Direction, stable.Direction, tuple[int, ...]]:
+    predictions = checks.floating("predictions", predictions)
+    over = checks.axes(axis, predictions)
+    targets = checks.targets("targets", targets, predictions, over)
+    where = checks.mask("where", where, predictions)
+    epsilon = astype(validation.non_negative("epsilon", epsilon), predictions.dtype)
+    a, b = (
+        stable.direction(stable.masked(x, where), over, epsilon) for x in (predictions, targets)
+    )
+    return a, b, over
 
 
 @with_gradient
@@ -85,30 +102,9 @@ def cosine_similarity(
         axis: The axis or axes of a vector, or `None` for all.
         where: Which elements count; it broadcasts to `predictions`.
     """
-    predictions = checks.floating("predictions", predictions)
-    over = checks.axes(axis, predictions)
-    targets = checks.targets("targets", targets, predictions, over)
-    where = checks.mask("where", where, predictions)
-    epsilon = astype(validation.non_negative("epsilon", epsilon), predictions.dtype)
-    xp = array_namespace(predictions)
-
-    def normalized(vectors: Array) -> tuple[Array, Array, Array]:
-        vectors = stable.masked(vectors, where)
-        square = xp.sum(vectors * vectors, axis=over, keepdims=True)
-        floored = xp.maximum(square, epsilon)
-        norm = xp.sqrt(stable.masked(floored, floored != 0, 1.0))
-        inverse_norm = stable.masked(1 / norm, floored != 0)
-        return vectors * inverse_norm, inverse_norm, square
-
-    unit, inverse_norm, square = normalized(predictions)
-    unit_targets, _, _ = normalized(targets)
-    similarity = xp.sum(unit * unit_targets, axis=over, keepdims=True)
-
-    def gradient() -> Array:
-        _, above_floor = stable.hinge(square - epsilon)
-        return (unit_targets - above_floor * similarity * unit) * inverse_norm
-
-    return stable.squeezed(similarity, over), gradient
+    a, b, over = _directions(predictions, targets, epsilon, axis, where)
+    similarity = array_namespace(a.unit).sum(a.unit * b.unit, axis=over)
+    return stable.clamped(similarity, -1.0, 1.0), lambda: a.pull_back(b.unit)
 
 
 @with_gradient
@@ -121,7 +117,8 @@ def cosine_distance(
     where: Array | None = None,
 ) -> Array:
     """Return `1 - cosine_similarity(predictions, targets)`, which has the same arguments."""
-    similarity, gradient = definition_of(cosine_similarity)(
-        predictions, targets, epsilon=epsilon, axis=axis, where=where
-    )
-    return 1 - similarity, lambda: -gradient()
+    a, b, over = _directions(predictions, targets, epsilon, axis, where)
+    # By the law of cosines, since `1 - similarity` has no digits left at a small angle.
+    chord = array_namespace(a.unit).sum((a.unit - b.unit) ** 2, axis=over)
+    shortfall = stable.squeezed((1 - a.squared_length) + (1 - b.squared_length), over)
+    return stable.clamped((chord + shortfall) / 2, 0.0, 2.0), lambda: a.pull_back(-b.unit)

@@ -7,7 +7,7 @@ from optimcore.arrays import namespace
 from optimcore.arrays.namespace import Array, Scalar, array_namespace, astype
 from optimcore.losses import checks
 from optimcore.losses.gradients import definition_of, with_gradient
-from optimcore.losses.stable import log_softmax, masked, sigmoid
+from optimcore.losses.stable import balanced, clamped, log_softmax, masked, sigmoid
 
 
 @with_gradient
@@ -63,15 +63,19 @@ def dice_loss(
     if not apply_softmax:
         # Rounding to bfloat16 moves a sum of probabilities by up to 2**-8.
         is_coarse = namespace.is_array(predictions) and namespace.is_16_bit(predictions)
-        probs = _checked_probabilities(channels, 1e-2 if is_coarse else 1e-5)
+        probs = clamped(_checked_probabilities(channels, 1e-2 if is_coarse else 1e-5), 0.0, 1.0)
+        complements = 1 - probs
+    elif classes == 1:
+        probs, complements = sigmoid(channels), sigmoid(-channels)
     else:
-        probs = sigmoid(channels) if classes == 1 else xp.exp(log_softmax(channels))
+        log_probs = log_softmax(channels)
+        probs, complements = xp.exp(log_probs), -xp.expm1(log_probs)
 
     def over_pixels(x: Array) -> Array:
         return xp.sum(x, axis=pixels, keepdims=True) if pixels else x
 
     hits = over_pixels(probs * targets) + smooth
-    misses = over_pixels(alpha * probs * (1 - targets) + beta * (1 - probs) * targets)
+    misses = over_pixels(alpha * probs * (1 - targets) + beta * complements * targets)
     is_defined = hits + misses != 0
     total = masked(hits + misses, is_defined, 1.0)
     dice = misses / total
@@ -93,9 +97,9 @@ def dice_loss(
         slope_of_misses = alpha * (1 - targets) - beta * targets
         slope = scale * (hits / total * slope_of_misses - dice * targets)
         if apply_softmax and classes == 1:
-            slope = slope * probs * sigmoid(-channels)
+            slope = slope * probs * complements
         elif apply_softmax:
-            slope = probs * (slope - xp.sum(slope * probs, axis=-1, keepdims=True))
+            slope = balanced(probs * (slope - xp.sum(slope * probs, axis=-1, keepdims=True)), probs)
         return xp.reshape(slope, given.shape)
 
     return losses, gradient

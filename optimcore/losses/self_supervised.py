@@ -4,10 +4,26 @@ import math
 from typing import Any
 
 from optimcore.arrays import validation
-from optimcore.arrays.namespace import Array, Scalar, array_namespace, astype, device_of
+from optimcore.arrays.autodiff import untracked
+from optimcore.arrays.namespace import (
+    Array,
+    Scalar,
+    array_namespace,
+    astype,
+    device_of,
+    is_known_zero,
+)
 from optimcore.losses import checks
 from optimcore.losses.gradients import LossesAndGradient, with_gradient
-from optimcore.losses.stable import hinge, log_softmax, logsumexp, masked, sigmoid, softplus
+from optimcore.losses.stable import (
+    direction,
+    hinge,
+    log_softmax,
+    logsumexp,
+    masked,
+    sigmoid,
+    softplus,
+)
 
 
 @with_gradient
@@ -37,17 +53,14 @@ def ntxent(embeddings: Array, labels: Array, temperature: Scalar = 0.07) -> Arra
     checks.require("temperature", temperature, temperature > 0, "above 0")
     xp, dtype = array_namespace(embeddings), embeddings.dtype
 
-    squared_norms = xp.sum(embeddings * embeddings, axis=1, keepdims=True)
-    least = float(xp.finfo(dtype).eps)
-    norms = xp.sqrt(xp.maximum(squared_norms, least))
-    directions = embeddings / norms
+    directions, _, pull_back = direction(embeddings, 1)
     scores = directions @ directions.T / temperature
 
     rows = xp.arange(labels.shape[0], device=device_of(labels))
     is_negative = labels[:, None] != labels[None, :]
     is_positive = ~is_negative & (rows[:, None] != rows[None, :])
     pairs = xp.maximum(xp.sum(astype(is_positive, dtype)), 1.0)
-    log_odds = logsumexp(scores, where=is_negative, keepdims=True) - scores
+    log_odds = logsumexp(scores, where=is_negative) - scores
     log_odds = masked(log_odds, is_positive, -math.inf)
 
     def gradient() -> Array:
@@ -56,10 +69,7 @@ def ntxent(embeddings: Array, labels: Array, temperature: Scalar = 0.07) -> Arra
             log_softmax(scores, where=is_negative)
         )
         by_score = (pushes - pulls) / (pairs * temperature)
-        by_direction = (by_score + by_score.T) @ directions
-        # Length has no bearing on a direction, except below the least norm.
-        radial = xp.sum(by_direction * directions, axis=1, keepdims=True)
-        return (by_direction - masked(radial, squared_norms > least) * directions) / norms
+        return pull_back((by_score + by_score.T) @ directions)
 
     return xp.sum(softplus(log_odds)) / pairs, gradient
 
@@ -112,10 +122,11 @@ def _smoothed_norm(
 ) -> LossesAndGradient:
     """Return `(sum(|x|**degree) + eps) ** (1 / degree)`, keeping the axes, and its gradient."""
     xp = array_namespace(x)
-    # Powers of numbers no larger than 1 cannot overflow.
-    scale = xp.maximum(xp.max(xp.abs(x), axis=axes, keepdims=True), 1.0)
+    # Powers of numbers no larger than 1 cannot overflow. Beside an `eps`, they may underflow.
+    least = float(xp.finfo(x.dtype).smallest_normal) if is_known_zero(eps) else 1.0
+    scale = untracked(xp.maximum(xp.max(xp.abs(x), axis=axes, keepdims=True), least))
     powers = _power(xp.abs(x) / scale, degree)
-    total = xp.sum(powers, axis=axes, keepdims=True) + eps * scale**-degree
+    total = xp.sum(powers, axis=axes, keepdims=True) + eps * xp.maximum(scale, 1.0) ** -degree
     norm = scale * _power(total, 1 / degree)
     return norm, lambda: xp.sign(x) * _power(xp.abs(x) / masked(norm, norm != 0, 1.0), degree - 1)
 

@@ -2,6 +2,8 @@
 
 import math
 
+import numpy as np
+
 from optimcore.arrays.namespace import Array, Scalar, array_namespace
 from optimcore.losses import checks, stable
 from optimcore.losses.gradients import LossesAndGradient, with_gradient
@@ -51,7 +53,8 @@ def sigmoid_focal_loss(
     entropy, entropy_gradient = _cross_entropy(log_yes, log_no, labels)
     # In logarithms, since `q**gamma` has an infinite slope where `q` underflows to 0.
     log_miss = xp.logaddexp(stable.log(labels) + log_no, stable.log(1 - labels) + log_yes)
-    weights = xp.exp(stable.weighted(gamma, log_miss))
+    with np.errstate(over="ignore"):
+        weights = xp.exp(stable.weighted(gamma, log_miss))
     if alpha is not None:
         alpha = checks.coefficient("alpha", alpha, labels, high=1)
         weights = weights * (alpha * labels + (1 - alpha) * (1 - labels))

@@ -54,7 +54,9 @@ def cross_entropy(log_probs: Array, labels: Array, over: tuple[int, ...]) -> Los
     xp = array_namespace(log_probs)
 
     def gradient() -> Array:
-        return xp.exp(log_probs) * xp.sum(labels, axis=over, keepdims=True) - labels
+        probs = xp.exp(log_probs)
+        total = xp.sum(labels, axis=over, keepdims=True)
+        return stable.balanced(probs * total - labels, probs, over)
 
     return xp.sum(stable.weighted(labels, -log_probs), axis=over), gradient
 
@@ -97,13 +99,12 @@ def softmax_cross_entropy_with_integer_labels(
         axis: The axis of the classes. With several, a label counts through them in the order
             given, the last one fastest.
         where: Which logits count or, without the axes of the classes, which examples. An example
-            with none has a loss of 0, and may have any label.
+            with none has a loss of 0, and may have any label. So has one whose own class is masked.
     """
     logits = checks.floating("logits", logits)
     over = checks.axes(axis, logits)
     where = _mask(where, logits, over)
     xp = array_namespace(logits)
-    counted = None if where is None else xp.any(where, axis=over, keepdims=True)
     labels = checks.one_class_each(
         "labels", labels, logits, over, None if where is None else xp.any(where, axis=over)
     )
@@ -111,15 +112,21 @@ def softmax_cross_entropy_with_integer_labels(
     classes = tuple(logits.shape[axis] for axis in over)
     is_label = xp.reshape(stable.one_hot(labels, math.prod(classes)), (*labels.shape, *classes))
     is_label = xp.moveaxis(is_label, tuple(range(labels.ndim, logits.ndim)), over)
-    peak, shifted, total = stable.centred(logits, over, where)
-    total = stable.masked(total, total != 0, 1.0)
-    # The two large terms cancel first, so that a small loss keeps its digits.
-    losses = xp.log(total) + (peak - stable.at_label(logits, is_label, over, counted))
-
-    def gradient() -> Array:
-        return stable.masked(xp.exp(shifted) / total - xp.astype(is_label, logits.dtype), counted)
-
-    return stable.squeezed(losses, over), gradient
+    counted = None
+    if where is not None:
+        counted = xp.any(where, axis=over, keepdims=True)
+        counted = counted & ~xp.any(is_label & ~where, axis=over, keepdims=True)
+    _, shifted = stable.centred(logits, over, where)
+    own = stable.masked(stable.at_label(shifted, is_label, over), counted)
+    # The label's term is kept apart: when it is 1, it would round away the others.
+    terms = stable.masked(xp.where(is_label, 0.0, xp.exp(shifted)), counted)
+    others = xp.sum(terms, axis=over, keepdims=True)
+    excess = xp.maximum(others + xp.expm1(own), 0.0)
+    return stable.nan_unless(
+        lambda: stable.masked(xp.any(is_label, axis=over, keepdims=True), counted, True),
+        stable.squeezed(xp.log1p(excess) - own, over),
+        lambda: xp.where(is_label, -others, terms) / (1 + excess),
+    )
 
 
 @with_gradient
@@ -140,10 +147,11 @@ def poly_loss_cross_entropy(
     entropy, entropy_gradient = cross_entropy(log_probs, labels, over)
     epsilon = checks.coefficient("epsilon", epsilon, entropy, low=-math.inf)
     xp = array_namespace(log_probs)
-    probs = xp.exp(log_probs)
 
     def gradient() -> Array:
+        probs = xp.exp(log_probs)
         hit = xp.sum(labels * probs, axis=over, keepdims=True)
-        return entropy_gradient() + xp.reshape(epsilon, hit.shape) * probs * (hit - labels)
+        slopes = stable.balanced(probs * (hit - labels), probs, over)
+        return entropy_gradient() + xp.reshape(epsilon, hit.shape) * slopes
 
-    return entropy + epsilon * xp.sum(labels * (1 - probs), axis=over), gradient
+    return entropy - epsilon * xp.sum(labels * xp.expm1(log_probs), axis=over), gradient

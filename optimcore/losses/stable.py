@@ -5,9 +5,16 @@ autodiff would multiply its infinite slope by zero.
 """
 
 import math
+from collections.abc import Callable
+from typing import NamedTuple
 
-from optimcore.arrays.namespace import Array, array_namespace, device_of
+import array_api_compat
+import numpy as np
+
+from optimcore.arrays.autodiff import untracked
+from optimcore.arrays.namespace import Array, Scalar, array_namespace, device_of
 from optimcore.losses.checks import Axis
+from optimcore.losses.gradients import LossesAndGradient
 
 
 def masked(x: Array, where: Array | None, fill: float = 0.0) -> Array:
@@ -30,28 +37,83 @@ def squeezed(x: Array, axis: Axis) -> Array:
     return array_namespace(x).sum(x, axis=axis)
 
 
-def centred(x: Array, axis: Axis, where: Array | None) -> tuple[Array, Array, Array]:
-    """Return the maximum, `x` less the maximum, and the sum of the exponentials of that."""
+def clamped(x: Array, low: Scalar, high: Scalar) -> Array:
+    """Undo the rounding that took `x` just out of its range. Autodiff keeps the slope of `x`."""
     xp = array_namespace(x)
+    return x - untracked(x - xp.minimum(xp.maximum(x, low), high))
+
+
+def centred(x: Array, axis: Axis, where: Array | None = None) -> tuple[Array, Array]:
+    """Return the maximum of the entries in `where`, and `x` less that, with -inf elsewhere."""
     x = masked(x, where, -math.inf)
-    peak = xp.max(x, axis=axis, keepdims=True)
-    peak = masked(peak, peak != -math.inf)
-    x = x - peak
-    return peak, x, xp.sum(xp.exp(x), axis=axis, keepdims=True)
+    peak = array_namespace(x).max(x, axis=axis, keepdims=True)
+    with np.errstate(over="ignore"):
+        return peak, x - masked(peak, peak != -math.inf)
 
 
-def logsumexp(
-    x: Array, axis: Axis = -1, where: Array | None = None, keepdims: bool = False
-) -> Array:
-    """Return `log(sum(exp(x)))` over the entries in `where`, and -inf if there is none."""
-    peak, _, total = centred(x, axis, where)
-    return peak + log(total) if keepdims else squeezed(peak + log(total), axis)
+def _log_total(shifted: Array, axis: Axis) -> Array:
+    """Return `log(sum(exp(shifted)))` where the maximum is 0, and 0 where it is -inf."""
+    xp = array_namespace(shifted)
+    terms = xp.exp(shifted)
+    # The maximum's own term, 1, is kept apart: it would round away the others.
+    ones = xp.floor(terms)
+    ties = xp.maximum(xp.sum(ones, axis=axis, keepdims=True) - 1, 0.0)
+    return xp.log1p(xp.sum(terms - ones, axis=axis, keepdims=True) + ties)
+
+
+def logsumexp(x: Array, axis: Axis = -1, where: Array | None = None) -> Array:
+    """Return `log(sum(exp(x)))` over `where`, keeping `axis`; -inf if there is no entry."""
+    peak, shifted = centred(x, axis, where)
+    return peak + _log_total(shifted, axis)
 
 
 def log_softmax(x: Array, axis: Axis = -1, where: Array | None = None) -> Array:
     """Return `x - logsumexp(x)`, and -inf outside `where`."""
-    _, shifted, total = centred(x, axis, where)
-    return shifted - array_namespace(x).log(masked(total, total != 0, 1.0))
+    _, shifted = centred(x, axis, where)
+    return shifted - _log_total(shifted, axis)
+
+
+def balanced(gradient: Array, probs: Array, axis: Axis = -1) -> Array:
+    """Return `gradient - probs * sum(gradient)`.
+
+    A gradient for the logits of a softmax sums to 0 already. Making it so again restores the entry
+    of a probability near 1, whose digits have cancelled, from the other entries.
+    """
+    return gradient - probs * array_namespace(probs).sum(gradient, axis=axis, keepdims=True)
+
+
+class Direction(NamedTuple):
+    """Vectors divided by their norms. `pull_back` takes a gradient for `unit` to the vectors."""
+
+    unit: Array
+    squared_length: Array
+    pull_back: Callable[[Array], Array]
+
+
+def direction(vectors: Array, axis: Axis, least: Scalar = 0.0) -> Direction:
+    """Divide vectors by `sqrt(max(squared norm, least))`. A vector of zeros stays as it is."""
+    xp = array_namespace(vectors)
+    tiny = float(xp.finfo(vectors.dtype).smallest_normal)
+    with np.errstate(over="ignore"):
+        size = xp.sum(xp.abs(vectors), axis=axis, keepdims=True) + xp.sqrt(least)
+    # A power of two keeps the squares in range, and rounds nothing.
+    scale = untracked(2.0 ** xp.floor(xp.log2(xp.minimum(xp.maximum(size, tiny), 0.5 / tiny))))
+    vectors, least = vectors / scale, least / scale / scale
+    square = xp.sum(vectors * vectors, axis=axis, keepdims=True)
+    floored = xp.maximum(square, least)
+    divisor = masked(floored, floored != 0, 1.0)
+    norm = xp.sqrt(divisor)
+    unit = masked(vectors / norm, floored != 0)
+
+    def pull_back(gradient: Array) -> Array:
+        # Length has no bearing on a direction, except below the least norm. The second pass takes
+        # out what rounding left of the radial part.
+        _, above_floor = hinge(square - least)
+        for share in (above_floor, xp.floor(above_floor)):
+            gradient = gradient - share * xp.sum(gradient * unit, axis=axis, keepdims=True) * unit
+        return masked(gradient, floored != 0) / norm / scale
+
+    return Direction(unit, square / divisor, pull_back)
 
 
 def softplus(x: Array) -> Array:
@@ -71,15 +133,28 @@ def one_hot(labels: Array, classes: int) -> Array:
     return labels[..., None] == xp.arange(classes, device=device_of(labels))
 
 
-def at_label(x: Array, is_label: Array, axis: Axis = -1, where: Array | None = None) -> Array:
-    """Return the entry of `x` that `is_label` marks, keeping `axis`; 0 for a masked example.
+def at_label(x: Array, is_label: Array, axis: Axis = -1) -> Array:
+    """Return the entry of `x` that `is_label` marks, keeping `axis`."""
+    return array_namespace(x).sum(masked(x, is_label), axis=axis, keepdims=True)
 
-    A traced label cannot be checked, so one that marks nothing shows as NaN.
+
+def nan_unless(
+    is_valid: Callable[[], Array], losses: Array, gradient: Callable[[], Array]
+) -> LossesAndGradient:
+    """Give NaN as the loss and gradient of an example whose labels fail `is_valid()`.
+
+    Only JAX needs this: its traced labels have no values for a check to refuse.
     """
-    xp = array_namespace(x)
-    found = xp.any(is_label, axis=axis, keepdims=True)
-    picked = xp.sum(masked(x, is_label), axis=axis, keepdims=True)
-    return masked(masked(picked, found, math.nan), where)
+    if not array_api_compat.is_jax_array(losses):
+        return losses, gradient
+    xp, valid = array_namespace(losses), is_valid()
+    good = xp.reshape(valid, losses.shape)
+    # Under `jax.grad` these factors overflow, and the difference gives `inf - inf`. A factor of NaN
+    # would also spoil a loss that the caller drops with `where`, whose cotangent of 0 must stay 0.
+    huge = masked(xp.ones_like(losses), good, float(xp.finfo(losses.dtype).max))
+    losses = (losses - masked(losses, ~good)) * huge * huge
+    nans = masked(xp.zeros_like(losses), good, math.nan)
+    return losses + nans, lambda: masked(gradient(), valid, math.nan)
 
 
 def hinge(x: Array) -> tuple[Array, Array]:

@@ -6,7 +6,7 @@ from typing import Any
 from optimcore import tree
 from optimcore.arrays import validation
 from optimcore.arrays.namespace import Array, Scalar, array_namespace
-from optimcore.arrays.randomness import split_key
+from optimcore.arrays.randomness import check_key, split_key
 from optimcore.monte_carlo.control_variates import ControlVariate
 from optimcore.monte_carlo.sampling import Function, Params, WithGrad, draw
 from optimcore.transforms.line import with_keywords
@@ -34,7 +34,8 @@ def control_variates_jacobians(
     """Return `estimate(function) - c * (estimate(h) - d E[h] / d params)`, with `h` the control.
 
     A control variate is three functions: `value(params, sample, state)`,
-    `expected_value(params, state)` and `update(params, samples, state)`, which runs first.
+    `expected_value(params, state)` and `update(params, samples, state)`, which runs first, on
+    samples of its own.
     `expected_value.grad(params, state)` returns `d E[h] / d params`, where the distribution moves
     and `h` stays. The pathwise estimator also needs `value.grad(params, sample, state)`, the
     gradient with respect to the sample.
@@ -63,7 +64,10 @@ def control_variates_jacobians(
         with_keywords(control_variate_from_function, given)(function)
     )
     expected_grad = _grad_of(expected_value, "expected_value", "params, state", "params")
-    draws = draw(params, dist_builder, rng, num_samples)
+    # Whatever is fitted to the samples that it then weighs biases the result, so the state and the
+    # coefficients each have their own.
+    fitting_key = split_key(check_key("rng", rng), 1)[0]
+    draws = draw(params, dist_builder, split_key(fitting_key, 2)[1], num_samples)
     params = draws.params
 
     def estimates(key: int, count: int, state: Any) -> tuple[Params, Params]:
@@ -79,8 +83,7 @@ def control_variates_jacobians(
 
     coefficients = [1.0] * len(params)
     if estimate_cv_coeffs:
-        # Fitted to the samples that they then weigh, they would bias the result.
-        trial = estimates(split_key(rng, 1)[0], fitted, control_variate_state)
+        trial = estimates(fitting_key, fitted, control_variate_state)
         coefficients = [_coefficient(*pair) for pair in zip(*trial, strict=True)]
 
     state = update(params, draws.samples, control_variate_state)

@@ -9,10 +9,10 @@ import optree
 
 from optimcore import tree
 from optimcore.arrays import namespace, validation
+from optimcore.arrays.autodiff import is_tracked, untracked
 from optimcore.arrays.memory import numpy_dtype
 from optimcore.arrays.namespace import Array, Scalar, array_namespace, astype
 from optimcore.arrays.randomness import check_key, split_key
-from optimcore.perturbations.autodiff import is_tracked, untracked
 from optimcore.perturbations.noise import Gumbel, Noise
 from optimcore.tree import Tree
 from optimcore.tree.averages import times

@@ -170,6 +170,26 @@ def test_a_fitted_coefficient_undoes_a_wrong_scale():
         assert variance(low) < 1e-6 * variance(high)
 
 
+def mean_of_the_last_samples(function):
+    def value(params, sample, state):
+        return state
+
+    def expected_value(params, state):
+        return state
+
+    expected_value.grad = lambda params, state: oc.tree.zeros_like(params)
+    return value, expected_value, lambda params, samples, state: np.mean([*map(function, samples)])
+
+
+@pytest.mark.parametrize("count", [1, 2, 10])
+@pytest.mark.parametrize("control_variate", [moving_avg_baseline, mean_of_the_last_samples])
+def test_a_state_that_is_fitted_to_samples_leaves_no_bias(control_variate, count):
+    estimate = controlled(control_variate, score_function_jacobians)
+    normal = (np.zeros(1), np.zeros(1)), oc.multi_normal
+    means = [estimate(np.sum, *normal, key, count)[0].mean() for key in range(600)]
+    assert_mean_is(means, 1.0)
+
+
 def averages(steps, **options):
     update = moving_avg_baseline(np.sum, **options)[2]
     state, history = None, []

@@ -48,7 +48,7 @@ class Case:
             np.testing.assert_array_equal(np.asarray(given), np.asarray(prepare(original)))
         return result
 
-    def jitted(self, function):
+    def jitted(self, function, dtype="float64"):
         """Return `function(loss's arguments)` under `jax.jit`, with every array traced."""
         leaves, structure = jax.tree.flatten((self.args, self.kwargs))
         arrays = {i: leaf for i, leaf in enumerate(leaves) if isinstance(leaf, np.ndarray)}
@@ -57,7 +57,7 @@ class Case:
             args, kwargs = structure.unflatten(arrays.get(i, x) for i, x in enumerate(leaves))
             return function(*args, **kwargs)
 
-        with jax.enable_x64(True):
+        with jax.enable_x64(dtype == "float64"):
             return jax.tree.map(np.asarray, jax.jit(traced)(arrays))
 
 

@@ -84,6 +84,31 @@ def test_a_bad_label_under_jax_raises_or_if_traced_gives_nan(name):
         loss(jnp.asarray(X[0]), labels)
 
 
+@pytest.mark.parametrize("name", [*WITH_INDICES, "ctc_loss"])
+def test_a_traced_bad_label_has_a_nan_gradient_unless_its_loss_is_dropped(name):
+    def loss(x, labels):
+        if name != "ctc_loss":
+            return getattr(oc.losses, name)(x, labels), closed_form(x, labels)[1]
+        args = x[:, None], np.zeros((3, 1)), labels[:, None], np.zeros((3, 1))
+        return oc.losses.ctc_loss(*args), closed_form(*args)[1][:, 0]
+
+    def results(x, labels):
+        whole = jax.grad(lambda x: loss(x, labels)[0].mean())(x)
+        kept = jax.grad(lambda x: jnp.where(labels < 0, 0, loss(x, labels)[0]).mean())(x)
+        return *loss(x, labels), whole, kept
+
+    closed_form = oc.losses.value_and_grad(getattr(oc.losses, name))
+    x, labels = jnp.asarray(X[0], "float32"), np.array([1, -100, 2])
+    expected = np.asarray(loss(x, labels.clip(1))[1])
+    for *spoilt, kept in (
+        jax.jit(results)(x, labels),
+        jax.jit(lambda x: results(x, jnp.array(labels)))(x),
+    ):
+        for each in spoilt:
+            assert np.isnan(each).reshape(3, -1).any(axis=1).tolist() == [False, True, False]
+        driver.assert_close(kept, expected * (labels >= 0)[:, None], "float32")
+
+
 @pytest.mark.parametrize(
     ("case", "error", "message"),
     [

@@ -55,8 +55,22 @@ def test_under_jax():
     driver.check_under_jax(Case("ctc_loss", LOGITS[:, :4], FRAME_PADDINGS[:, :4] * 0, *BATCH[2:]))
 
 
-def test_infeasible_labels_cost_what_they_do_in_optax():
-    driver.check_against_optax(Case("ctc_loss", *INFEASIBLE))
+def test_infeasible_labels_cost_what_they_do_in_optax_but_have_no_slope():
+    case = Case("ctc_loss", *INFEASIBLE)
+    losses, _, gradient = in_closed_form(*INFEASIBLE)
+    driver.assert_close(losses, case.jitted(optax.losses.ctc_loss))
+    assert not gradient.any()
+
+
+@pytest.mark.parametrize("log_epsilon", [-1e5, -math.inf])
+def test_a_repeat_needs_a_frame_for_its_blank(log_epsilon):
+    logits = torch.tensor(LOGITS[:3, :2], requires_grad=True)
+    rest = np.zeros((3, 2)), np.array([[1, 1], [1, 2], [1, 1]]), np.array([[0, 0], [0, 0], [0, 1]])
+    expected = by_torch(LOGITS[:3, :2], *rest)[2]
+    expected[0] = 0
+    driver.assert_close(in_closed_form(LOGITS[:3, :2], *rest, log_epsilon=log_epsilon)[2], expected)
+    oc.losses.ctc_loss(logits, *rest, log_epsilon=log_epsilon).mean().backward()
+    assert not logits.grad[0].any()
 
 
 def test_probability_above_one_is_clamped_as_in_optax():

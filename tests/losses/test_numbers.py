@@ -123,16 +123,22 @@ def test_an_impossible_label_has_an_infinite_loss_and_a_finite_gradient(name):
 )
 @pytest.mark.parametrize("garbage", [np.nan, -np.inf, np.inf])
 def test_what_is_masked_may_hold_anything(case, garbage):
-    # optax reads the logit of an integer label even where only that class is masked.
-    keep = EXAMPLES[..., None] if case.name == INTEGER_LABELS else MASK
     kwargs = case.kwargs | {"axis": -1, "where": MASK}
     args = (X, LABELS) if case.name == INTEGER_LABELS else case.args
     spoilt = [
-        np.where(keep, arg, garbage) if arg.ndim == 3 else np.where(EXAMPLES, arg, -100)
+        np.where(MASK, arg, garbage) if arg.ndim == 3 else np.where(EXAMPLES, arg, -100)
         for arg in args
     ]
     assert_all_close(
         in_closed_form(case.loss, *spoilt, **kwargs), in_closed_form(case.loss, *args, **kwargs)
+    )
+
+
+def test_a_label_whose_class_is_masked_counts_for_nothing_as_when_one_hot():
+    assert (MASK.any(axis=-1) & ~(MASK * ONE_HOT).any(axis=-1)).any()
+    assert_all_close(
+        in_closed_form(getattr(oc.losses, INTEGER_LABELS), X, LABELS, where=MASK),
+        in_closed_form(oc.losses.softmax_cross_entropy, X, ONE_HOT, where=MASK),
     )
 
 

@@ -41,9 +41,12 @@ def test_under_jax(case):
     driver.check_under_jax(case)
 
 
-def test_embeddings_below_the_least_norm():
-    scales = np.array([[0], [1e-9], [1], [1], [1], [1]])
-    driver.check_against_optax(ntxent(scales * ANCHORS, LABELS))
+def test_the_length_of_an_embedding_does_not_count_and_zeros_have_no_slope():
+    scales = np.array([[0], [1e-200], [1e200], [1], [1], [1]])
+    loss = oc.losses.value_and_grad(oc.losses.ntxent)
+    value, gradient = loss(scales * ANCHORS, LABELS)
+    driver.assert_all_close((value, gradient * scales), loss(np.sign(scales) * ANCHORS, LABELS))
+    assert not gradient[0].any()
 
 
 def test_a_batch_without_positive_pairs_costs_nothing():
