@@ -16,6 +16,7 @@ CALLS = {
     ),
     "focal": lambda x: WITH_GRADIENT(oc.sigmoid_focal_loss)(x, SCORES > 0),
     "huber": lambda x: WITH_GRADIENT(oc.huber_loss)(x, 0.5),
+    "cosine": lambda x: WITH_GRADIENT(oc.cosine_distance)(x, SCORES[0]),
     "assignment": oc.assignment.hungarian_algorithm,
     "perturbed": lambda x: [oc.perturbations.make_perturbed_fun(lambda y: y.max(), 3).grad(0, x)],
 }
