@@ -3,26 +3,33 @@
 Every class also takes the options of `optimcore.Optimizer`.
 """
 
+from collections.abc import Iterable
 from typing import Any
 
 from optimcore import tree
 from optimcore.arrays import validation
+from optimcore.arrays.interrupts import uninterrupted
+from optimcore.compat.counts import write_count
 from optimcore.optimizers.classes import sgd
 from optimcore.optimizers.classes.base import FixedRuleOptimizer
 from optimcore.optimizers.optimizer import Optimizer
 from optimcore.optimizers.param_groups import assign_to_all
+from optimcore.optimizers.read_only import ReadOnlyList
+from optimcore.optimizers.state.flat import own_copy
+from optimcore.optimizers.state.snapshot import form_of
 from optimcore.transforms import numerics
 from optimcore.transforms.adadelta import scale_by_adadelta
 from optimcore.transforms.adagrad import scale_by_rss
 from optimcore.transforms.adam import ScaleByAdamState, scale_by_adam
 from optimcore.transforms.adamax import scale_by_adamax
-from optimcore.transforms.base import GradientTransformation
+from optimcore.transforms.base import EmptyState, GradientTransformation
 from optimcore.transforms.combining import chain
 from optimcore.transforms.rmsprop import scale_by_rms
 from optimcore.transforms.scaling import scale, scale_by_learning_rate
+from optimcore.transforms.weight_decay import add_decayed_weights
 from optimcore.tree import Tree
 
-__all__ = ["SGD", "Adadelta", "Adagrad", "Adam", "Adamax", "Momentum", "NAdam", "RMSprop"]
+__all__ = ["SGD", "Adadelta", "Adagrad", "Adam", "AdamW", "Adamax", "Momentum", "NAdam", "RMSprop"]
 
 
 def _hyperparameter(name: str) -> Any:
@@ -35,6 +42,37 @@ def _hyperparameter(name: str) -> Any:
         assign,
         doc="An assignment is checked, and holds from the next step.",
     )
+
+
+class _Slots(ReadOnlyList):
+    """The live arrays of `m` or `v`. What is assigned to an entry is copied into its array."""
+
+    refusal = "m and v have one array for each parameter; assign to an entry, or to the whole list"
+
+    def __setitem__(self, key: Any, value: Any) -> None:
+        is_slice = isinstance(key, slice)
+        slots, values = (self[key], list(value)) if is_slice else ([self[key]], [value])
+        found, expected = list(map(form_of, values)), list(map(form_of, slots))
+        if found != expected:
+            raise ValueError(f"the new arrays have {found}, and must have {expected}")
+        copies = [(x, own_copy(new, like=x)) for x, new in zip(slots, values, strict=True)]
+        with uninterrupted():
+            for slot, copy in copies:
+                slot[...] = copy
+
+
+def _slots(key: str) -> Any:
+    def read(self: Optimizer) -> _Slots:
+        with self._lock:
+            state = self._state_to_show()
+            return _Slots(state.of_parameter(i).get(key) for i in range(len(state.specs)))
+
+    def assign(self: Optimizer, values: Iterable[Any]) -> None:
+        with self._lock:
+            self._refuse_while_busy("the setter of m or v")
+            read(self)[:] = values
+
+    return property(read, assign, doc="One live array for each of `params`. It can be assigned.")
 
 
 class _NeunetOptimizer(FixedRuleOptimizer):
@@ -52,8 +90,14 @@ class _NeunetOptimizer(FixedRuleOptimizer):
 
     @property
     def t(self) -> int:
-        """The number of steps, which is the same for all parameters."""
+        """The number of steps, which is the same for all parameters. It can be assigned."""
         return self.steps
+
+    @t.setter
+    def t(self, value: Any) -> None:
+        with self._lock:
+            self._refuse_while_busy("the setter of t")
+            write_count(self._stepper, validation.whole("t", value))
 
 
 class SGD(_NeunetOptimizer):
@@ -71,6 +115,7 @@ class Momentum(_NeunetOptimizer):
     """`m = momentum * m + (1 - momentum) * g`, and `p -= lr * m`."""
 
     momentum = _hyperparameter("momentum")
+    m = _slots("m")
 
     def __init__(
         self, params: Any, lr: float = 0.01, momentum: float = 0.9, **options: Any
@@ -84,11 +129,16 @@ class Momentum(_NeunetOptimizer):
         super().zero_grad(set_to_none)
 
 
-class Adam(_NeunetOptimizer):
-    """PyTorch's Adam, with one count for all parameters."""
-
+class _TwoMoments(_NeunetOptimizer):
     betas = _hyperparameter("betas")
     eps = _hyperparameter("eps")
+    m, v = _slots("m"), _slots("v")
+
+
+class Adam(_TwoMoments):
+    """PyTorch's Adam, with one count for all parameters. The decay is added to the gradient."""
+
+    weight_decay = _hyperparameter("weight_decay")
 
     def __init__(
         self,
@@ -96,21 +146,57 @@ class Adam(_NeunetOptimizer):
         lr: float = 0.01,
         betas: tuple[float, float] = (0.9, 0.999),
         eps: float = 1e-8,
+        weight_decay: float = 0.0,
         **options: Any,
     ) -> None:
         super().__init__(locals())
 
     @staticmethod
-    def rule(lr: float, betas: tuple[float, float], eps: float) -> GradientTransformation:
+    def rule(
+        lr: float, betas: tuple[float, float], eps: float, weight_decay: float = 0.0
+    ) -> GradientTransformation:
         b1, b2 = validation.decay_rates("betas", betas)
-        return chain(scale_by_adam(b1, b2, eps), SGD.rule(lr))
+        adam, decay = scale_by_adam(b1, b2, eps), add_decayed_weights(weight_decay)
+
+        # The decay is no link of the chain, since pickles hold the state of two links.
+        def update(grads: Tree, state: ScaleByAdamState, params: Tree = None) -> tuple[Tree, Tree]:
+            if weight_decay != 0:
+                grads, _ = decay.update(grads, EmptyState(), params)
+            return adam.update(grads, state)
+
+        return chain(GradientTransformation(adam.init, update), SGD.rule(lr))
+
+
+class AdamW(_TwoMoments):
+    """PyTorch's AdamW, with one count for all parameters."""
+
+    weight_decay = _hyperparameter("weight_decay")
+
+    def __init__(
+        self,
+        params: Any,
+        lr: float = 0.01,
+        betas: tuple[float, float] = (0.9, 0.999),
+        eps: float = 1e-8,
+        weight_decay: float = 0.01,
+        **options: Any,
+    ) -> None:
+        super().__init__(locals())
+
+    @staticmethod
+    def rule(
+        lr: float, betas: tuple[float, float], eps: float, weight_decay: float
+    ) -> GradientTransformation:
+        b1, b2 = validation.decay_rates("betas", betas)
+        return chain(scale_by_adam(b1, b2, eps), add_decayed_weights(weight_decay), SGD.rule(lr))
 
 
 class RMSprop(_NeunetOptimizer):
-    """`v = alpha * v + (1 - alpha) * g**2`, and `p -= lr * g / (sqrt(v) + eps)`."""
+    """`m = alpha * m + (1 - alpha) * g**2`, and `p -= lr * g / (sqrt(m) + eps)`."""
 
     alpha = _hyperparameter("alpha")
     eps = _hyperparameter("eps")
+    m = _slots("v")
 
     def __init__(
         self, params: Any, lr: float = 0.01, alpha: float = 0.99, eps: float = 1e-8, **options: Any
@@ -124,9 +210,10 @@ class RMSprop(_NeunetOptimizer):
 
 
 class Adagrad(_NeunetOptimizer):
-    """`s += g**2`, and `p -= lr * g / (sqrt(s) + eps)`."""
+    """`m += g**2`, and `p -= lr * g / (sqrt(m) + eps)`."""
 
     eps = _hyperparameter("eps")
+    m = _slots("sum_of_squares")
 
     def __init__(self, params: Any, lr: float = 0.01, eps: float = 1e-8, **options: Any) -> None:
         super().__init__(locals())
@@ -137,10 +224,11 @@ class Adagrad(_NeunetOptimizer):
 
 
 class Adadelta(_NeunetOptimizer):
-    """PyTorch's Adadelta at a rate of 1: `lr` is ignored."""
+    """PyTorch's Adadelta at a rate of 1: as in neunet, `lr` is kept and never read."""
 
     rho = _hyperparameter("rho")
     eps = _hyperparameter("eps")
+    m, v = _slots("e_g"), _slots("e_x")
 
     def __init__(
         self, params: Any, lr: float = 1.0, rho: float = 0.9, eps: float = 1e-6, **options: Any
@@ -152,10 +240,7 @@ class Adadelta(_NeunetOptimizer):
         return chain(scale_by_adadelta(rho, eps), scale(-1.0))
 
 
-class _AdamVariant(_NeunetOptimizer):
-    betas = _hyperparameter("betas")
-    eps = _hyperparameter("eps")
-
+class _AdamVariant(_TwoMoments):
     def __init__(
         self,
         params: Any,
@@ -168,7 +253,7 @@ class _AdamVariant(_NeunetOptimizer):
 
 
 class Adamax(_AdamVariant):
-    """`u = max(b2 * u, abs(g))`, and `p -= lr * m / (1 - b1**t) / (u + eps)`."""
+    """`v = max(b2 * v, abs(g))`, and `p -= lr * m / (1 - b1**t) / (v + eps)`."""
 
     @staticmethod
     def rule(lr: float, betas: tuple[float, float], eps: float) -> GradientTransformation:

@@ -1,99 +1,55 @@
-"""neunet's eight optimizers, against their formulas worked in plain NumPy."""
+"""neunet's optimizers, against what its own gave. `record_neunet.py` made the vectors."""
+
+import json
+from pathlib import Path
 
 import numpy as np
 import pytest
 
 import optimcore as oc
 from optimcore.compat import neunet
+from tests.compat.neunet_cases import HYPERPARAMETERS, Parameter, backward, model, observed, run
 
-ADAM = {"betas": (0.9, 0.999), "eps": 1e-8}
-DEFAULTS = {
-    "SGD": {"lr": 0.01},
-    "Momentum": {"lr": 0.01, "momentum": 0.9},
-    "Adam": {"lr": 0.01, **ADAM},
-    "RMSprop": {"lr": 0.01, "alpha": 0.99, "eps": 1e-8},
-    "Adagrad": {"lr": 0.01, "eps": 1e-8},
-    "Adadelta": {"lr": 1.0, "rho": 0.9, "eps": 1e-6},
-    "Adamax": {"lr": 0.002, **ADAM},
-    "NAdam": {"lr": 0.002, **ADAM},
-}
-LATER = {"lr": 0.3, "momentum": 0.5, "betas": (0.6, 0.7), "eps": 0.1, "alpha": 0.8, "rho": 0.4}
-every_class = pytest.mark.parametrize("name", DEFAULTS)
-
-
-class Parameter:
-    """As neunet's: no name, no hash, and `==` by element."""
-
-    __hash__ = None
-
-    def __init__(self, data):
-        self.data, self.grad, self.xp = data, None, np
-
-    def __eq__(self, other):
-        return self.data == other.data
-
-
-def worked(name, g, m, v, t, lr, betas=(0, 0), eps=0, momentum=0, alpha=0, rho=0):
-    """Return what is taken from the parameter, and the two slots."""
-    b1, b2 = betas
-    if name == "SGD":
-        return lr * g, m, v
-    if name == "Momentum":
-        m = momentum * m + (1 - momentum) * g
-        return lr * m, m, v
-    if name in ("RMSprop", "Adagrad"):
-        v = v + g**2 if name == "Adagrad" else alpha * v + (1 - alpha) * g**2
-        return lr * g / (np.sqrt(v) + eps), m, v
-    if name == "Adadelta":
-        v = rho * v + (1 - rho) * g**2
-        step = np.sqrt(m + eps) / np.sqrt(v + eps) * g
-        return step, rho * m + (1 - rho) * step**2, v
-    m = b1 * m + (1 - b1) * g
-    if name == "Adamax":
-        v = np.maximum(b2 * v, abs(g))
-        return lr * m / (1 - b1**t) / (v + eps), m, v
-    v = b2 * v + (1 - b2) * g**2
-    numerator = m + (1 - b1) * g if name == "NAdam" else m
-    return lr * numerator / (1 - b1**t) / (np.sqrt(v / (1 - b2**t)) + eps), m, v
-
-
-def model():
-    return [Parameter(np.linspace(-1, i, 6).reshape(2, 3)) for i in range(3)]
-
-
-def backward(params, t):
-    """Transposed gradients with a zero. The second comes late and then pauses; the last, never."""
-    grads = np.random.default_rng(t).normal(size=(2, 3, 2))
-    grads[:, 0, 0] = 0
-    params[0].grad, params[1].grad = grads[0].T, grads[1].T if t in (3, 4, 6) else None
+RECORDED = json.loads(Path(__file__).with_name("neunet_vectors.json").read_text())
+every_class = pytest.mark.parametrize("name", RECORDED)
 
 
 def test_these_are_all_of_the_classes():
-    assert set(neunet.__all__) == set(DEFAULTS)
+    assert set(neunet.__all__) == set(RECORDED)
 
 
 @every_class
 @pytest.mark.parametrize("fused", [True, False])
-def test_steps_follow_the_formula(name, fused):
-    params, settings = model(), DEFAULTS[name]
+def test_parameters_and_attributes_are_those_of_neunet(name, fused):
+    params = model()
     opt = getattr(neunet, name)([*params, params[0]], fused=fused)
-    expected, slots = [p.data.copy() for p in params], [(0, 0)] * 3
-    for t in range(1, 8):
-        if t == 5:
-            settings = {key: LATER[key] for key in settings}
-            for key, value in settings.items():
-                setattr(opt, key, value)
-            params[0].data = params[0].data.copy()
-        assert {key: getattr(opt, key) for key in settings} == settings
-        backward(params, t)
-        opt.step()
-        for i, p in enumerate(params):
-            if p.grad is not None:
-                step, *slots[i] = worked(name, p.grad, *slots[i], t, **settings)
-                expected[i] -= step
-            np.testing.assert_allclose(p.data, expected[i], rtol=1e-12, atol=1e-14)
-    assert opt.t == 7
     assert list(map(id, opt.params)) == list(map(id, params))
+    for ours, theirs in zip(run(opt), RECORDED[name], strict=True):
+        assert ours.keys() - {"t"} == theirs.keys() - {"t"}
+        for key, expected in theirs.items():
+            np.testing.assert_allclose(ours[key], expected, rtol=1e-12, atol=1e-14, err_msg=key)
+
+
+def test_a_bad_assignment_to_the_state_changes_nothing():
+    opt = neunet.AdamW(model())
+    before, good = observed(opt), np.ones((2, 2))
+    for key, value in [("m", [good]), ("v", [good, good, np.ones(2)]), ("t", -1), ("t", 0.5)]:
+        with pytest.raises((TypeError, ValueError), match="must"):
+            setattr(opt, key, value)
+    with pytest.raises(ValueError, match="shape"):
+        opt.m[0] = np.ones(2)
+    with pytest.raises(TypeError, match="assign"):
+        opt.m.append(good)
+    assert observed(opt) == before
+
+
+def test_m_follows_the_order_of_params():
+    named = dict(zip("zab", model(), strict=True))
+    opt = neunet.Momentum(named, momentum=0.0, fused=False)
+    for p in opt.params:
+        p.grad = p.data.copy()
+    opt.step()
+    np.testing.assert_equal(list(opt.m), [p.grad for p in opt.params])
 
 
 def test_the_first_step_of_nadam_is_twice_the_rate():
@@ -108,14 +64,15 @@ def test_zero_grad_leaves_zeros_only_in_momentum(name):
     params = model()
     backward(params, 1)
     getattr(neunet, name)(params).zero_grad()
-    assert np.array_equal(params[0].grad, np.zeros((2, 3)) if name == "Momentum" else None)
+    assert np.array_equal(params[0].grad, np.zeros((2, 2)) if name == "Momentum" else None)
     assert params[2].grad is None
 
 
 @every_class
 def test_a_bad_assignment_changes_nothing(name):
     opt = getattr(neunet, name)(model())
-    for key, value in DEFAULTS[name].items():
+    for key in RECORDED[name][0].keys() & set(HYPERPARAMETERS):
+        value = getattr(opt, key)
         with pytest.raises(ValueError, match=key):
             setattr(opt, key, (0.9, 1.0) if key == "betas" else -1.0)
         assert getattr(opt, key) == value
@@ -131,6 +88,7 @@ def test_a_checkpoint_resumes_bit_for_bit(name, tmp_path):
         for opt in runs[: 1 + (t >= 4)]:
             backward(opt.params, t)
             opt.step()
+            opt.zero_grad(set_to_none=True)
     np.testing.assert_array_equal(*([p.data for p in opt.params] for opt in runs))
 
 

@@ -20,11 +20,13 @@ class Aggregator:
 
     Attributes:
         shared: The variables that have taken it.
+        listed: All variables of a step with hooks, which see only those with a gradient.
     """
 
     def __init__(self, comm: Any, shared: list[Any]) -> None:
         self.ranks = Ranks(comm)
         self.shared = shared
+        self.listed: list[Any] = []
         self._buckets: tuple[list[Any], Buckets] | None = None
 
     def summed(self, optimizer: Configurable, pairs: Iterable[Any]) -> list[tuple[Array, Any]]:

@@ -1,81 +1,68 @@
 """`OptimizerV2`: apply gradients, by a fused rule or by a subclass's own method."""
 
-import contextlib
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
-import numpy as np
-import optree
-
-from optimcore import tree
-from optimcore.arrays.interrupts import uninterrupted
-from optimcore.arrays.memory import is_writable
-from optimcore.arrays.namespace import Array, astype, at_least_float32, is_array
+from optimcore.arrays.namespace import Array
 from optimcore.compat.keras import gradients
 from optimcore.compat.keras.configuration import Configurable
+from optimcore.compat.keras.gradients import Pairs
+from optimcore.compat.keras.hooks import WithHooks
 from optimcore.compat.keras.own_state import SubclassState
-from optimcore.compat.keras.slots import COUNTS, WithSlots
 from optimcore.optimizers import record, upgrade
 from optimcore.optimizers.info import StepInfo
 from optimcore.optimizers.locking import synchronized
 from optimcore.optimizers.optimizer import Optimizer
 from optimcore.optimizers.options import Options
 from optimcore.optimizers.param_groups import ParamGroup
-from optimcore.optimizers.state.flat import own_copy
-from optimcore.optimizers.step import nonfinite
-from optimcore.params import checks, frameworks
-from optimcore.params.forms import path_of
-from optimcore.params.parameters import Parameters
-from optimcore.transforms.clipping import clip, clip_by_block_norm, clip_by_global_norm
 
-_BY_HAND = "it has its own _resource_apply_dense"
 _INTERNALS = {"_aggregator", "_first_hyperparameters", "_first_iterations", "_first_options"}
 _INTERNALS |= {"_indexed", "_name", "_own", "_positions", "_ranks", "_variables", "_with_slots"}
 """The attributes that a pickle leaves out. Those of a subclass go in as they are."""
-_CLIPPING = {
-    "clipvalue": clip,
-    "clipnorm": clip_by_block_norm,
-    "global_clipnorm": clip_by_global_norm,
-}
 
 
-class OptimizerV2(WithSlots):
+class OptimizerV2(WithHooks):
     """The base of Keras's legacy optimizers. A variable is a parameter object or a plain array.
 
-    A subclass may define `_create_slots(var_list)`, `_resource_apply_dense(grad, var)` and
-    `get_config`, as in Keras. One with its own `_resource_apply_dense` runs eagerly.
+    A subclass may define Keras's hooks, such as `_create_slots`, `_prepare_local` and
+    `_resource_apply_dense`. A step with a hook, or with a variable's `constraint`, runs eagerly.
 
     Args:
         name: Kept for `get_config`.
+        gradient_aggregator: A function from pairs `(gradient, variable)` to such pairs, which
+            takes the place of the sum over the ranks.
+        gradient_transformers: A list of such functions, which are called after the clipping.
         **kwargs: `clipvalue` limits each element, and then `clipnorm` each gradient's norm or
             `global_clipnorm` that of all. `decay` divides the rate by `1 + decay * iterations`.
             `lr` stands for `learning_rate`. With `comm`, `apply_gradients` sums over its ranks.
             The other options, but for `shard`, are those of `optimcore.Optimizer`.
     """
 
-    def __init__(self, name: str, **kwargs: Any) -> None:
+    def __init__(
+        self,
+        name: str,
+        gradient_aggregator: Callable[[Pairs], Pairs] | None = None,
+        gradient_transformers: list[Callable[[Pairs], Pairs]] | None = None,
+        **kwargs: Any,
+    ) -> None:
+        transformers = [] if gradient_transformers is None else gradient_transformers
+        if not isinstance(transformers, list | tuple) or not all(map(callable, transformers)):
+            raise TypeError(f"gradient_transformers must list functions, not {transformers!r}")
+        if gradient_aggregator is not None and not callable(gradient_aggregator):
+            raise TypeError(f"gradient_aggregator must be a function, not {gradient_aggregator!r}")
         if kwargs.get("shard"):
             raise ValueError("a Keras optimizer's slots are whole; to shard, use optimcore.Adam")
         self._aggregate_over(kwargs.pop("comm", None), [])
-        super().__init__(name, **kwargs)
+        super().__init__(name, gradient_aggregator=gradient_aggregator, **kwargs)
+        self.gradient_transformers = transformers
         self._check_options(self._options())
 
     def _set_options(self, options: Options, assigned: str) -> None:
         self._check_options(options)
         super()._set_options(options, assigned)
 
-    def _check_options(self, asked: Options) -> None:
-        if self._updates_by_hand():
-            options = asked.changed()
-            refused = [k for k, v in options.items() if v and not k.startswith("clip_")]
-            if refused:
-                raise ValueError(
-                    f"{type(self).__name__} has its own _resource_apply_dense, which cannot honour "
-                    f"{', '.join(refused)}; write the rule as a transformation for that"
-                )
-
     def _aggregate_over(self, comm: Any, shared: list[Any]) -> None:
-        self._aggregator: Any = None
+        self._aggregator = None
         if comm is not None:
             from optimcore.compat.keras.aggregation import Aggregator  # It starts MPI.
 
@@ -123,9 +110,6 @@ class OptimizerV2(WithSlots):
             built["schedulers"] = [self._own if x is None else x for x in built["schedulers"]]
             super()._read_record()
 
-    def _updates_by_hand(self) -> bool:
-        return type(self)._resource_apply_dense is not OptimizerV2._resource_apply_dense
-
     @synchronized
     def apply_gradients(
         self,
@@ -142,97 +126,55 @@ class OptimizerV2(WithSlots):
             experimental_aggregate_gradients: Whether to sum over the ranks of `comm`, before any
                 clipping. Without `comm` there is nothing to sum.
         """
+        if self._own_hooks():
+            self._apply_with_hooks(grads_and_vars, experimental_aggregate_gradients)
+            return self.steps
         if self._aggregator and experimental_aggregate_gradients:
             grads_and_vars = self._aggregator.summed(self, grads_and_vars)
-        self._refuse_while_busy("apply_gradients")
         given, variables = gradients.paired(grads_and_vars)
-        by_id = gradients.present(given, variables)
-        by_hand = self._updates_by_hand()
-        if not by_hand and type(self)._rule is Configurable._rule:
-            raise NotImplementedError(f"{type(self).__name__} must define _resource_apply_dense")
-        if not self._with_slots.issuperset(map(self._positions.get, by_id)):
+        if not self._is_usual(given, variables):
+            self._refuse_while_busy("apply_gradients")
+            if any(map(gradients.is_constrained, variables)):
+                self._apply_with_hooks(zip(given, variables, strict=True), aggregate=False)
+                return self.steps
+            by_id = gradients.present(given, variables)
+            self._check_rule()
             self._build_for(variables, by_id)
-        grads = list(map(by_id.get, self._positions))
-        if by_hand:
-            self._apply_by_hand(grads)
-        else:
-            Optimizer.step(self, grads)
+            given = list(map(by_id.get, self._positions))
+        Optimizer.step(self, given)
         return self.steps
 
-    def _build_for(self, listed: list[Any], by_id: dict[int, Array]) -> None:
-        """Make slots up to the last new variable with a gradient, unless the step will be refused.
+    def _is_usual(self, grads: list[Array], variables: list[Any]) -> bool:
+        """Whether these are all variables, in order, with slots, gradients and no constraint."""
+        known = self._variables
+        if self._busy or not len(variables) == len(known) == len(self._with_slots):
+            return False
+        for i, variable in enumerate(variables):
+            if variable is not known[i] or grads[i] is None:
+                return False
+            if getattr(variable, "constraint", None) is not None:
+                return False
+        return type(self)._rule is not Configurable._rule
 
-        Those before it get theirs even without a gradient, so that the order is that of `build`.
-        """
-        last = max(
-            position
-            for position, variable in enumerate(listed)
-            if id(variable) in by_id and self._positions.get(id(variable)) not in self._with_slots
-        )
-        variables = [v for v in listed[: last + 1] if id(v) in by_id or gradients.is_trainable(v)]
-        everyone = self._variables + self._unmet(variables)
-        parameters = Parameters([everyone], grouped=False)
-        self._checked(parameters, [by_id.get(id(variable)) for variable in everyone])
-        self.build(variables)
+    def _transform_loss(self, loss: Any) -> Any:
+        """Change the loss that `minimize` differentiates."""
+        return loss
 
-    def _checked(self, parameters: Parameters, grads: list[Array]) -> list[Array]:
-        """Return the gradients as arrays, or raise what a fused step would."""
-        grads, options = gradients.checked(parameters, grads), self._options()
-        if options.check_finite and not options.skips and options.update_every == 1:
-            arrays = checks.checked_parameters(parameters)
-            if (position := nonfinite.first_nonfinite(arrays, grads, None)) is not None:
-                raise nonfinite.error(parameters.names[position], None, self._count(), False)
-        return grads
+    def _get_gradients(self, tape: None, loss: Any, var_list: Any, grad_loss: None = None) -> Pairs:
+        """Call `loss.backward()`, and pair each `.grad` with its variable."""
+        return gradients.differentiate(loss, var_list)
 
-    def _apply_by_hand(self, grads: list[Array]) -> None:
-        grads = self._checked(self._stepper.parameters, grads)
-        self._stepper.current_state()
-        self._hyperparameters.follow_schedules(self.steps)
-        for name, limiter in _CLIPPING.items():
-            if (limit := self._get_hyper(name)) is not None:
-                grads, _ = limiter(limit).update(grads, None)
-        pairs = [(g, v) for g, v in zip(grads, self._variables, strict=True) if g is not None]
-        with uninterrupted(), self._undone_on_error([variable for _, variable in pairs]):
-            for grad, variable in pairs:
-                self._resource_apply_dense(grad, variable)
-            self._write_count(self.steps + 1)
-
-    @contextlib.contextmanager
-    def _undone_on_error(self, variables: list[Any]) -> Iterator[None]:
-        """Put these variables and all weights back if the block raises. It costs a copy of them."""
-        held = list(map(gradients.array_of, variables))
-        copies = [(x, own_copy(x)) for x in (*held, *self.weights[1:]) if is_writable(x)]
-        own = self._own
-        count, slots, hyper = len(own.weights), dict(own.slots), dict(own.hyper)
-        try:
-            yield
-        except BaseException:
-            for array, copy in copies:
-                array[...] = copy
-            for variable, array in zip(variables, held, strict=True):
-                if gradients.array_of(variable) is not array:
-                    frameworks.write_data(variable, array if is_array(array) else np.array(array))
-            own.weights[count:], own.slots, own.hyper = [], slots, hyper
-            raise
-
-    def _resource_apply_dense(self, grad: Array, var: Any, apply_state: Any = None) -> None:
-        """Update one variable by the class's rule. Only a subclass's `super()` call comes here."""
-        rule = type(self)._rule(**{**self._hyperparameters.current[0], "clipnorm": None})
-        array = gradients.array_of(var)
-        master = at_least_float32(array)
-        accessors, _, structure = optree.tree_flatten_with_accessor(rule.init(master))
-        fields = [path_of(accessor)[-1] for accessor in accessors]
-        leaves: list[Any] = [
-            self.steps if field in COUNTS else self.get_slot(var, self._slot_names[field])
-            for field in fields
-        ]
-        update, state = rule.update(astype(grad, master.dtype), structure.unflatten(leaves), master)
-        for field, slot, new in zip(fields, leaves, tree.leaves(state), strict=True):
-            if field not in COUNTS:
-                slot[...] = new
-        moved = astype(master + update, array.dtype)
-        position = self._positions[id(var)]
-        self._stepper.parameters.prepare_write({position: array}, {position: moved})()
+    def _compute_gradients(
+        self, loss: Any, var_list: Any, grad_loss: None = None, tape: None = None
+    ) -> Pairs:
+        """Return the pairs that `minimize` applies."""
+        if grad_loss is not None or tape is not None:
+            raise TypeError(
+                "there is no tape, so tape and grad_loss must be None; weight the loss itself, or "
+                "call apply_gradients(zip(grads, variables))"
+            )
+        loss, variables = gradients.evaluated(loss, var_list)
+        return self._get_gradients(tape, self._transform_loss(loss), variables, grad_loss)
 
     def minimize(
         self,
@@ -246,16 +188,12 @@ class OptimizerV2(WithSlots):
 
         `var_list` may be a function, for variables that the first forward pass makes.
         """
-        if grad_loss is not None or tape is not None:
-            raise TypeError(
-                "there is no tape, so tape and grad_loss must be None; weight the loss itself, or "
-                "call apply_gradients(zip(grads, variables))"
-            )
-        return self.apply_gradients(gradients.differentiate(loss, var_list), name=name)
+        pairs = self._compute_gradients(loss, var_list=var_list, grad_loss=grad_loss, tape=tape)
+        return self.apply_gradients(pairs, name=name)
 
     def get_gradients(self, loss: Any, params: Any) -> list[Array]:
         """Return the unclipped gradients of `loss`, which must reach all of `params`."""
-        pairs = gradients.differentiate(loss, params)
+        pairs = gradients.differentiate(*gradients.evaluated(loss, params))
         for position, (grad, variable) in enumerate(pairs):
             if grad is None:
                 raise ValueError(
@@ -272,8 +210,8 @@ class OptimizerV2(WithSlots):
 
     def step(self, *args: Any, **kwargs: Any) -> Any:
         """Step all variables seen so far, as `optimcore.Optimizer` does."""
-        if self._updates_by_hand() or type(self)._rule is Configurable._rule:
-            raise TypeError("step() would pass over _resource_apply_dense; call apply_gradients")
+        if self._why_eager() or type(self)._rule is Configurable._rule:
+            raise TypeError("step() would pass over hooks and constraints; call apply_gradients")
         if self._aggregator:
             raise TypeError("step() would not sum over the ranks; call apply_gradients")
         return super().step(*args, **kwargs)
@@ -284,15 +222,15 @@ class OptimizerV2(WithSlots):
 
     def explain(self, source: bool = False) -> str:
         """Say how a step runs, as `optimcore.Optimizer` does."""
-        if self._updates_by_hand():
-            return f"{type(self).__name__}: eager, because {_BY_HAND}"
+        if reason := self._why_eager():
+            return f"{type(self).__name__}: eager, because {reason}"
         return super().explain(source)
 
     def step_info(self) -> StepInfo:
         """Return what `explain` says as a named tuple."""
-        if self._updates_by_hand():
+        if reason := self._why_eager():
             size = sum(weight.nbytes for weight in self.weights[1:])
-            return StepInfo(False, _BY_HAND, 0, 0.0, {}, 0, 0, self.iterations, size)
+            return StepInfo(False, reason, 0, 0.0, {}, 0, 0, self.iterations, size)
         return super().step_info()
 
     def __repr__(self) -> str:

@@ -1,14 +1,20 @@
 """Keras's Adam, SGD and RMSprop."""
 
+import math
 from collections.abc import Iterable, Mapping
 from typing import Any, ClassVar
 
 from optimcore.compat.keras import rules
 from optimcore.compat.keras.base import OptimizerV2
+from optimcore.compat.keras.hooks import ApplyState
 from optimcore.optimizers.locking import synchronized
 
 _EPSILON = 1e-7
 """What Keras takes for an epsilon of `None` or 0."""
+
+
+def _correction(beta_1_power: Any, beta_2_power: Any) -> Any:
+    return (1 - beta_2_power) ** 0.5 / (1 - beta_1_power)
 
 
 class _BuiltIn(OptimizerV2):
@@ -19,6 +25,17 @@ class _BuiltIn(OptimizerV2):
         if "momentum" in values:
             # Keras keeps the slot, and the formula, when a momentum later falls to 0.
             self._began_with_momentum = callable(values["momentum"]) or bool(values["momentum"])
+
+    def _current(self, *names: str) -> list[Any]:
+        """Return hyperparameters as this step has them, after any schedule."""
+        return [x(self.iterations) if callable(x) else x for x in map(self._get_hyper, names)]
+
+    def _momentum_argument(self, coefficients: dict[str, Any]) -> dict[str, Any]:
+        """As in Keras, a momentum counts only where there is a slot for it."""
+        has_slot = self._began_with_momentum or self._hyperparameters.current[0]["momentum"]
+        return (
+            {"momentum": coefficients["momentum"], "_began_with_momentum": True} if has_slot else {}
+        )
 
     def get_config(self) -> dict[str, Any]:
         """Return the constructor's arguments, as JSON values."""
@@ -57,6 +74,25 @@ class Adam(_BuiltIn):
             amsgrad=bool(amsgrad),
         )
 
+    def _prepare_local(self, var_device: str, var_dtype: Any, apply_state: ApplyState) -> None:
+        super()._prepare_local(var_device, var_dtype, apply_state)
+        local, t = apply_state[var_device, var_dtype], self.iterations + 1
+        b1, b2, local["epsilon"] = self._current("beta_1", "beta_2", "epsilon")
+        local["lr"] = local["lr_t"] * _correction(b1**t, b2**t)
+        for name, beta in (("beta_1", b1), ("beta_2", b2)):
+            local |= {f"{name}_t": beta, f"{name}_power": beta**t, f"one_minus_{name}_t": 1 - beta}
+
+    def _rule_arguments(self, coefficients: dict[str, Any]) -> dict[str, Any]:
+        b1, b2, t = coefficients["beta_1_t"], coefficients["beta_2_t"], self.iterations + 1
+        # The rule corrects the bias by the count, so the rate makes up for any other powers.
+        asked = _correction(coefficients["beta_1_power"], coefficients["beta_2_power"])
+        return super()._rule_arguments(coefficients) | {
+            "learning_rate": coefficients["lr_t"] * (asked / _correction(b1**t, b2**t)),
+            "beta_1": b1,
+            "beta_2": b2,
+            "epsilon": coefficients["epsilon"],
+        }
+
     @synchronized
     def set_weights(self, weights: Iterable[Any]) -> None:
         """As in the base, but drop the `vhat` block that older Keras saved even without amsgrad."""
@@ -87,6 +123,13 @@ class SGD(_BuiltIn):
         self._set_hypers(
             kwargs.get("lr"), learning_rate, momentum=momentum, nesterov=bool(nesterov)
         )
+
+    def _prepare_local(self, var_device: str, var_dtype: Any, apply_state: ApplyState) -> None:
+        super()._prepare_local(var_device, var_dtype, apply_state)
+        [apply_state[var_device, var_dtype]["momentum"]] = self._current("momentum")
+
+    def _rule_arguments(self, coefficients: dict[str, Any]) -> dict[str, Any]:
+        return super()._rule_arguments(coefficients) | self._momentum_argument(coefficients)
 
 
 class RMSprop(_BuiltIn):
@@ -119,6 +162,20 @@ class RMSprop(_BuiltIn):
             epsilon=epsilon or _EPSILON,
             centered=bool(centered),
         )
+
+    def _prepare_local(self, var_device: str, var_dtype: Any, apply_state: ApplyState) -> None:
+        super()._prepare_local(var_device, var_dtype, apply_state)
+        local, names = apply_state[var_device, var_dtype], ("rho", "momentum", "epsilon")
+        local.update(zip(names, self._current(*names), strict=True))
+        local.update(neg_lr_t=-local["lr_t"], one_minus_rho=1 - local["rho"])
+
+    def _rule_arguments(self, coefficients: dict[str, Any]) -> dict[str, Any]:
+        momentum = self._momentum_argument(coefficients)
+        total = coefficients["rho"] + coefficients["one_minus_rho"]
+        if not momentum and not math.isclose(total, 1, rel_tol=1e-6):
+            raise ValueError("rho and one_minus_rho of apply_state must add up to 1; set both")
+        own = {name: coefficients[name] for name in ("rho", "epsilon")}
+        return super()._rule_arguments(coefficients) | momentum | own
 
     def set_weights(self, weights: Iterable[Any]) -> None:
         """As in the base, but also take the list of older Keras, which lacks `iterations`."""

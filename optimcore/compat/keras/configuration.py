@@ -2,6 +2,7 @@
 
 import dataclasses
 import inspect
+import types
 from collections.abc import Callable, Mapping
 from typing import Any, ClassVar, NamedTuple
 
@@ -53,6 +54,7 @@ class Configurable(Optimizer):
 
     def __init__(self, name: str, **kwargs: Any) -> None:
         known = [*_CLIPS, "lr", "decay", *_OTHER_OPTIONS]
+        known += ["gradient_aggregator", "gradient_transformers"]
         for key in kwargs:
             if key not in known:
                 arguments = self._describe(type(self)._rule).arguments
@@ -99,6 +101,9 @@ class Configurable(Optimizer):
     def __getattr__(self, name: str) -> Any:
         if self._is_hyper(name):
             return self._get_hyper(name)
+        if name == "_hyper":
+            names = [*self._hyperparameters.given[0], *self._own.hyper]
+            return types.MappingProxyType({key: self._get_hyper(key) for key in names})
         if name in _MADE_WITH_VARIABLES:
             raise ValueError("this optimizer has seen no variables yet; call build(var_list) first")
         raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}")

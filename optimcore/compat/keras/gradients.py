@@ -12,6 +12,8 @@ from optimcore.params import checks, frameworks
 from optimcore.params.forms import checked_tree
 from optimcore.params.parameters import Parameters
 
+Pairs = list[tuple[Array, Any]]
+
 
 def listed(var_list: Any) -> list[Any]:
     """Return the variables of a nest, an iterable or a model."""
@@ -25,16 +27,31 @@ def array_of(variable: Any) -> Array:
     return frameworks.unwrapped(variable.data) if frameworks.is_parameter(variable) else variable
 
 
-def differentiate(loss: Any, var_list: Any) -> list[tuple[Array, Any]]:
-    """Return each variable after its gradient, which holds nothing of an earlier pass."""
+def device_and_dtype(variable: Any) -> tuple[str, Any]:
+    """Return a variable's key in `apply_state`. As in TensorFlow, the device is a string."""
+    array = array_of(variable)
+    return str(getattr(array, "device", "cpu")), array.dtype
+
+
+def is_constrained(variable: Any) -> bool:
+    """Whether a variable has a function as its `constraint`."""
+    return callable(getattr(variable, "constraint", None))
+
+
+def evaluated(loss: Any, var_list: Any) -> tuple[Any, list[Any]]:
+    """Return the loss and the variables, either of which may be given as a function."""
     loss = loss() if callable(loss) else loss
+    is_function = callable(var_list) and frameworks.named_parameters(var_list) is None
+    return loss, listed(var_list() if is_function else var_list)
+
+
+def differentiate(loss: Any, variables: list[Any]) -> Pairs:
+    """Return each variable after its gradient, which holds nothing of an earlier pass."""
     if not callable(getattr(loss, "backward", None)):
         raise TypeError(
             f"the loss is a {type(loss).__name__}, which has no backward(), and there is no tape; "
             "compute the gradients yourself and call apply_gradients(zip(grads, variables))"
         )
-    is_function = callable(var_list) and frameworks.named_parameters(var_list) is None
-    variables = listed(var_list() if is_function else var_list)
     if not all(map(frameworks.is_parameter, variables)):
         raise TypeError(
             "plain arrays have no .grad for backward() to fill; pass the framework's own "
@@ -69,11 +86,12 @@ def paired(grads_and_vars: Iterable[Any]) -> tuple[list[Array], list[Any]]:
         grad, variable = pair
         if type(grad) is not np.ndarray:  # Asking costs as much as a small tensor's update.
             grad = frameworks.unwrapped(grad)
-        if id(variable) not in grads:
+        if (key := id(variable)) not in grads:
             variables.append(variable)
-        if grads.get(id(variable)) is None:
-            grads[id(variable)] = grad
-        elif grad is not None and grads[id(variable)] is not grad:
+            grads[key] = grad
+        elif grads[key] is None:
+            grads[key] = grad
+        elif grad is not None and grads[key] is not grad:
             raise ValueError(
                 f"variable {label(variable, position)!r} is listed twice and got two gradients; "
                 "pass their sum once"
@@ -83,14 +101,24 @@ def paired(grads_and_vars: Iterable[Any]) -> tuple[list[Array], list[Any]]:
     return list(grads.values()), variables
 
 
-def present(grads: list[Array], variables: list[Any]) -> dict[int, Array]:
+def returned(hook: str, pairs: Any) -> Pairs:
+    """Return what a hook gave as a list, without the gradients that it set to `None`."""
+    if not isinstance(pairs, Iterable):
+        raise TypeError(f"{hook} must return pairs (gradient, variable), not {pairs!r}")
+    if not (pairs := list(pairs)):
+        return []
+    return [pair for pair in zip(*paired(pairs), strict=True) if pair[0] is not None]
+
+
+def present(grads: list[Array], variables: list[Any], stacklevel: int = 4) -> dict[int, Array]:
     """Return the gradients that are not `None`, by the `id` of their variable."""
     missing = [label(variables[i], i) for i, grad in enumerate(grads) if grad is None]
+    if not missing:
+        return dict(zip(map(id, variables), grads, strict=True))
     if len(missing) == len(grads):
         raise ValueError(f"No gradients provided for any variable: those of {missing} are None")
-    if missing:
-        message = f"Gradients do not exist for variables {missing}; they are left as they are"
-        warnings.warn(message, RuntimeWarning, stacklevel=4)
+    message = f"Gradients do not exist for variables {missing}; they are left as they are"
+    warnings.warn(message, RuntimeWarning, stacklevel=stacklevel)
     return {id(v): grad for grad, v in zip(grads, variables, strict=True) if grad is not None}
 
 

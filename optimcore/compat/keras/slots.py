@@ -10,6 +10,7 @@ from optimcore.arrays import validation
 from optimcore.arrays.interrupts import uninterrupted
 from optimcore.arrays.memory import HOST
 from optimcore.arrays.namespace import Array
+from optimcore.compat.counts import write_count
 from optimcore.compat.keras import gradients, own_state
 from optimcore.compat.keras.configuration import Configurable
 from optimcore.optimizers.locking import synchronized
@@ -17,8 +18,6 @@ from optimcore.optimizers.optimizer import Optimizer
 from optimcore.optimizers.state.flat import FlatState
 from optimcore.params.forms import checked_tree
 from optimcore.params.parameters import Parameters
-
-COUNTS = ("steps", "iterations", "count")
 
 
 class WithSlots(Configurable):
@@ -50,7 +49,13 @@ class WithSlots(Configurable):
             self._with_slots.update(fresh)
         self._attach_own_state()
 
-    _create_all_weights = build
+    def _create_all_weights(self, var_list: Any) -> None:
+        """Call `build`. A step comes here when it has new variables."""
+        self._create_hypers()
+        self.build(var_list)
+
+    def _create_hypers(self) -> None:
+        """Do nothing, since hyperparameters need no variables here."""
 
     def _unmet(self, variables: list[Any]) -> list[Any]:
         return list({id(v): v for v in variables if id(v) not in self._positions}.values())
@@ -69,7 +74,7 @@ class WithSlots(Configurable):
                 given, options = self._hyperparameters.given[0], self._first_options.changed()
                 options["buffers"] = self._given_buffers
                 Optimizer.__init__(self, everyone, type(self)._rule, given, **options)
-                self._write_count(self._first_iterations)
+                write_count(self._stepper, self._first_iterations)
             self._variables = everyone
             self._positions = {id(variable): i for i, variable in enumerate(everyone)}
 
@@ -91,15 +96,7 @@ class WithSlots(Configurable):
     def iterations(self, value: Any) -> None:
         self._first_iterations = validation.whole("iterations", value)
         if self._variables:
-            self._write_count(self._first_iterations)
-
-    def _write_count(self, count: int) -> None:
-        state = self._stepper.current_state()
-        leaves = [
-            count if address.parameter is None and address.key in COUNTS else leaf
-            for address, leaf in zip(state.addresses, state.leaves(), strict=True)
-        ]
-        state.numbers[:] = state.split(leaves)[1]
+            write_count(self._stepper, self._first_iterations)
 
     def _rule_slots(self) -> dict[tuple[Any, str], Array]:
         """Return the rule's live arrays, by position and slot name, in the order of `weights`."""

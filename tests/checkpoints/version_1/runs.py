@@ -276,6 +276,7 @@ RUNS = {
     **{
         f"neunet/{name}": Run(on_objects(getattr(neunet, name)), step_on_objects)
         for name in neunet.__all__
+        if name != "AdamW"  # Version 1 had none.
     },
     "keras/Adam": Run(as_keras(keras.Adam, RATE, amsgrad=True, clipnorm=1.0), step_as_keras),
     "keras/SGD": Run(

@@ -95,3 +95,37 @@ def test_what_would_not_sum_is_refused():
         keras.Adam(comm=COMM, shard=True)
     with pytest.raises(TypeError, match="call apply_gradients"):
         keras.Adam(comm=COMM).step()
+
+
+class Staged(keras.SGD):
+    fails_in = None
+
+    def _transform_unaggregated_gradients(self, grads_and_vars):
+        assert self.fails_in != "before", "the hook failed"
+        return [(grad**2, var) for grad, var in grads_and_vars]
+
+    def _transform_gradients(self, grads_and_vars):
+        assert self.fails_in != "after", "the hook failed"
+        return [(grad + 1, var) for grad, var in super()._transform_gradients(grads_and_vars)]
+
+
+def test_hooks_run_before_and_after_the_sum():
+    a, b = np.full(1, float(RANK)), np.full(1, float(RANK))
+    optimizer = Staged(1.0, clipvalue=100.0, comm=COMM)
+    optimizer.apply_gradients(
+        [(np.full(1, 2.0), a), (np.full(1, 20.0) if RANK == LAST else None, b)]
+    )
+    assert (a[0], b[0]) == (-4 * SIZE - 1, -101)
+    optimizer.apply_gradients([(np.ones(1) if RANK == 0 else None, x) for x in (a, b)])
+    assert (a[0], b[0], optimizer.iterations) == (-4 * SIZE - 3, -103, 2)
+
+
+@pytest.mark.parametrize("stage", ["before", "after"])
+def test_an_error_in_one_ranks_hook_stops_the_step_on_all(stage):
+    weight, optimizer = np.zeros(1), Staged(1.0, 0.5, comm=COMM)
+    optimizer.fails_in = stage if RANK == LAST else None
+    with pytest.raises(Exception, match="the hook failed"):
+        optimizer.apply_gradients([(np.ones(1), weight)])
+    optimizer.fails_in = None
+    optimizer.apply_gradients([(np.ones(1), weight)])
+    assert (weight[0], optimizer.iterations) == (-SIZE - 1, 1)
