@@ -135,7 +135,8 @@ class OptimizerV2(WithHooks):
         if not self._is_usual(given, variables):
             self._refuse_while_busy("apply_gradients")
             if any(map(gradients.is_constrained, variables)):
-                self._apply_with_hooks(zip(given, variables, strict=True), aggregate=False)
+                pairs = zip(given, variables, strict=True)
+                self._apply_with_hooks(pairs, False, is_summed=experimental_aggregate_gradients)
                 return self.steps
             by_id = gradients.present(given, variables)
             self._check_rule()

@@ -209,9 +209,11 @@ class WithHooks(WithSlots):
         ordered = self._checked(self._stepper.parameters, ordered, finite)
         return [(ordered[self._positions[id(v)]], v) for v in variables if id(v) in by_id]
 
-    def _apply_with_hooks(self, grads_and_vars: Iterable[Any], aggregate: bool) -> None:
+    def _apply_with_hooks(
+        self, grads_and_vars: Iterable[Any], aggregate: bool, is_summed: bool = False
+    ) -> None:
         """Take an eager step. If a hook raises on any rank, every rank undoes it."""
-        aggregator = self._aggregator if aggregate else None
+        aggregator = self._aggregator if aggregate or is_summed else None
         together = aggregator.ranks.together if aggregator else contextlib.nullcontext
         # A hook may be there to mend a NaN, so then only what comes out of the hooks is checked.
         is_edited = any("gradient" in name for name in self._own_hooks())
@@ -221,7 +223,7 @@ class WithHooks(WithSlots):
                 grads, listed = gradients.paired(grads_and_vars)
                 self._check_options(self._options(), listed)
                 self._check_rule()
-                if aggregator:
+                if aggregator and aggregate:
                     aggregator.listed = listed
                 else:
                     gradients.present(grads, listed, stacklevel=5)

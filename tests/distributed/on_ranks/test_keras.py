@@ -129,3 +129,18 @@ def test_an_error_in_one_ranks_hook_stops_the_step_on_all(stage):
     optimizer.fails_in = None
     optimizer.apply_gradients([(np.ones(1), weight)])
     assert (weight[0], optimizer.iterations) == (-SIZE - 1, 1)
+
+
+def test_an_error_in_one_ranks_constraint_stops_the_step_on_all():
+    class Bounded(oc.Param):
+        def constraint(self, array):
+            assert not fails, "the constraint failed"
+            return array.clip(-1.5, 1.5)
+
+    weight, optimizer, fails = Bounded(np.zeros(1)), keras.SGD(1.0, comm=COMM), RANK == LAST
+    with pytest.raises(Exception, match="the constraint failed"):
+        optimizer.apply_gradients([(np.ones(1), weight)])
+    assert weight.data[0] == 0
+    fails = False
+    optimizer.apply_gradients([(np.ones(1), weight)])
+    assert (weight.data[0], optimizer.iterations) == (-1.5, 1)
