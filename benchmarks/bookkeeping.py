@@ -17,6 +17,7 @@ def with_groups(count, path):
     groups = [{"params": [np.ones(4, np.float32)]} for _ in range(count)]
     opt = oc.AdamW(groups)
     scheduler = oc.lr_scheduler.OneCycleLR(opt, 0.1, total_steps=1000)
+    scheduler.step(0)  # It is timed without the optimizer, which would otherwise warn.
     oc.save(path, opt)
 
     def set_decays():

@@ -60,6 +60,7 @@ def rates_of(make):
     scheduler, rates = make(optimizer), []
     for _ in range(STEPS):
         rates.append(optimizer.lr)
+        optimizer.step([np.zeros(1)])
         scheduler.step()
     return rates
 

@@ -155,8 +155,9 @@ def test_two_schedulers_on_one_optimizer(name):
 def test_going_on_from_last_epoch(name):
     def run(s):
         opt = optimizer(s)
-        history(SIMPLE[name](s, opt), range(4))
-        return history(SIMPLE[name](s, opt, last_epoch=3), range(12))
+        history(SIMPLE[name](s, opt), range(2))
+        opt.param_groups[0]["lr"] *= 1.7
+        return history(SIMPLE[name](s, opt, last_epoch=1), range(12))
 
     assert_same_in_both(run)
 

@@ -33,7 +33,7 @@ def reduce_on_plateau(
 ) -> base.GradientTransformationExtraArgs:
     """Multiply the updates by a scale, which starts at 1 and shrinks when the loss stalls.
 
-    A check finds progress if `loss < (1 - rtol) * best - atol`. After `patience` checks in a row
+    A check finds progress if `loss < best - rtol * |best| - atol`. After `patience` checks in a row
     without it, `scale = max(factor * scale, min_scale)`. Put this last in a chain, and give
     `update` the loss as the keyword `value`.
 
@@ -62,13 +62,15 @@ def reduce_on_plateau(
 
     def check(state: ReduceLROnPlateauState) -> ReduceLROnPlateauState:
         xp = array_namespace(state)
+        is_positive = xp.logical_and(state.best_value > 0, state.best_value < math.inf)
+        bar = xp.where(is_positive, (1 - rtol) * state.best_value, (1 + rtol) * state.best_value)
         best, stalled = control.cond(
-            state.avg_value < (1 - rtol) * state.best_value - atol,
+            state.avg_value < bar - atol,
             lambda: (state.avg_value, 0),
             lambda: (state.best_value, state.plateau_count + 1),
         )
         is_cooling = state.cooldown_count > 0
-        reduces = xp.logical_and(state.cooldown_count == 0, stalled == patience)
+        reduces = xp.logical_and(state.cooldown_count == 0, stalled == max(patience, 1))
         return ReduceLROnPlateauState(
             scale=xp.maximum(xp.where(reduces, factor * state.scale, state.scale), min_scale),
             best_value=best,

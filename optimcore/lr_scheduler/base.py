@@ -2,13 +2,20 @@
 
 import contextlib
 import math
+import warnings
 from collections.abc import Iterator, Mapping
 from typing import Any
 
 from optimcore.arrays import validation
 from optimcore.arrays.interrupts import uninterrupted
-from optimcore.lr_scheduler import arguments, groups, saving
+from optimcore.lr_scheduler import arguments, groups, resuming, saving
 from optimcore.optimizers.optimizer import Optimizer
+from optimcore.optimizers.state.flat import PENDING
+
+_TOO_EARLY = (
+    "Detected call of `lr_scheduler.step()` before `optimizer.step()`. Call them in the opposite "
+    "order, or the first rate of the schedule is never used"
+)
 
 
 class LRScheduler:
@@ -25,21 +32,33 @@ class LRScheduler:
 
     _is_initial = False
     _made_with: dict[str, Any] | None = None
+    _compounds = False
+    """Whether a step works on the present rates, rather than on the first."""
+    _per_group: tuple[str, ...] = ()
+    """The attributes that hold an argument for each group."""
+    _is_new = False
+    """Whether it begins a run, and has been neither stepped, loaded nor combined."""
+    _resumed_from: list[float] | None = None
+    """From a start at a `last_epoch` until the next step, the rates that were found then."""
 
     def __init__(self, optimizer: Optimizer, last_epoch: int = -1) -> None:
         """These arguments mean the same in every scheduler that takes them.
 
         Args:
             optimizer: An optimizer whose learning rate is a number.
-            last_epoch: The epoch to go on from. Unless it is -1, each group needs `"initial_lr"`.
+            last_epoch: The last epoch that is over: the rates become those of the next. Unless it
+                is -1, each group needs `"initial_lr"`.
         """
-        groups.rates(optimizer)
+        found = groups.rates(optimizer)
         self.optimizer = optimizer
         self.last_epoch: Any = validation.whole("last_epoch", last_epoch, -1)
         with self._all_or_nothing():
             self._prepare_groups()
             self.base_lrs: list[float] = [group["initial_lr"] for group in optimizer.param_groups]
             self._initial_step()
+            if last_epoch >= 0:
+                resuming.resume(self, found)
+            self._is_new = last_epoch == -1
             self._attach()
 
     def _attach(self) -> None:
@@ -66,8 +85,12 @@ class LRScheduler:
         if epoch is not None:
             validation.non_negative("epoch", epoch)
         groups.rates(self.optimizer)
+        if self._is_new and epoch is None and not _has_been_stepped(self.optimizer):
+            warnings.warn(_TOO_EARLY, UserWarning, stacklevel=2)
         with self._all_or_nothing():
+            self._is_new, self._resumed_from = False, None
             self._step_count += 1
+            self._notice_groups()
             self._advance(epoch)
 
     def state_dict(self) -> dict[str, Any]:
@@ -104,7 +127,11 @@ class LRScheduler:
                 now = {key: group.get(key) for key in values}
                 now = {k: saving.to_json(k, x) for k, x in now.items() if not callable(x)}
                 group.update({key: values[key] for key in now if values[key] != now[key]})
+            self._is_new, self._resumed_from = False, None
             for key, value in saved.items():
+                if key in self._per_group and isinstance(value, list):
+                    # One of the two runs may not have stepped since a group was added.
+                    vars(self)[key] = groups.resized(key, vars(self)[key], len(value))
                 vars(self)[key] = saving.from_json(key, value, vars(self).get(key))
 
     def _check_outline(self, saved: Any) -> None:
@@ -163,6 +190,28 @@ class LRScheduler:
                     "it, or leave out last_epoch and resume with the scheduler's load_state_dict"
                 )
 
+    def _notice_groups(self) -> None:
+        """Take in the groups that were added since the last step."""
+        present = self.optimizer.param_groups
+        known = len(getattr(self, "_last_lr", present))
+        if known < len(present):
+            for key in self._per_group:
+                vars(self)[key] = groups.resized(key, vars(self)[key], len(present))
+            self._add_groups(known)
+
+    def _add_groups(self, known: int) -> None:
+        """Schedule the groups after the first `known`."""
+        firsts = [g.setdefault("initial_lr", g["lr"]) for g in self.optimizer.param_groups]
+        if hasattr(self, "base_lrs"):
+            self.base_lrs = [*self.base_lrs, *firsts[len(self.base_lrs) :]]
+
+    def _rewind(self) -> None:
+        """Take the step to epoch 0 again."""
+        self.last_epoch = -1
+        resumed_from = self._resumed_from
+        self._initial_step()
+        self._resumed_from = resumed_from
+
     def _initial_step(self) -> None:
         self._step_count = 0
         self._is_initial = True
@@ -183,4 +232,10 @@ class LRScheduler:
         self._last_lr = groups.rates(self.optimizer)
 
 
-_NOT_ATTRIBUTES = ("optimizer", "scheduler_class", "param_groups", "_is_initial", "_made_with")
+def _has_been_stepped(optimizer: Optimizer) -> bool:
+    """Whether `step` was called, even if it only accumulated, or skipped its update."""
+    return bool(optimizer.steps or optimizer.skipped or optimizer._stepper.state.numbers[PENDING])
+
+
+_NOT_ATTRIBUTES = {"optimizer", "scheduler_class", "param_groups"}
+_NOT_ATTRIBUTES |= {"_is_initial", "_is_new", "_made_with", "_resumed_from"}

@@ -4,7 +4,7 @@ import bisect
 from collections.abc import Sequence
 
 from optimcore.arrays import validation
-from optimcore.lr_scheduler import groups
+from optimcore.lr_scheduler import groups, resuming
 from optimcore.lr_scheduler.base import LRScheduler
 from optimcore.lr_scheduler.plateau import ReduceLROnPlateau
 from optimcore.optimizers.optimizer import Optimizer
@@ -28,6 +28,12 @@ class _Combination(LRScheduler):
         self._last_lr = groups.rates(self.optimizer)
         self._step_count = 0
 
+    def _attach(self) -> None:
+        for member in self._family():
+            member._is_new = False  # One warning of an early step is enough.
+        self._is_new = not any(member._resumed_from for member in self._family())
+        super()._attach()
+
     def _family(self) -> list[LRScheduler]:
         return [self, *(member for child in self._schedulers for member in child._family())]
 
@@ -45,8 +51,7 @@ class _Combination(LRScheduler):
 
     def _start(self) -> None:
         """Return to the first rates, and take the first step of the members that begin at once."""
-        for group in self.optimizer.param_groups:
-            group["lr"] = group.get("initial_lr", group["lr"])
+        groups.set_rates(self.optimizer, groups.first_rates(self.optimizer))
         for member in self._first_members():
             member._initial_step()
 
@@ -64,7 +69,10 @@ class SequentialLR(_Combination):
         optimizer: The optimizer of all the schedulers.
         schedulers: The schedulers.
         milestones: The epochs at which the second and the later ones take over, in order.
+        last_epoch: The last epoch that is over. The schedulers need not be given it.
     """
+
+    _compounds = True
 
     def __init__(
         self,
@@ -84,12 +92,22 @@ class SequentialLR(_Combination):
             raise ValueError(f"milestones must be in increasing order, not {self._milestones}")
         self.last_epoch = validation.whole("last_epoch", last_epoch, -1) + 1
         with self._all_or_nothing():
-            # Each member took its first step when it was made, which is too early for most.
             for member in self._family():
+                member._is_new, member._resumed_from = False, None
                 if not isinstance(member, _Combination):
+                    # It took its first step when it was made, which is too early for most.
                     member.last_epoch -= 1
-            self._advance(0)
+            if last_epoch >= 0:
+                resuming.resume(self, groups.first_rates(optimizer))
+            else:
+                self._advance(0)
             self._attach()
+
+    def _rewind(self) -> None:
+        for member in self._family():
+            if not isinstance(member, ChainedScheduler):
+                member.last_epoch = 0 if isinstance(member, SequentialLR) else -1
+        self._advance(0)
 
     def _first_members(self) -> list[LRScheduler]:
         return [self._schedulers[bisect.bisect_right(self._milestones, 0)]]
@@ -98,6 +116,7 @@ class SequentialLR(_Combination):
         self.last_epoch += 1
         member = self._schedulers[bisect.bisect_right(self._milestones, self.last_epoch)]
         if self.last_epoch in self._milestones:
+            member._notice_groups()
             member._advance(0)
         else:
             member.step()

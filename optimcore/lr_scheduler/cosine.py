@@ -26,6 +26,8 @@ class CosineAnnealingLR(LRScheduler):
         eta_min: The lowest rate.
     """
 
+    _compounds = True
+
     def __init__(
         self, optimizer: Optimizer, T_max: int, eta_min: float = 0.0, last_epoch: int = -1
     ) -> None:
@@ -41,9 +43,15 @@ class CosineAnnealingLR(LRScheduler):
             return rates
         before, now = (wave(1.0, 0.0, self.T_max, self.last_epoch - ago) for ago in (1, 0))
         if before == 0:  # No factor leads out of the trough.
-            pairs = zip(rates, self.base_lrs, strict=False)
+            pairs = zip(rates, self.base_lrs, strict=True)
             return [rate + (base - low) * now for rate, base in pairs]
         return [low + (rate - low) * (now / before) for rate in rates]
+
+    def _add_groups(self, known: int) -> None:
+        super()._add_groups(known)
+        if self.last_epoch >= self.T_max:  # The factors of a rise would take it far above its rate.
+            rates = groups.rates(self.optimizer)[:known] + self._get_closed_form_lr()[known:]
+            groups.set_rates(self.optimizer, rates)
 
     def _get_closed_form_lr(self) -> list[float]:
         return [wave(base, self.eta_min, self.T_max, self.last_epoch) for base in self.base_lrs]
@@ -80,13 +88,13 @@ class CosineAnnealingWarmRestarts(LRScheduler):
         return [wave(base, self.eta_min, self.T_i, self.T_cur) for base in self.base_lrs]
 
     def _advance(self, epoch: float | None) -> None:
-        if epoch is None and self.last_epoch >= 0:
+        if epoch is None and self.last_epoch >= 0 and not self._is_initial:
             self.last_epoch += 1
             self.T_cur += 1
             if self.T_cur >= self.T_i:
                 self.T_cur, self.T_i = self.T_cur % self.T_i, self.T_i * self.T_mult
         else:
-            self._go_to(epoch or 0)
+            self._go_to(self.last_epoch + 1 if epoch is None else epoch)
         self._set_rates(self.get_lr())
 
     def _go_to(self, epoch: float) -> None:

@@ -13,6 +13,8 @@ from optimcore.schedules.piecewise import CURVES
 
 PerGroup = float | Sequence[float]
 
+_LEVELS = ("initial_lr", "max_lr", "min_lr")
+
 
 class _Cycle(LRScheduler):
     def _take_momenta(
@@ -60,6 +62,8 @@ class CyclicLR(_Cycle):
         max_momentum: The momentum at the lowest rate, or one for each group.
     """
 
+    _per_group = ("_lows", "max_lrs", "base_momentums", "max_momentums")
+
     def __init__(
         self,
         optimizer: Optimizer,
@@ -97,6 +101,10 @@ class CyclicLR(_Cycle):
         if self.last_epoch == -1:
             groups.set_rates(self.optimizer, self._lows)
         super()._prepare_groups()
+
+    def _add_groups(self, known: int) -> None:
+        super()._add_groups(known)
+        self.base_lrs = list(self._lows)
 
     def _height(self) -> float:
         up, down = self.step_size_up, self.step_size_down
@@ -140,6 +148,8 @@ class OneCycleLR(_Cycle):
             before the last fall.
     """
 
+    _per_group = ("max_lrs", "base_momentums", "max_momentums")
+
     def __init__(
         self,
         optimizer: Optimizer,
@@ -177,9 +187,17 @@ class OneCycleLR(_Cycle):
 
     def _prepare_groups(self) -> None:
         for group, peak in zip(self.optimizer.param_groups, self.max_lrs, strict=True):
-            first = peak / self.div_factor
-            levels = {"initial_lr": first, "max_lr": peak, "min_lr": first / self.final_div_factor}
-            group.update({k: x for k, x in levels.items() if self.last_epoch < 0 or k not in group})
+            if self.last_epoch < 0 or not all(key in group for key in _LEVELS):
+                group.update(self._levels(peak))
+
+    def _add_groups(self, known: int) -> None:
+        for index, group in enumerate(self.optimizer.param_groups[known:], known):
+            group.update(self._levels(group.get("max_lr", self.max_lrs[index])))
+        super()._add_groups(known)
+
+    def _levels(self, peak: float) -> dict[str, float]:
+        first = peak / self.div_factor
+        return dict(zip(_LEVELS, (first, peak, first / self.final_div_factor), strict=True))
 
     def _between(self, first: float, peak: float, last: float) -> float:
         """Return the present value of something that passes through these three."""
@@ -205,7 +223,4 @@ class OneCycleLR(_Cycle):
         if self.cycle_momentum:
             ends = zip(self.base_momentums, self.max_momentums, strict=True)
             groups.set_momenta(self.optimizer, [self._between(hi, lo, hi) for lo, hi in ends])
-        return [
-            self._between(group["initial_lr"], group["max_lr"], group["min_lr"])
-            for group in self.optimizer.param_groups[: len(self.max_lrs)]
-        ]
+        return [self._between(*(g[key] for key in _LEVELS)) for g in self.optimizer.param_groups]

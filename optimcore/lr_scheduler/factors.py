@@ -14,6 +14,8 @@ from optimcore.schedules.polynomial import linear_schedule, polynomial_schedule
 class _Factor(LRScheduler):
     """Each step multiplies the rates by `_change`, which comes to `_share` of the first rates."""
 
+    _compounds = True
+
     def _change(self, epoch: int) -> float:
         raise NotImplementedError
 
@@ -21,7 +23,8 @@ class _Factor(LRScheduler):
         raise NotImplementedError
 
     def get_lr(self) -> list[float]:
-        change = self._change(self.last_epoch)
+        is_resuming = self._is_initial and self.last_epoch > 0
+        change = 1.0 if is_resuming else self._change(self.last_epoch)
         return [rate * change for rate in groups.rates(self.optimizer)]
 
     def _get_closed_form_lr(self) -> list[float]:
@@ -155,7 +158,7 @@ class LinearLR(_Factor):
     def _change(self, epoch: int) -> float:
         if epoch == 0:
             return self.start_factor
-        if self._is_initial or epoch > self.total_iters:
+        if epoch > self.total_iters:
             return 1.0
         return self._share(epoch) / self._share(epoch - 1)
 

@@ -11,6 +11,8 @@ Factor = Callable[[int], float]
 
 
 class _ByFunction(LRScheduler):
+    _per_group = ("lr_lambdas",)
+
     def __init__(
         self, optimizer: Optimizer, lr_lambda: Factor | Sequence[Factor], last_epoch: int = -1
     ) -> None:
@@ -18,8 +20,7 @@ class _ByFunction(LRScheduler):
         super().__init__(optimizer, last_epoch)
 
     def _scaled(self, rates: list[float]) -> list[float]:
-        # A group added since has no function, which `set_rates` reports.
-        pairs = zip(rates, self.lr_lambdas, strict=False)
+        pairs = zip(rates, self.lr_lambdas, strict=True)
         return [rate * factor(self.last_epoch) for rate, factor in pairs]
 
 
@@ -39,6 +40,8 @@ class MultiplicativeLR(_ByFunction):
 
     The arguments are `LambdaLR`'s.
     """
+
+    _compounds = True
 
     def get_lr(self) -> list[float]:
         rates = groups.rates(self.optimizer)

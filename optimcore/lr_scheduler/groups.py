@@ -25,13 +25,18 @@ def rates(optimizer: Optimizer) -> list[float]:
     return found
 
 
+def first_rates(optimizer: Optimizer) -> list[float]:
+    """Return each group's rate from before it met a scheduler."""
+    return [group.get("initial_lr", group["lr"]) for group in optimizer.param_groups]
+
+
 def set_rates(optimizer: Optimizer, values: Sequence[float]) -> None:
     """Give each group its learning rate."""
     groups = optimizer.param_groups
     if len(values) != len(groups):
         raise ValueError(
             f"the scheduler has rates for {len(values)} groups, and the optimizer has "
-            f"{len(groups)}; make the scheduler after adding groups"
+            f"{len(groups)}; get_lr must return one for each"
         )
     for group, value in zip(groups, values, strict=True):
         group["lr"] = value
@@ -49,6 +54,16 @@ def per_group(
     return [check(f"{name}[{index}]", item) for index, item in enumerate(value)]
 
 
+def resized(name: str, values: list[Any], count: int) -> list[Any]:
+    """Return an argument for `count` groups. New ones get the value that the others share."""
+    if len(values) < count and any(value != values[0] for value in values):
+        raise ValueError(
+            f"a group was added, and the scheduler's {name} differ among the others; append the "
+            f"new group's to scheduler.{name}, or make the scheduler after adding groups"
+        )
+    return [*values[:count], *values[:1] * (count - len(values))]
+
+
 def momentum_key(optimizer: Optimizer) -> str:
     """Return the rule's name for the decay of its first moment."""
     rule = optimizer._hyperparameters.rule
@@ -63,8 +78,7 @@ def momentum_key(optimizer: Optimizer) -> str:
 def set_momenta(optimizer: Optimizer, values: Sequence[float]) -> None:
     """Give each group its momentum."""
     key = momentum_key(optimizer)
-    # A group added since has no value here, which `set_rates` reports.
-    for group, value in zip(optimizer.param_groups, values, strict=False):
+    for group, value in zip(optimizer.param_groups, values, strict=True):
         group[key] = (value, *group[key][1:]) if key == "betas" else value
 
 

@@ -20,7 +20,7 @@ class ReduceLROnPlateau(LRScheduler):
         factor: What a reduction multiplies the rate by.
         patience: The number of epochs without improvement that pass without a reduction.
         threshold: The least change from the best value that counts as an improvement.
-        threshold_mode: `"rel"` if `threshold` is a share of the best value, or else `"abs"`.
+        threshold_mode: `"rel"` if `threshold` is a share of the best value's size, or else `"abs"`.
         cooldown: The number of epochs after a reduction that do not count against `patience`.
         min_lr: The lowest rate, or one for each group.
         eps: A reduction of no more than this is not made.
@@ -82,7 +82,10 @@ class ReduceLROnPlateau(LRScheduler):
 
     def _improves(self, value: float) -> bool:
         margin = -self.threshold if self.mode == "min" else self.threshold
-        bar = self.best * (1 + margin) if self.threshold_mode == "rel" else self.best + margin
+        if self.threshold_mode == "rel" and math.isfinite(self.best):
+            bar = self.best * (1 + margin if self.best > 0 else 1 - margin)
+        else:
+            bar = self.best + margin
         return value < bar if self.mode == "min" else value > bar
 
     def _reduced(self, rates: list[float]) -> list[float]:

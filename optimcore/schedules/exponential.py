@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass
 
+import numpy as np
+
 from optimcore.arrays import validation
 from optimcore.arrays.namespace import Scalar, array_namespace, is_known_zero
 from optimcore.schedules.joining import join_schedules
@@ -26,7 +28,10 @@ class Exponential(Recorded):
         periods = xp.maximum((count - self.transition_begin) / self.transition_steps, 0.0)
         if self.staircase:
             periods = xp.floor(periods)
-        value = self.init_value * xp.pow(self.decay_rate, periods)
+        # A growth overflows in the end, which `end_value` takes back, and which must leave 0 at 0.
+        rate = 1.0 if is_known_zero(self.init_value) else self.decay_rate
+        with np.errstate(over="ignore"):
+            value = self.init_value * xp.pow(rate, periods)
         if self.end_value is None:
             return value
         floored, capped = xp.maximum(value, self.end_value), xp.minimum(value, self.end_value)

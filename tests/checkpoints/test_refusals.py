@@ -113,7 +113,7 @@ def test_a_scheduler_that_is_missing(path):
 def test_a_late_refusal_undoes_the_earlier_schedulers(path):
     source, target = adam(model(), lr=0.5), adam(params := model(1))
     theirs, ours = ([lr_scheduler.ExponentialLR(o, 0.5) for _ in "ab"] for o in (source, target))
-    theirs[0].step()
+    theirs[0].step(1)
     ours[1].added = 1
     oc.save(path, source)
     with refused(target, params, "lacks added"):

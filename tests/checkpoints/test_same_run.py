@@ -242,6 +242,7 @@ SCHEDULERS = {
 def test_a_scheduler_with_other_arguments_is_refused(name, path):
     runs = [made(of_class(oc.SGD, momentum=0.9)) for _ in range(3)]
     held = [SCHEDULERS[name](run[0], n) for run, n in zip(runs, (10, 20, 10), strict=True)]
+    train(*runs[0], range(1))
     held[0].step(*[1.0] * (name == "ReduceLROnPlateau"))
     oc.save(path, runs[0][0])
     with refused(*runs[1], r"has \w+=.*10.*, and this one has .*20.*To extend"):
@@ -254,6 +255,7 @@ def test_the_way_to_extend_a_run(path):
     def cosine(length, epochs=0):
         scheduler = lr_scheduler.CosineAnnealingLR(oc.SGD(np.ones(1), 1.0), length)
         for _ in range(epochs):
+            scheduler.optimizer.step(np.ones(1))
             scheduler.step()
         return scheduler
 
@@ -278,6 +280,7 @@ def test_a_save_waits_for_a_schedulers_step(path):
         return 0.5**epoch
 
     scheduler = lr_scheduler.LambdaLR(optimizer, factor)
+    optimizer.step(np.ones(1))
     scheduler.step()
     saving.join()
     resumed = lr_scheduler.LambdaLR(oc.SGD(np.ones(1), 1.0), lambda epoch: 0.5**epoch)
