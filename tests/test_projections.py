@@ -327,14 +327,23 @@ def test_a_missing_gradient_leaves_a_parameter_and_its_state_alone(fused):
     assert [oc.tree.get(optimizer.state[name], "count") for name in params] == [1, 0]
 
 
-def test_keywords_and_marks_reach_through():
+def test_keywords_reach_through():
     params = 3 * ONES
-    optimizer = oc.Optimizer(params, oc.projected(oc.lbfgs(), lambda p: projection_box(p, 1, 4)))
-    with pytest.raises((TypeError, ValueError), match="closure"):
-        optimizer.step(ONES)
+    tx = oc.projected(oc.polyak_sgd(), lambda p: projection_box(p, 1, 4))
+    optimizer = oc.Optimizer(params, tx)
     for _ in range(4):
         optimizer.step(lambda x: (x @ x, 2 * x))
     np.testing.assert_array_equal(params, ONES)
+
+
+@pytest.mark.parametrize(
+    "rule", [oc.lbfgs(), oc.chain(oc.sgd(1.0), oc.scale_by_backtracking_linesearch(5))]
+)
+def test_line_search_under_a_projection_is_refused(rule):
+    tx = oc.projected(rule, lambda p: projection_box(p, 1, 4))
+    for start in (tx.init, lambda params: oc.Optimizer(params, tx)):
+        with pytest.raises(ValueError, match=r"evaluates the loss.*L-BFGS-B"):
+            start(3 * ONES)
 
 
 def test_projected_needs_parameters_and_a_projection_that_keeps_their_form():

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 import numpy as np
+import optree
 
 from optimcore import tree
 from optimcore.arrays import namespace
@@ -30,7 +31,7 @@ def projected(
     that has no gradient.
 
     Args:
-        tx: The rule. It is given any extra keywords.
+        tx: The rule, which must have no line search. It is given any extra keywords.
         projection: A function from a tree like the parameters to a point of the set, such as
             `lambda p: projection_box(p, -1, 1)`. It gets 16-bit parameters as float32.
     """
@@ -40,6 +41,17 @@ def projected(
             "projection must be a function of the parameters, such as "
             f"lambda p: projection_box(p, -1, 1), not {type(projection).__name__}"
         )
+
+    def init(params: Tree) -> Any:
+        state = tx.init(params)
+        if any(map(_evaluates_loss, optree.tree_leaves(state, _evaluates_loss))):
+            raise ValueError(
+                "projected cannot wrap a rule that evaluates the loss, such as a line search: it "
+                "would try points outside the set, and stall above the minimum. Project a rule "
+                "such as sgd or adam; optimize free parameters that the loss maps into the set; "
+                "or, for a box, use scipy.optimize.minimize(method='L-BFGS-B', bounds=...)"
+            )
+        return state
 
     def update(
         updates: Tree, state: Any, params: Tree = None, **extra_args: Any
@@ -65,7 +77,11 @@ def projected(
         with np.errstate(over="ignore", invalid="ignore"):
             return tree.map(_update_towards, params, updates, free, targets), state
 
-    return GradientTransformationExtraArgs(tx.init, update)
+    return GradientTransformationExtraArgs(init, update)
+
+
+def _evaluates_loss(state: Any) -> bool:
+    return bool(getattr(type(state), "evaluates_loss", False))
 
 
 def _require_still(present: Tree, free: Tree, targets: Tree) -> None:

@@ -14,7 +14,10 @@ _NAME = "scale_by_backtracking_linesearch"
 
 
 class BacktrackingLinesearchInfo(NamedTuple):
-    """The last search's number of trials, and by how much its last trial missed the condition."""
+    """The last search's number of trials, and by how much its last trial missed the condition.
+
+    The error is infinite if it found nothing.
+    """
 
     num_linesearch_steps: int
     decrease_error: float
@@ -22,7 +25,10 @@ class BacktrackingLinesearchInfo(NamedTuple):
 
 @base.marked(evaluates_loss=True)
 class ScaleByBacktrackingLinesearchState(NamedTuple):
-    """The last step, the loss after it, and the gradient there if it is stored."""
+    """The last step, the loss after it, and the gradient there if it is stored.
+
+    After a search that found nothing, `learning_rate` is the step to try next.
+    """
 
     learning_rate: float
     value: float
@@ -45,13 +51,13 @@ def scale_by_backtracking_linesearch(
     """Scale a direction of descent `d` by the first of ever shorter steps `t` that satisfies this.
 
     ```
-    f(p + t * d) <= (1 + rtol) * f(p) + slope_rtol * t * <g, d> + atol
+    f(p + t * d) <= f(p) + rtol * |f(p)| + slope_rtol * t * <g, d> + atol
     ```
 
     `update` takes the keywords `value`, `grad`, and `value_fn` or `value_and_grad_fn`; the function
-    gets any other keyword that it names. If no trial passes, the last is taken, unless its loss is
-    not finite: then the step is 0. From Armijo, 1966, "Minimization of functions having Lipschitz
-    continuous first partial derivatives".
+    gets any other keyword that it names. If no trial passes, the last is taken if it lowers the
+    loss. Otherwise the step is 0, and the next search starts smaller. From Armijo, 1966,
+    "Minimization of functions having Lipschitz continuous first partial derivatives".
 
     Args:
         max_backtracking_steps: How often a step may be shortened.
@@ -104,23 +110,25 @@ def scale_by_backtracking_linesearch(
             return line.Trial(step, float(loss), math.nan, None)
 
         start = line.trial_of(0.0, value, grad, updates)
-        # A failed search leaves a step size of 0, which no factor can grow, so start afresh.
-        step = min(increase_factor * (state.learning_rate or 1.0), max_learning_rate)
+        has_failed = state.info.num_linesearch_steps and math.isinf(state.info.decrease_error)
+        # No factor can grow a step of 0, so start afresh.
+        step = (1.0 if has_failed else increase_factor) * (state.learning_rate or 1.0)
+        first = step = min(step, max_learning_rate)
         count = 0
         while True:
             trial, count = evaluate(step), count + 1
-            promised = (1 + rtol) * start.value + slope_rtol * step * start.slope
+            promised = start.value + rtol * abs(start.value) + slope_rtol * step * start.slope
             error = line.violation(trial.value - promised)
             if error <= atol or count > max_backtracking_steps:
                 break
             step *= decrease_factor
         if verbose and error > atol:
             print(f"{_NAME} failed: slope {start.slope}, step {step}, decrease error {error}")
-        if math.isinf(error):
-            trial = start
+        if math.isinf(error) or (error > atol and trial.value >= start.value):
+            trial, error, step = start, math.inf, line.step_to_retry(start, [first, step])
         kept = tree.cast_like(trial.grad, state.grad) if store_grad else None
         info = BacktrackingLinesearchInfo(count, error)
-        state = ScaleByBacktrackingLinesearchState(trial.step, trial.value, kept, info)
+        state = ScaleByBacktrackingLinesearchState(step, trial.value, kept, info)
         return numerics.scaled(trial.step, updates), state
 
     return base.GradientTransformationExtraArgs(init, update)

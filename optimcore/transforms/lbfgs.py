@@ -61,13 +61,14 @@ def scale_by_lbfgs(
     H = (I - rho s y') H (I - rho y s') + rho s s'    for each remembered step, oldest first
     ```
 
-    `s` is the change in the parameters, `y` that in the gradient, and `rho = 1 / <s, y>`. From Liu
-    and Nocedal, 1989, "On the limited memory BFGS method for large scale optimization".
+    `s` is the change in the parameters, `y` that in the gradient, and `rho = 1 / <s, y>`. A step
+    whose `<s, y>` is not positive is dropped, since `H` could then point uphill. From Liu and
+    Nocedal, 1989, "On the limited memory BFGS method for large scale optimization".
 
     Args:
         memory_size: How many steps to remember. Each takes twice the size of the parameters.
-        scale_init_precond: Whether `gamma` is the latest `<s, y> / <y, y>`, and at first
-            `min(1, 1 / |g|)`. Otherwise it is 1.
+        scale_init_precond: Whether `gamma` is the latest `<s, y> / <y, y>`, which is
+            `|s| / |y|` for a dropped step, and `min(1, 1 / |g|)` without a move. Otherwise it is 1.
     """
     memory_size = validation.whole("memory_size", memory_size, 1, MOST_SECANTS)
 
@@ -96,7 +97,9 @@ def scale_by_lbfgs(
         gamma = 1.0
         if scale_init_precond:
             first = 1 / xp.maximum(xp.sqrt(numerics.dot(grads, grads)), 1.0)
-            gamma = xp.where(has_moved, _ratio(curvature, numerics.dot(y, y), 1.0), first)
+            ss, yy = numerics.dot(s, s), numerics.dot(y, y)
+            gamma = _ratio(xp.where(curvature > 0, curvature, xp.sqrt(ss) * xp.sqrt(yy)), yy, 1.0)
+            gamma = xp.where(xp.logical_or(curvature > 0, ss > 0), gamma, first)
         memory = Secant(state.diff_params_memory, state.diff_updates_memory, state.weights_memory)
         latest = Secant(s, y, _ratio(1.0, curvature, 0.0))
         given = state.count, gamma, memory, latest, grads
@@ -107,9 +110,10 @@ def scale_by_lbfgs(
 
 
 def _ratio(numerator: Scalar, denominator: Scalar, if_undefined: float) -> Scalar:
+    """Divide by a denominator that is positive. A `rho` of 0 leaves a step out of `H`."""
     xp = array_namespace(denominator)
-    is_zero = denominator == 0
-    return xp.where(is_zero, if_undefined, numerator / xp.where(is_zero, 1.0, denominator))
+    is_unfit = denominator <= 0
+    return xp.where(is_unfit, if_undefined, numerator / xp.where(is_unfit, 1.0, denominator))
 
 
 def _for_all_groups(given: list[Any]) -> list[tuple[Tree, Secant]]:

@@ -27,8 +27,8 @@ class LBFGSState(NamedTuple):
     Attributes:
         func_evals: The number of evaluations of the loss.
         n_iter: The number of iterations.
-        d: The last direction.
-        t: The step that was taken along it.
+        d: The last direction, or zeros if the last update's first search found nothing.
+        t: The step that was taken along it, or else the step to try next.
         prev_grad: The gradient before that step.
         H_diag: The scale of the first estimate of the inverse Hessian.
         num_old: How many rows of the next three are in use, oldest first.
@@ -52,7 +52,7 @@ class LBFGSState(NamedTuple):
 def lbfgs_rule(
     lr: float,
     max_iter: int,
-    max_eval: int,
+    max_eval: int | None,
     tolerance_grad: float,
     tolerance_change: float,
     history_size: int,
@@ -61,7 +61,9 @@ def lbfgs_rule(
     """The rule of `LBFGS`. Its update is the sum of the moves of all its iterations."""
     lr = validation.non_negative("lr", lr)
     max_iter = validation.whole("max_iter", max_iter)
-    max_eval = validation.whole("max_eval", max_eval)
+    # A limit that nobody asked for keeps PyTorch's numbers: a search may pass it by one call.
+    limit = max_iter * 5 // 4 if max_eval is None else validation.whole("max_eval", max_eval)
+    spare = int(max_eval is None)
     tolerance_grad = validation.non_negative("tolerance_grad", tolerance_grad)
     tolerance_change = validation.non_negative("tolerance_change", tolerance_change)
     history_size = validation.whole("history_size", history_size, 1, MOST_SECANTS)
@@ -100,24 +102,28 @@ def lbfgs_rule(
             if (curvature := float(dot(s, y))) > _LEAST_CURVATURE:
                 secants.append(Secant(s, y, 1 / dot(s, y)))
                 gamma = curvature / float(dot(y, y))
-            d, t = two_loop_recursion(-grad, secants, gamma), lr
+            has_failed = t > 0 and _largest(d) == 0
+            d, t = two_loop_recursion(-grad, secants, gamma), min(t, lr) if has_failed else lr
             if state.n_iter + iterations == 1:
                 t *= min(1.0, 1 / float(xp.sum(xp.abs(grad))))
             start, prev_grad = line.trial_of(0.0, loss, grad, d), grad
             if start.slope > -tolerance_change:
                 break
             if line_search_fn is not None:
-                along, retries = partial(line.try_step, evaluate, move, d), max_eval - evaluations
-                (t, loss, _, grad), trials = strong_wolfe(along, start, t, _largest(d), retries)
-                evaluations += trials
+                along = partial(line.try_step, evaluate, move, d)
+                retries = limit + spare - evaluations - 1
+                (t, loss, _, grad), tried = strong_wolfe(along, start, t, _largest(d), retries)
+                evaluations += len(tried)
+                if t == 0 and iterations == 1:  # A later one may only have run out of calls.
+                    d, t = xp.zeros_like(d), line.step_to_retry(start, tried)
             move = move + t * d
-            if line_search_fn is None and iterations < max_iter:
+            if line_search_fn is None and iterations < max_iter and evaluations < limit:
                 loss, grad = evaluate(move)
                 evaluations += 1
             has_stalled = (
                 t * _largest(d) <= tolerance_change or abs(loss - start.value) < tolerance_change
             )
-            if has_stalled or evaluations >= max_eval:
+            if has_stalled or evaluations >= limit:
                 break
         return _unflatten(move, like), _remember(state, secants)._replace(
             func_evals=state.func_evals + evaluations,

@@ -78,6 +78,12 @@ def violation(excess: float) -> float:
     return math.inf if math.isnan(excess) else max(excess, 0.0)
 
 
+def step_to_retry(start: Trial, steps: list[float]) -> float:
+    """Return the next search's first step, after one that found nothing at these `steps`."""
+    # Along a line that does not descend, their length was not the trouble.
+    return min(steps) / 2 if start.slope < 0 and math.isfinite(start.value) else steps[0]
+
+
 def value_and_grad_from_state(
     value_fn: Callable[..., Scalar] | None = None,
     *,

@@ -17,8 +17,8 @@ _SHORTEST_MOVE = 1e-9
 
 def strong_wolfe(
     evaluate: Callable[[float], Trial], start: Trial, step: float, reach: float, retries: int
-) -> tuple[Trial, int]:
-    """Return a trial that satisfies both conditions, or else the best, and how many were made.
+) -> tuple[Trial, list[float]]:
+    """Return a trial that satisfies both conditions, or else the best, and the steps tried.
 
     Args:
         evaluate: Makes the trial at a step.
@@ -28,7 +28,10 @@ def strong_wolfe(
         retries: The most trials after the first.
     """
 
+    tried: list[float] = []
+
     def attempt(step: float) -> Trial:
+        tried.append(step)
         trial = evaluate(step)
         is_finite = math.isfinite(trial.value) and math.isfinite(trial.slope)
         return trial if is_finite else trial._replace(value=math.inf)
@@ -39,32 +42,32 @@ def strong_wolfe(
     def is_flat(trial: Trial) -> bool:
         return abs(trial.slope) <= -_CURVATURE_RTOL * start.slope
 
-    previous, trial, count = start, attempt(step), 1
+    previous, trial = start, attempt(step)
     while True:
-        if count > retries:
-            return (trial if trial.value < start.value else start), count
-        if is_too_far(trial) or (count > 2 and trial.value >= previous.value):
+        if len(tried) > retries:
+            return (trial if trial.value < start.value else start), tried
+        if is_too_far(trial) or (len(tried) > 2 and trial.value >= previous.value):
             break
         if is_flat(trial):
-            return trial, count
+            return trial, tried
         if trial.slope >= 0:
             break
         nearest = trial.step + 0.01 * (trial.step - previous.step)
         step = _cubic_minimum(previous, trial, nearest, 10 * trial.step)
-        previous, trial, count = trial, attempt(step), count + 1
+        previous, trial = trial, attempt(step)
 
     low, high = (previous, trial) if previous.value <= trial.value else (trial, previous)
     was_near_end = False
-    while count <= retries and abs(high.step - low.step) * reach >= _SHORTEST_MOVE:
+    while len(tried) <= retries and abs(high.step - low.step) * reach >= _SHORTEST_MOVE:
         step, was_near_end = _step_inside(low, high, was_near_end)
-        trial, count = attempt(step), count + 1
+        trial = attempt(step)
         if is_too_far(trial) or trial.value >= low.value:
             low, high = (low, trial) if low.value <= trial.value else (trial, low)
         elif is_flat(trial):
-            return trial, count
+            return trial, tried
         else:
             low, high = trial, low if trial.slope * (high.step - low.step) >= 0 else high
-    return low, count
+    return low, tried
 
 
 def _step_inside(a: Trial, b: Trial, was_near_end: bool) -> tuple[float, bool]:

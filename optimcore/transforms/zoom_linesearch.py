@@ -3,7 +3,6 @@
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import partial
 from typing import Any, NamedTuple
 
 from optimcore import tree
@@ -16,7 +15,10 @@ _NAME = "scale_by_zoom_linesearch"
 
 
 class ZoomLinesearchInfo(NamedTuple):
-    """The last search's number of trials, and by how much its last trial missed each condition."""
+    """The last search's number of trials, and by how much its last trial missed each condition.
+
+    The first error is infinite if it found nothing.
+    """
 
     num_linesearch_steps: int
     decrease_error: float
@@ -25,7 +27,10 @@ class ZoomLinesearchInfo(NamedTuple):
 
 @base.marked(evaluates_loss=True)
 class ScaleByZoomLinesearchState(NamedTuple):
-    """The last step, and the loss and the gradient after it."""
+    """The last step, and the loss and the gradient after it.
+
+    After a search that found nothing, `learning_rate` is the step to try next.
+    """
 
     learning_rate: float
     value: float
@@ -54,8 +59,9 @@ def scale_by_zoom_linesearch(
     ```
 
     `update` takes the keywords `value`, `grad` and `value_and_grad_fn`; the function gets any other
-    keyword that it names. If no trial passes both, the best that passes the first is taken. From
-    Nocedal and Wright, 2006, "Numerical optimization", algorithms 3.5 and 3.6.
+    keyword that it names. If no trial passes both, the best that passes the first is taken, or
+    else the last, if it lowers the loss. Otherwise the step is 0, and the next search starts
+    smaller. From Nocedal and Wright, 2006, "Numerical optimization", algorithms 3.5 and 3.6.
 
     Args:
         max_linesearch_steps: The most trials in one search.
@@ -104,17 +110,23 @@ def scale_by_zoom_linesearch(
     ) -> tuple[Tree, ScaleByZoomLinesearchState]:
         base.require_params(params, _NAME)
         line.require_keywords(_NAME, value=value, grad=grad, value_and_grad_fn=value_and_grad_fn)
-        evaluate = partial(
-            line.try_step, line.with_keywords(value_and_grad_fn, extra_args), params, updates
-        )
+        function, tried = line.with_keywords(value_and_grad_fn, extra_args), []
+
+        def evaluate(step: float) -> line.Trial:
+            tried.append(step)
+            return line.try_step(function, params, updates, step)
+
         start = line.trial_of(0.0, value, grad, updates)
-        # A failed search leaves a step size of 0, which no factor can grow, so start afresh.
-        guess = (state.learning_rate or 1.0) if initial_guess_strategy == "keep" else 1.0
-        found, info = zoom.search(evaluate, start, guess)
+        keeps = initial_guess_strategy == "keep" or math.isinf(state.info.decrease_error)
+        # No factor can grow a step of 0, so start afresh.
+        found, info = zoom.search(evaluate, start, (state.learning_rate or 1.0) if keeps else 1.0)
+        step = found.step
+        if found is start:
+            step, info = line.step_to_retry(start, tried), info._replace(decrease_error=math.inf)
         if verbose and max(info.decrease_error, info.curvature_error) > zoom.tol:
             print(f"{_NAME} failed: slope {start.slope}, step {found.step}, {info}")
         grad = tree.cast_like(found.grad, state.grad)
-        state = ScaleByZoomLinesearchState(found.step, found.value, grad, info)
+        state = ScaleByZoomLinesearchState(step, found.value, grad, info)
         return numerics.scaled(found.step, updates), state
 
     return base.GradientTransformationExtraArgs(init, update)
@@ -199,7 +211,8 @@ class _Zoom:
                 return trial, info
             else:
                 previous, guess = trial, self.increase_factor * trial.step
-        return (safe if safe.step > 0 or math.isinf(decrease_error) else trial), info
+        is_lower = trial.value < start.value and math.isfinite(decrease_error)
+        return (trial if safe.step == 0 and is_lower else safe), info
 
     def _decrease_error(self, start: line.Trial, trial: line.Trial) -> float:
         rise = trial.value - start.value

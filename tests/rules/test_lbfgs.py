@@ -45,9 +45,9 @@ def run_torch(loss, start, steps, options):
         {"max_iter": 4},
         {"lr": 0.3, "max_iter": 5, "max_eval": 3, "history_size": 2},
         {**WOLFE, "max_iter": 5},
-        {**WOLFE, "max_iter": 1},
+        {**WOLFE, "max_iter": 1, "lr": 0.1},
         {**WOLFE, "lr": 30.0, "max_iter": 4, "max_eval": 20, "history_size": 3},
-        {**WOLFE, "lr": 1e-3, "max_iter": 3, "max_eval": 9},
+        {**WOLFE, "lr": 1e-3, "max_iter": 3, "max_eval": 20},
         {**WOLFE, "tolerance_grad": 0.5, "tolerance_change": 0.1, "max_iter": 6},
     ],
     ids=str,
@@ -75,6 +75,17 @@ def test_makes_the_evaluations_of_pytorch(loss, start, options):
     assert optimizer.state.n_iter == state["n_iter"]
     assert optimizer.state.func_evals == state["func_evals"]
     assert optimizer.state.num_old == len(state["old_dirs"])
+
+
+@pytest.mark.parametrize("options", [{}, WOLFE, {**WOLFE, "lr": 1e-3}, {**WOLFE, "lr": 1e3}])
+def test_max_eval_is_never_passed(options):
+    for limit in range(2 if options else 1, 8):
+        loss = Recorded(rosenbrock)
+        optimizer = oc.LBFGS(rosenbrock_start(4), max_eval=limit, **options)
+        for _ in range(3):
+            before = len(loss.values)
+            optimizer.step(loss)
+            assert len(loss.values) - before == limit
 
 
 def test_has_the_arguments_of_pytorch():

@@ -108,6 +108,64 @@ def test_search_that_finds_only_nan_stays_and_tries_again(search, capsys):
     assert tx.update(-0.5 * grad, state, x, **keywords)[0] < 0
 
 
+def steep(x):
+    return 500 * x @ x, 1000 * x
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda x: oc.Optimizer(x, after_sgd(1.0, BACKTRACKING, 15).make(oc)),
+        lambda x: oc.Optimizer(x, after_sgd(1.0, BACKTRACKING, 0, store_grad=True).make(oc)),
+        lambda x: oc.Optimizer(x, after_sgd(1.0, ZOOM, 1).make(oc)),
+        lambda x: oc.Optimizer(x, after_sgd(1.0, ZOOM, 1, initial_guess_strategy="one").make(oc)),
+        lambda x: oc.Optimizer(x, oc.lbfgs(99.0, linesearch=oc.scale_by_zoom_linesearch(1))),
+        lambda x: oc.LBFGS(x, 99.0, max_iter=1, line_search_fn="strong_wolfe"),
+    ],
+)
+def test_search_that_finds_nothing_stays_and_starts_smaller(make):
+    x = np.ones(1)
+    optimizer = make(x)
+    losses = [optimizer.step(steep) for _ in range(40)]
+    assert losses[:2] == [500, 500]
+    assert losses == sorted(losses, reverse=True)
+    assert losses[-1] < 400
+
+
+@pytest.mark.parametrize("search", [ZOOM, BACKTRACKING])
+def test_uphill_directions_do_not_shorten_later_steps(search):
+    tx, x = getattr(oc, search)(5), np.ones(1)
+    state, keywords = tx.init(x), {"value": 500.0, "grad": 1000 * x, "value_and_grad_fn": steep}
+    for _ in range(3):
+        updates, state = tx.update(x, state, x, **keywords)
+        assert updates == 0
+    assert tx.update(-x, state, x, **keywords)[0] == -1
+
+
+def test_relative_slack_is_slack_for_a_negative_loss():
+    tx, x = oc.scale_by_backtracking_linesearch(5, rtol=0.5), np.ones(1)
+    keywords = {"value": -99.0, "grad": 2 * x, "value_fn": lambda x: x @ x - 100}
+    assert tx.update(-x, tx.init(x), x, **keywords)[0] == -1
+
+
+@pytest.mark.parametrize("scaled", [True, False])
+@pytest.mark.parametrize(
+    "search", [Call(ZOOM, 20, initial_guess_strategy="one"), Call(BACKTRACKING, 15)], ids=str
+)
+def test_lbfgs_crosses_negative_curvature(search, scaled):
+    tx = oc.lbfgs(scale_init_precond=scaled, linesearch=search.make(oc))
+    run = descend(tx, lambda x: (np.sum(x**4 / 4 - x**2 / 2), x**3 - x), np.array([0.1]), 20)
+    np.testing.assert_allclose(list(run)[-1][0], 1)
+
+
+def test_lbfgs_never_points_uphill():
+    tx, rng = oc.scale_by_lbfgs(3), np.random.default_rng(0)
+    state = tx.init(np.zeros(4))
+    for point, grad in rng.normal(size=(30, 2, 4)):
+        direction, state = tx.update(grad, state, point)
+        assert direction @ grad > 0
+
+
 @pytest.mark.parametrize("library", CONVERTERS)
 @pytest.mark.parametrize("dtype", ["float32", "complex64"])
 @pytest.mark.parametrize("search", SEARCHES, ids=str)

@@ -19,8 +19,8 @@ class LBFGS(FixedRuleOptimizer):
         params: The parameters, in any form that `Optimizer` takes other than several groups.
         lr: The step `t`, or the first that a line search tries: a number or a schedule.
         max_iter: The most iterations in one step.
-        max_eval: A step ends once it has called the closure this often. The default is
-            `max_iter * 5 // 4`.
+        max_eval: The most calls of the closure in one step, though a line search needs two. By
+            default a step ends after `max_iter * 5 // 4`, which a search may pass by one.
         tolerance_grad: A step ends when no element of the gradient is larger.
         tolerance_change: A step ends when the loss, or every parameter, changes by less.
         history_size: How many iterations to remember. Each takes twice the size of the parameters.
@@ -44,6 +44,6 @@ class LBFGS(FixedRuleOptimizer):
         line_search_fn: str | None = None,
         **options: Any,
     ) -> None:
-        if max_eval is None:
+        if max_eval is None and line_search_fn is None:
             max_eval = validation.whole("max_iter", max_iter) * 5 // 4
         super().__init__(locals())

@@ -7,11 +7,34 @@ def loss(params, grads, step):
     return {"value": (4.0, 0.3, 9.0, 0.05)[step % 4]}
 
 
+def without_negative_curvature(steps, **arguments):
+    call = Call("scale_by_lbfgs", **arguments)
+
+    def peer(optax):
+        """Random gradients give pairs of negative curvature, which optax would keep."""
+        tx, tree = call.make(optax), optax.tree
+
+        def update(grads, state, params):
+            s, y = tree.sub(params, state.params), tree.sub(grads, state.updates)
+            updates, new = tx.update(grads, state, params)
+            if state.count == 0 or tree.vdot(s, y).real > 0:
+                return updates, new
+            new = new._replace(weights_memory=new.weights_memory.clip(0))
+            gamma = tree.norm(s) / tree.norm(y) if arguments.get("scale_init_precond", True) else 1
+            memory = new.diff_params_memory, new.diff_updates_memory, new.weights_memory
+            oldest = state.count % len(new.weights_memory)
+            return optax._src.transform._precondition_by_lbfgs(grads, *memory, gamma, oldest), new
+
+        return optax.GradientTransformation(tx.init, update)
+
+    return Function(call, peer, steps)
+
+
 UNUSUAL = {"f_min": 0.2, "max_learning_rate": 0.5, "eps": 1e-2}
 
 CASES = [
-    Function(Call("scale_by_lbfgs"), steps=4),
-    Function(Call("scale_by_lbfgs", memory_size=2, scale_init_precond=False), steps=5),
+    without_negative_curvature(steps=4),
+    without_negative_curvature(steps=5, memory_size=2, scale_init_precond=False),
     Function(Call("scale_by_polyak"), extra=loss),
     Function(Call("scale_by_polyak", **UNUSUAL), extra=loss),
     Function(Call("polyak_sgd"), extra=loss),
