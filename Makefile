@@ -6,6 +6,8 @@ PYTHON ?= python3
 GPU_PYTHON ?=
 GPU_EXTRA ?= cuda13
 GPU_SETUP = $(if $(GPU_PYTHON),,.venv-$(GPU_EXTRA)/.installed)
+# PyPI's build of the pinned PyTorch needs CUDA 13, and 2.10 is its last for CUDA 12.
+GPU_PYTORCH = $(if $(filter cuda12,$(GPU_EXTRA)),torch<2.11,$(shell grep '^torch=' tests/requirements.txt))
 GPU_RUN = PYTHONPATH="$(CURDIR):$(CURDIR)/backends$${PYTHONPATH:+:$$PYTHONPATH}" \
 	$(or $(GPU_PYTHON),.venv-$(GPU_EXTRA)/bin/python)
 
@@ -49,7 +51,7 @@ docs: .venv/.installed
 bench: .venv/.installed
 	.venv/bin/python -m benchmarks $(ARGS)
 
-bench-gpu: $(GPU_SETUP)
+bench-gpu: $(GPU_SETUP:.installed=.pytorch)
 	$(GPU_RUN) -m benchmarks.gpu $(ARGS)
 
 clean:
@@ -70,7 +72,12 @@ clean:
 
 # Only some of the tests' requirements: the rest would pin CuPy to the stand-in's CUDA version.
 .venv-$(GPU_EXTRA)/.installed: pyproject.toml tests/requirements.txt | .venv-$(GPU_EXTRA)/bin/python
-	grep -E '^(torch|array-api-strict|hypothesis|ml_dtypes|pytest)[=>]' tests/requirements.txt \
+	grep -E '^(array-api-strict|hypothesis|ml_dtypes|pytest)[=>]' tests/requirements.txt \
 		> $(@D)/requirements.txt
 	$(@D)/bin/python -m pip install --quiet --editable ".[$(GPU_EXTRA)]" -r $(@D)/requirements.txt
+	touch $@
+
+# Only the benchmark needs PyTorch.
+.venv-$(GPU_EXTRA)/.pytorch: .venv-$(GPU_EXTRA)/.installed
+	$(@D)/bin/python -m pip install --quiet --editable ".[$(GPU_EXTRA)]" "$(GPU_PYTORCH)"
 	touch $@

@@ -1,5 +1,6 @@
 """Check CuPy arrays and record where they are. Kernels check nothing themselves."""
 
+import itertools
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -7,7 +8,7 @@ from typing import Any
 import cupy
 import numpy as np
 
-from optimcore.arrays import extent, is_broadcast
+from optimcore.arrays import Layout, extent, is_broadcast, overlapping, refuse_capture
 from optimcore.fusion import Buffer, Program
 
 
@@ -26,8 +27,11 @@ class Binder:
 
     def __init__(self, program: Program) -> None:
         self._buffers, self._registers = program.buffers, program.registers
-        self._device = program.device.id
-        self._expected = [b and (b.shape, b.dtype, _contiguous_strides(b)) for b in program.buffers]
+        self._device = program.device
+        self._expected = [
+            (b.shape, b.dtype, _contiguous_strides(b)) if b else (None, None, None)
+            for b in program.buffers
+        ]
 
         def column(values: Any) -> Any:
             return np.array(
@@ -41,33 +45,51 @@ class Binder:
         self._optional = np.flatnonzero(column(lambda buffer: buffer.presence is not None))
         self.addresses = np.zeros(len(program.buffers), np.int64)
         self.strided: dict[int, tuple[tuple[int, ...], int, int]] = {}
+        self._accepted: Any = None  # What the last call to `bind` found, if it refused nothing.
+        self._table: Any = None
 
     def bind(self, first: int, arrays: list[Any]) -> Sequence[int]:
         """As `Executable.bind`."""
+        refuse_capture(self._device)
         end = first + len(arrays)
+        accepted, self._accepted = self._accepted, None
         self.strided = {i: layout for i, layout in self.strided.items() if not first <= i < end}
         refused: list[int] = []
         absent: list[int] = []
-        addresses = []
-        for index, array in enumerate(arrays, first):
-            address = 0
-            if type(array) is cupy.ndarray and array.data.device_id in (self._device, -1):
-                if (array.shape, array.dtype, array.strides) == self._expected[index] or (
-                    self._take_strided(index, array)
-                ):
-                    address = array.data.ptr
-                elif self._buffers[index]:
-                    refused.append(index)
-            elif buffer := self._buffers[index]:
+        ndarray, devices = cupy.ndarray, (self._device.id, -1)
+        # This is most of a step's time on the host, so it tests only for the usual array.
+        addresses = [
+            data.ptr
+            if type(array) is ndarray
+            and (data := array.data).device_id in devices
+            and array.dtype is dtype
+            and array.shape == shape
+            and array.strides == strides
+            else 0
+            for array, (shape, dtype, strides) in zip(
+                arrays, self._expected[first:end], strict=True
+            )
+        ]
+        for index, array in enumerate(() if all(addresses) else arrays, first):
+            if addresses[index - first] or not (buffer := self._buffers[index]):
+                continue
+            is_here = type(array) is ndarray and array.data.device_id in devices
+            if is_here and self._take_strided(index, array):
+                addresses[index - first] = array.data.ptr
+            else:
                 (absent if array is None and buffer.presence is not None else refused).append(index)
-            addresses.append(address)
-        self.addresses[first:end] = addresses
-        optional = self._optional[(first <= self._optional) & (self._optional < end)]
-        self._registers[self._presence[optional]] = 1
-        self._registers[self._presence[absent]] = 0
-        unusable = self._overlapping() | (self.addresses & self._misalignment != 0)
-        unusable[refused] = True
-        return [int(position) for position in np.flatnonzero(unusable[first:end])]
+        found = first, addresses, self.strided, absent, refused
+        if found != accepted:
+            self.addresses[first:end], self._table = addresses, None
+            optional = self._optional[(first <= self._optional) & (self._optional < end)]
+            self._registers[self._presence[optional]] = 1
+            self._registers[self._presence[absent]] = 0
+            unusable = self._overlapping() | (self.addresses & self._misalignment != 0)
+            unusable[refused] = True
+            if positions := np.flatnonzero(unusable[first:end]).tolist():
+                return positions
+        self._accepted = found
+        return ()
 
     def _take_strided(self, index: int, array: Any) -> bool:
         buffer = self._buffers[index]
@@ -81,7 +103,7 @@ class Binder:
         return not (buffer.exclusive and is_broadcast(array))
 
     def _overlapping(self) -> Any:
-        """Flag the arrays whose extent crosses that of a parameter or of state."""
+        """Flag parameters and state that overlap, and other arrays whose extent crosses theirs."""
         lows, highs = self.addresses.copy(), self.addresses + self._sizes
         for index, (_, low, high) in self.strided.items():
             lows[index], highs[index] = low, high
@@ -90,10 +112,27 @@ class Binder:
         # Extents that start before this one's end, less those that end by its start, cross it.
         crossing = np.searchsorted(np.sort(lows[exclusive]), highs)
         crossing -= np.searchsorted(np.sort(highs[exclusive]), lows, side="right")
-        return has_memory & (crossing > self._is_exclusive)
+        flags = has_memory & (crossing > self._is_exclusive)
+        if suspects := exclusive[flags[exclusive]].tolist():
+            pairs = overlapping({index: self._layout(index) for index in suspects})
+            flags[suspects] = False
+            flags[list(itertools.chain(*itertools.islice(pairs, len(suspects))))] = True
+        return flags
+
+    def _layout(self, index: int) -> Layout:
+        buffer = self._buffers[index]
+        assert buffer is not None
+        strides = self.strided[index][0] if index in self.strided else _contiguous_strides(buffer)
+        return Layout(int(self.addresses[index]), buffer.shape, strides, buffer.dtype.itemsize)
 
     def table(self, tail: Any) -> Any:
         """Return the words that `Stream` reads, with `tail` between the buffers and the layouts."""
+        if self._table is None:
+            self._table = self._new_table(tail)
+        self._table[2 * len(self.addresses) :][: len(tail)] = tail
+        return self._table
+
+    def _new_table(self, tail: Any) -> Any:
         heads = np.zeros((len(self.addresses), 2), np.int64)
         heads[:, 0] = self.addresses
         layouts: list[int] = []
@@ -112,8 +151,8 @@ class Binder:
         assert buffer is not None
         if not address:
             return np.zeros((), dtype)[()]
-        whole = (_contiguous_strides(buffer), address, address + int(self._sizes[index]))
-        strides, low, high = self.strided.get(index, whole)
-        memory = cupy.cuda.UnownedMemory(low, high - low, None, self._device)
+        layout = self._layout(index)
+        low, high = layout.extent()
+        memory = cupy.cuda.UnownedMemory(low, high - low, None, self._device.id)
         pointer = cupy.cuda.MemoryPointer(memory, address - low)
-        return cupy.ndarray(buffer.shape, dtype, pointer, strides)
+        return cupy.ndarray(buffer.shape, dtype, pointer, layout.strides)

@@ -9,13 +9,17 @@ template <class T> struct alignas(sizeof(T) * LANES < 16 ? sizeof(T) * LANES : 1
 // and where its layout is (0 if it is contiguous). A layout is a count of axes, and then a length
 // and a stride in elements for each, from the last axis to the first.
 template <class T> struct Stream {
+  Word address;
   T* data;
   const Word* layout;
 
+  // Told that the memory is global, the compiler need not emit generic loads and stores.
   __device__ Stream(const Word* step, Word buffer)
-      : data((T*)step[2 * buffer]), layout(step[2 * buffer + 1] ? step + step[2 * buffer + 1] : 0) {}
+      : address(step[2 * buffer]),
+        data((T*)__cvta_global_to_generic(address)),
+        layout(step[2 * buffer + 1] ? step + step[2 * buffer + 1] : 0) {}
 
-  __device__ bool is_wide() const { return data && !layout && (Word)data % alignof(Pack<T>) == 0; }
+  __device__ bool is_wide() const { return address && !layout && address % alignof(Pack<T>) == 0; }
 
   __device__ Word offset(Word index) const {
     if (!layout) return index;
@@ -36,7 +40,7 @@ template <class T> struct Stream {
     if (count == LANES && is_wide()) return wide(index);
     Pack<T> pack;
 #pragma unroll
-    for (int k = 0; k < LANES; k++) pack.lane[k] = data && k < count ? data[offset(index + k)] : T(0);
+    for (int k = 0; k < LANES; k++) pack.lane[k] = address && k < count ? data[offset(index + k)] : T(0);
     return pack;
   }
 

@@ -3,6 +3,7 @@
 import cupy
 import numpy as np
 
+from optimcore.arrays import readable, upload
 from optimcore.fusion import ArrayPass, Program
 from optimcore_cupy import kernels
 from optimcore_cupy.binder import Binder
@@ -18,6 +19,7 @@ class CupyExecutable:
         self.bind = self._binder.bind
         imports = [register for segment in program.segments for register in segment.imports]
         self._imports = np.array(imports, np.int64)
+        self._scalars = np.ones(len(imports) + 1)
         uploaded = {
             register: i for i, register in enumerate([*imports, None], 2 * len(program.buffers))
         }
@@ -42,14 +44,13 @@ class CupyExecutable:
     def run(self, segment: int) -> int:
         """As `Executable.run`."""
         registers, exports = self._program.registers, self._program.segments[segment].exports
-        scalars = np.append(registers[self._imports], 1.0)
+        self._scalars[:-1] = registers[self._imports]
         with self._program.device:
-            # CuPy copies this through pinned memory, so the host does not wait for the device.
-            step = cupy.asarray(self._binder.table(scalars.view(np.int64)))
+            step = upload(self._binder.table(self._scalars.view(np.int64)))
             for work in self._segments[segment]:
                 work.run(self._code, self._binder, step, self._own)
             if exports:
-                registers[exports] = self._own.get()[exports]
+                registers[exports] = readable(self._own)[exports]
         return 0
 
     def source(self) -> str:

@@ -7,6 +7,7 @@ from typing import Any
 import cupy
 import numpy as np
 
+from optimcore.arrays import upload
 from optimcore.fusion import ArrayPass, Kernel, Row, ScalarPass
 from optimcore_cupy import kernels
 from optimcore_cupy.binder import Binder
@@ -17,7 +18,7 @@ Locate = Callable[[int | None], int]
 
 
 def _upload(words: Any) -> Any:
-    return cupy.asarray(np.array(words, np.int64))
+    return upload(np.array(words, np.int64))
 
 
 class ScalarLaunch:

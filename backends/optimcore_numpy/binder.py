@@ -2,11 +2,13 @@
 
 import ctypes
 import functools
+import itertools
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
+from optimcore.arrays import Layout, overlapping
 from optimcore.fusion import Program
 from optimcore_numpy import tables
 from optimcore_numpy.ir import Function, Module, Value
@@ -95,6 +97,8 @@ def _write_inspect(module: Module) -> Function:
         for axis in f.range(0, view.ndim * 8, 8):
             last, stride = f.load(shape + axis) - 1, f.load(strides + axis)
             refuse_if(is_exclusive & (last > 0) & (stride == 0))
+            with f.when(is_exclusive & (stride != f.load(view.strides + axis))):
+                binding.stale = 1
             f.store(view.strides + axis, stride)
             low.set(low + (stride < 0).choose(last * stride, 0))
             high.set(high + (stride < 0).choose(0, last * stride))
@@ -200,16 +204,24 @@ class Binder:
             views["mover"][(views["itemsize"] == itemsize) & (views["mover"] == 0)] = mover
 
     def _index_extents(self, first: int, count: int) -> None:
-        """Sort the exclusive arrays by address, or refuse those whose extents cross."""
+        """Sort the exclusive arrays by address, or refuse those that overlap."""
         lows, highs = self.views["low"], self.views["high"]
         order = self._exclusive[lows[self._exclusive] < highs[self._exclusive]]
         order = order[np.argsort(lows[order])]
-        low, high = lows[order], highs[order]
-        crossing = np.flatnonzero(low[1:] < np.maximum.accumulate(high)[:-1])
-        if len(crossing):
-            self.views["refused"][order[crossing]] = self.views["refused"][order[crossing + 1]] = 1
+        low, high = lows[order], np.maximum.accumulate(highs[order])
+        layouts = {i: self._layout(i) for i in order.tolist()} if any(low[1:] < high[:-1]) else {}
+        if pairs := list(itertools.islice(overlapping(layouts), len(order))):
+            self.views["refused"][np.ravel(pairs)] = 1
             if not self.views["refused"][first : first + count].any():
                 raise RuntimeError("the state's own arrays overlap")
             return
         self._extents[:, 1 : len(order) + 1] = low, high
         self._binding["extent_count"], self._binding["stale"] = len(order) + 1, 0
+
+    def _layout(self, index: int) -> Layout:
+        view, buffer = self.views[index], self._buffers[index]
+        assert buffer is not None
+        if view["layout"] == CONTIGUOUS:
+            return Layout(int(view["address"]), (int(view["nbytes"]),), (1,), 1)
+        strides = (ctypes.c_int64 * len(buffer.shape)).from_address(int(view["strides"]))
+        return Layout(int(view["address"]), buffer.shape, tuple(strides), buffer.dtype.itemsize)

@@ -2,6 +2,7 @@
 
 import contextlib
 from collections.abc import Iterator
+from typing import Any
 
 from optimcore_numpy import tables
 from optimcore_numpy.ir import Function, Module
@@ -40,10 +41,7 @@ def write_sweep(module: Module, target: Target) -> Function:
         with f.when(f.atomic("xchg", pool.address_of("busy"), 1) == 0):
             f.atomic("xchg", pool.address_of("sweep"), sweep.at)
             for index in f.range(0, sweep.threads - 1):
-                worker = tables.Worker(pool.workers, index)
-                f.atomic("add", worker.address_of("ticket"), 1)
-                with f.when(f.atomic("xchg", worker.address_of("asleep"), 0) != 0):
-                    f.call("PyThread_release_lock", worker.lock, returns="void")
+                _wake(f, tables.Worker(pool.workers, index))
             f.call(work, sweep.at, 0)
             f.atomic("xchg", pool.address_of("sweep"), 0)
             spins = f.variable(0)
@@ -58,13 +56,29 @@ def write_sweep(module: Module, target: Target) -> Function:
     return f
 
 
+def _wake(f: Function, worker: Any) -> None:
+    f.atomic("add", worker.address_of("ticket"), 1)
+    with f.when(f.atomic("xchg", worker.address_of("asleep"), 0) != 0):
+        f.call("PyThread_release_lock", worker.lock, returns="void")
+
+
+def write_dismiss(module: Module, target: Target) -> Function:
+    """`dismiss(worker)`: have its thread end, after any pass that it is helping with."""
+    f = module.function("dismiss", 1)
+    worker = tables.Worker(f.args[0])
+    f.atomic("xchg", worker.address_of("dismissed"), 1)
+    _wake(f, worker)
+    return f
+
+
 def write_worker(module: Module, target: Target) -> Function:
     """The life of a worker thread: spin briefly, sleep, and help whenever its ticket changes."""
     f = module.function("worker", 1)
     worker = tables.Worker(f.args[0])
     pool, ticket, asleep = tables.Pool(worker.pool), *map(worker.address_of, ("ticket", "asleep"))
     seen, spins = f.variable(0), f.variable(0)
-    with f.loop(lambda: f.constant(True, "i1")):
+    worker.native_id = f.call("PyThread_get_thread_native_id")
+    with f.loop(lambda: f.atomic("load", worker.address_of("dismissed")) == 0):
         _pause(f, target)
         spins.set(spins + 1)
         with f.when(spins > _SPINS_BEFORE_SLEEP):
@@ -85,6 +99,7 @@ def write_worker(module: Module, target: Target) -> Function:
                 f.call(sweep.work, sweep.at, worker.number)
             f.atomic("sub", pool.address_of("inside"), 1)
             spins.set(0)
+    f.atomic("xchg", worker.address_of("pool"), 0)
     return f
 
 

@@ -12,7 +12,11 @@ import llvmlite.binding as llvm
 from optimcore_numpy.ir import Function, Module
 
 # Python's own locks and threads are the one kind that every platform has.
-_PYTHON_SYMBOLS = ("PyThread_acquire_lock", "PyThread_release_lock")
+_PYTHON_SYMBOLS = (
+    "PyThread_acquire_lock",
+    "PyThread_get_thread_native_id",
+    "PyThread_release_lock",
+)
 
 
 class Target(NamedTuple):

@@ -24,7 +24,7 @@ View = Struct(
 Binding = Struct(
     "views",
     "stale",  # An exclusive array has moved since the index below was made, or a mover is needed.
-    *("lows", "highs", "extent_count"),  # Their extents, sorted.
+    *("lows", "highs", "extent_count"),  # Their starts, sorted, and the furthest end so far.
 )
 
 Command = Struct("function", "table", "count")
@@ -54,7 +54,11 @@ Fold = Struct("result", "first", "end", "stride")
 
 Pool = Struct("busy", "sweep", "inside", "workers")
 
-Worker = Struct("pool", "number", "lock", "ticket", "asleep", *(f"unused{i}" for i in range(11)))
+Worker = Struct(
+    "pool",  # 0 while it has no thread.
+    *("number", "lock", "ticket", "asleep", "dismissed", "native_id"),
+    *(f"unused{i}" for i in range(9)),
+)
 """Each is padded to have cache lines of its own."""
 
 

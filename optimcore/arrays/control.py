@@ -7,6 +7,7 @@ from typing import Any, TypeVar
 import numpy as np
 import optree
 
+from optimcore.arrays.cuda import readable
 from optimcore.arrays.namespace import PYTHON_NUMBERS, Scalar, Symbolic, array_namespace, library_of
 
 T = TypeVar("T")
@@ -25,7 +26,7 @@ def cond(pred: Scalar, if_true: Callable[[], T], if_false: Callable[[], T]) -> T
     if isinstance(pred, Symbolic):
         return pred.trace_cond(if_true, if_false)  # type: ignore[no-any-return]
     try:
-        holds = bool(pred)
+        holds = bool(readable(pred))
     except TypeError:  # JAX's tracers have no value yet.
         return select(pred, if_true(), if_false())
     return if_true() if holds else if_false()
@@ -39,7 +40,7 @@ def check(holds: Scalar) -> None:
     """Raise `CheckFailed` unless `holds`. Unlike a branch, its failure needs no second trace."""
     if isinstance(holds, Symbolic):
         holds.trace_check()
-    elif not holds:
+    elif not readable(holds):
         raise CheckFailed
 
 

@@ -4,15 +4,15 @@ import contextlib
 import contextvars
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from types import SimpleNamespace
 from typing import Any
 
 import array_api_compat
 import numpy as np
 
-from optimcore.arrays import arena
+from optimcore.arrays import arena, cuda
 from optimcore.arrays.namespace import Array, device_of, dtype_name, is_array, library_of
 from optimcore.arrays.namespace import numpy_dtype as numpy_dtype
+from optimcore.arrays.overlap import Layout, overlapping
 
 _broadcast_zeros = contextvars.ContextVar[dict[int, Array] | None]("broadcast_zeros", default=None)
 
@@ -67,7 +67,8 @@ class Place:
         if library_of(value) is not None and place_of(value).library != self.library:
             value = to_numpy(value)
         if self.library in ("numpy", "cupy"):
-            return self.xp.asarray(value, dtype=dtype, device=self.device, copy=True, order="C")
+            asarray = np.asarray if self.library == "numpy" else cuda.asarray
+            return asarray(value, dtype=dtype, device=self.device, copy=True, order="C")
         if self.library == "torch" and isinstance(value, np.ndarray):
             return _numpy_to_torch(self.xp, value).to(device=self.device, dtype=dtype)
         return self.xp.asarray(value, dtype=dtype, device=self.device, copy=True)
@@ -89,7 +90,7 @@ def place_of(array: Array) -> Place:
 def to_numpy(array: Array) -> np.ndarray[Any, Any]:
     """Return `array` on the host, sharing its memory where that can be done."""
     if array_api_compat.is_cupy_array(array):
-        array = array.get()
+        array = cuda.readable(array)
     elif array_api_compat.is_torch_array(array):
         array = array.detach().cpu().resolve_conj()
         if dtype_name(array.dtype) == "bfloat16":
@@ -148,43 +149,22 @@ def is_broadcast(array: Array) -> bool:
     )
 
 
-def extent(array: Array) -> tuple[int, int] | None:
-    """Return the first address of `array` and the one past its last, if it has any."""
+def _layout(array: Array) -> Layout | None:
     addresses = _addresses(array)
     if addresses is None or 0 in array.shape:
         return None
-    start, strides = addresses
-    low, high = start, start + array.itemsize
-    for length, stride in zip(array.shape, strides, strict=True):
-        if stride < 0:
-            low += stride * (length - 1)
-        else:
-            high += stride * (length - 1)
-    return low, high
+    return Layout(addresses[0], tuple(array.shape), addresses[1], array.itemsize)
+
+
+def extent(array: Array) -> tuple[int, int] | None:
+    """Return the first address of `array` and the one past its last, if it has any."""
+    layout = _layout(array)
+    return layout.extent() if layout else None
 
 
 def overlaps(arrays: list[Array]) -> Iterator[tuple[int, int]]:
     """Yield the positions of each two arrays that share memory."""
-    spans = sorted((*span, i) for i, array in enumerate(arrays) if (span := extent(array)))
-    reaching: list[tuple[int, int]] = []
-    for low, high, index in spans:
-        reaching = [(end, other) for end, other in reaching if end > low]
-        for _, other in reaching:
-            if _share_memory(arrays[other], arrays[index]):
-                yield min(other, index), max(other, index)
-        reaching.append((high, index))
-
-
-def _share_memory(first: Array, second: Array) -> bool:
-    # Spans that cross prove nothing: two columns of a matrix interleave without touching.
-    return place_of(first) == place_of(second) and np.shares_memory(
-        _address_view(first), _address_view(second)
-    )
-
-
-def _address_view(array: Array) -> np.ndarray[Any, Any]:
-    """Return a NumPy array at the same addresses, for overlap tests only: it must never be read."""
-    start, strides = _addresses(array) or (0, ())
-    interface = {"data": (start, True), "shape": tuple(array.shape), "strides": strides}
-    interface |= {"typestr": f"|V{array.itemsize}", "version": 3}  # type: ignore[dict-item]
-    return np.asarray(SimpleNamespace(__array_interface__=interface))
+    layouts = {i: layout for i, array in enumerate(arrays) if (layout := _layout(array))}
+    for first, second in overlapping(layouts):
+        if place_of(arrays[first]) == place_of(arrays[second]):
+            yield first, second

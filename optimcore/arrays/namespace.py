@@ -4,12 +4,15 @@ import functools
 import importlib
 import math
 import operator
+import sys
 from collections.abc import Callable
 from typing import Any, TypeAlias
 
 import array_api_compat
 import numpy as np
 import optree
+
+from optimcore.arrays import cuda
 
 Array: TypeAlias = Any
 """An array of any array-API library."""
@@ -196,7 +199,7 @@ def _elementwise(name: str) -> Callable[..., Any]:
         xp = library_of(array)
         # Not every library takes a Python number in these places.
         if name == "where" and type(args[0]) is bool:
-            args = (xp.asarray(args[0], device=device_of(array)), *args[1:])
+            args = (Namespace(xp).asarray(args[0], device=device_of(array)), *args[1:])
         elif name in _NUMBER_OPERAND_IS_OPTIONAL and array_api_compat.is_torch_array(array):
             like = {"dtype": array.dtype, "device": array.device}
             args = tuple(arg if library_of(arg) is xp else xp.asarray(arg, **like) for arg in args)
@@ -218,6 +221,8 @@ class Namespace:
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_") and name != "__array_namespace_info__":
             raise AttributeError(name)
+        if name == "asarray" and self._library is sys.modules.get("array_api_compat.cupy"):
+            return cuda.asarray
         return getattr(self._library, name)
 
     def __repr__(self) -> str:

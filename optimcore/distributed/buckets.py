@@ -96,7 +96,7 @@ class Buckets:
 
         They are overwritten by the next call.
         """
-        messages, rank = self._messages, self._messages.ranks.rank
+        messages = self._messages
         gradients, earlier = self._sources(gradients), earlier and self._sources(earlier)
         for bucket in self._buckets:
             result, counts, starts = bucket.result, bucket.counts, bucket.starts_in_span
@@ -108,12 +108,8 @@ class Buckets:
                     vector += (
                         more if scale == 1 else bucket.place.xp.multiply(more, scale, out=more)
                     )
-                if self._cuts:
-                    messages.reduce_scatter(vector, counts, starts, result)
-                else:
-                    own = result[bucket.starts[rank] :][: counts[rank]]
-                    messages.reduce_scatter(vector, counts, starts, own)
-                    messages.all_gather(result, counts, bucket.starts)
+                reduce = messages.reduce_scatter if self._cuts else messages.all_reduce
+                reduce(vector, counts, starts, result)
         sums = list(self._sums)
         for position in self._foreign:
             sums[position] = self._specs[position].place.copy(sums[position])

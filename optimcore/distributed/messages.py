@@ -4,6 +4,8 @@ They carry bytes, so that any dtype can travel. Each sum is made by one rank, in
 ranks, and the others get a copy: that is what keeps all of them equal to the last bit.
 """
 
+import contextlib
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -65,28 +67,36 @@ class Messages:
         self, vector: Array, counts: list[int], starts: list[int], out: Array
     ) -> None:
         """Each rank has a run of `vector`. Put the sum of this one's, over all ranks, in `out`."""
-        rank, size, place = self.ranks.rank, self.ranks.size, place_of(vector)
-        own = counts[rank]
-        received = self.scratch("received", place, own * (size - 1), vector.dtype)
-        from_each = self._but_own([own] * size)
-        source, target = self._readable(vector, "source"), self._writable(received)
-        self._all_to_all(
-            source, self._but_own(counts), starts, target, from_each, offsets(from_each)
-        )
-        self._deliver(target, received)
-        terms = [received[other * own : (other + 1) * own] for other in range(size - 1)]
-        terms.insert(rank, vector[starts[rank] : starts[rank] + own])
-        place.xp.add(terms[0], terms[1] if size > 1 else 0, out=out)
-        for term in terms[2:]:
-            out += term
+        with self._staged(vector, out) as (source, target):
+            rank, size, place = self.ranks.rank, self.ranks.size, place_of(source)
+            own = counts[rank]
+            received = self.scratch("received", place, own * (size - 1), source.dtype)
+            from_each = self._but_own([own] * size)
+            self._all_to_all(
+                source, self._but_own(counts), starts, received, from_each, offsets(from_each)
+            )
+            terms = [received[other * own : (other + 1) * own] for other in range(size - 1)]
+            terms.insert(rank, source[starts[rank] : starts[rank] + own])
+            place.xp.add(terms[0], terms[1] if size > 1 else 0, out=target)
+            for term in terms[2:]:
+                target += term
+
+    def all_reduce(self, vector: Array, counts: list[int], starts: list[int], out: Array) -> None:
+        """Put the sums of all runs of `vector` in `out`, one after another."""
+        rank, packed = self.ranks.rank, offsets(counts)
+        with self._staged(vector, out) as (source, target):
+            self.reduce_scatter(source, counts, starts, target[packed[rank] :][: counts[rank]])
+            self.all_gather(target, counts, packed)
 
     def all_gather(self, vector: Array, counts: list[int], starts: list[int]) -> None:
         """Each rank has a run of `vector`. Fill in those of the others."""
-        rank, size, whole = self.ranks.rank, self.ranks.size, self._readable(vector, "target")
-        own = whole[starts[rank] : starts[rank] + counts[rank]]
-        to_each = self._but_own([len(own)] * size)
-        self._all_to_all(own, to_each, [0] * size, whole, self._but_own(counts), starts)
-        self._deliver(whole, vector)
+        rank, size = self.ranks.rank, self.ranks.size
+        run = slice(starts[rank], starts[rank] + counts[rank])
+        with self._staged(vector[run], vector) as (own, whole):
+            to_each = self._but_own([len(own)] * size)
+            self._all_to_all(own, to_each, [0] * size, whole, self._but_own(counts), starts)
+            if whole is not vector:
+                whole[run] = own
 
     def _but_own(self, counts: list[int]) -> list[int]:
         return [0 if rank == self.ranks.rank else count for rank, count in enumerate(counts)]
@@ -96,23 +106,28 @@ class Messages:
 
         With MPICH, this beats `Reduce_scatter` and `Allgatherv` at their own work.
         """
+        _wait_for(place_of(sides[0]))
         self.ranks.comm.Alltoallv(_in_bytes(*sides[:3]), _in_bytes(*sides[3:]))
 
-    def _readable(self, vector: Array, purpose: str) -> Array:
-        place = place_of(vector)
-        if self._is_staged(place):
-            return vector.get(out=self.scratch(purpose, HOST, len(vector), vector.dtype))
-        _wait_for(place)
-        return vector
+    @contextlib.contextmanager
+    def _staged(self, source: Array, target: Array) -> Iterator[tuple[Array, Array]]:
+        """Give the block vectors that MPI can reach, for one download and one upload at most."""
+        place = place_of(source)
+        if not self._is_staged(place):
+            yield source, target
+            return
+        written = self._pinned("target", target)
+        yield source.get(out=self._pinned("source", source)), written
+        target.set(written)
+        _wait_for(place)  # The next message will fill the same memory.
 
-    def _writable(self, vector: Array) -> Array:
-        is_staged = self._is_staged(place_of(vector))
-        return self.scratch("target", HOST, len(vector), vector.dtype) if is_staged else vector
-
-    def _deliver(self, written: Array, vector: Array) -> None:
-        if written is not vector:
-            vector.set(written)
-            _wait_for(place_of(vector))  # The next message will fill the same scratch.
+    def _pinned(self, purpose: str, like: Array) -> Array:
+        """As `scratch`, in host memory that a device copies to and from directly."""
+        held = self._scratch.get((purpose, HOST))
+        if held is None or len(held) < like.nbytes:
+            memory = place_of(like).xp.cuda.alloc_pinned_memory(max(like.nbytes, 1))
+            self._scratch[purpose, HOST] = np.frombuffer(memory, np.uint8)
+        return self.scratch(purpose, HOST, len(like), like.dtype)
 
 
 def _in_bytes(vector: Array, counts: list[int], starts: list[int]) -> list[Any]:

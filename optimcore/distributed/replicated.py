@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from optimcore.arrays.control import call_watcher
+from optimcore.arrays.cuda import readable
 from optimcore.arrays.namespace import PYTHON_NUMBERS, Array
 from optimcore.distributed import invariants, window
 from optimcore.distributed.layout import Layout
@@ -130,7 +131,7 @@ class ReplicatedStepper(Stepper):
                 self.start_from(self.layout().arrays)
                 known |= invariants.of_start(self.state, self.layout().arrays)
             known |= self.invariants() | invariants.of_keywords(extra)
-            loss = [float(extra["value"])] if "value" in extra else []
+            loss = [float(readable(extra["value"]))] if "value" in extra else []
         except Exception as error:
             self._agree(known, error)
         self._agree(known, None)
@@ -178,6 +179,7 @@ class ReplicatedStepper(Stepper):
             arrays = checks.checked_parameters(self.parameters, data)
             self.adopt(self.state_for(arrays))
             self.layout().arrays = arrays
+        checks.refuse_capture(self.layout().arrays)
         return self.layout().checked_gradients(gradients)
 
     def ready_to_save(self) -> dict[str, Any]:

@@ -38,7 +38,8 @@ def beside(name: str, value: Any, predictions: Array) -> Array:
             f"{type(predictions).__name__}; convert both to one array library"
         )
     # A copy, since PyTorch takes neither a read-only array nor a reversed one.
-    return xp.asarray(np.array(namespace.at_least_float32(array)), device=device_of(predictions))
+    own = np.array(namespace.at_least_float32(array))
+    return namespace.Namespace(xp).asarray(own, device=device_of(predictions))
 
 
 def _as_array(name: str, value: Any) -> Array:

@@ -1,11 +1,13 @@
 """Check parameters and gradients, and say what is wrong with them."""
 
 import numbers
+import sys
 from typing import Any, NamedTuple
 
 import numpy as np
+from array_api_compat import is_cupy_array
 
-from optimcore.arrays import memory
+from optimcore.arrays import cuda, memory
 from optimcore.arrays.memory import Place
 from optimcore.arrays.namespace import Array, dtype_name, holds_reals, is_array, is_complex
 from optimcore.params.parameters import Parameters
@@ -58,7 +60,15 @@ def checked_parameters(parameters: Parameters, data: list[Any] | None = None) ->
             f"parameters {first!r} and {second!r} overlap in memory, and must be distinct; copy "
             "one of them, or for tied weights list one optimcore.Param twice"
         )
+    refuse_capture(arrays)
     return arrays
+
+
+def refuse_capture(arrays: list[Array]) -> None:
+    """Raise if work on these arrays would be recorded in a CUDA graph, and not done."""
+    if "cupy" in sys.modules:
+        for device in {x.device.id: x.device for x in arrays if is_cupy_array(x)}.values():
+            cuda.refuse_capture(device)
 
 
 def _parameter(name: str, value: Any, can_rebind: bool) -> Array:

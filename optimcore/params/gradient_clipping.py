@@ -6,6 +6,7 @@ from typing import Any
 
 from optimcore import tree
 from optimcore.arrays import memory, validation
+from optimcore.arrays.cuda import readable
 from optimcore.arrays.interrupts import uninterrupted
 from optimcore.arrays.namespace import Array, array_namespace, astype, at_least_float32, is_complex
 from optimcore.params import checks, frameworks
@@ -61,13 +62,13 @@ def clip_grad_value_(parameters: Any, clip_value: float, foreach: bool | None = 
 
 def _norm(gradients: list[Array], order: float) -> float:
     if order == 2:
-        return float(wide_norm(gradients))
+        return float(readable(wide_norm(gradients)))
     sizes = [abs(at_least_float32(g)) for g in gradients if 0 not in g.shape]
-    peaks = [float(array_namespace(size).max(size)) for size in sizes]
+    peaks = [float(readable(array_namespace(size).max(size))) for size in sizes]
     peak = math.nan if any(map(math.isnan, peaks)) else max(peaks, default=0.0)
     if order == math.inf or not 0 < peak < math.inf:
         return peak
-    powers = (float(array_namespace(size).sum((size / peak) ** order)) for size in sizes)
+    powers = (float(readable(array_namespace(size).sum((size / peak) ** order))) for size in sizes)
     return float(peak * sum(powers) ** (1 / order))
 
 

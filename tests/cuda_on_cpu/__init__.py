@@ -13,6 +13,7 @@ Needs g++ and: pip install cupy-cuda13x==14.2.0 'cuda-toolkit[cudart,nvrtc,crt,c
 import ctypes
 import hashlib
 import importlib.util
+import io
 import os
 import re
 import subprocess
@@ -25,7 +26,8 @@ _CACHE = Path(os.environ.get("CUDA_ON_CPU_CACHE", Path(tempfile.gettempdir(), "c
 _COMPILER = ["g++", "-std=c++17", "-O0", "-w", "-fPIC", "-fvisibility=hidden", "-ffp-contract=off"]
 _COMPILER += ["-fno-strict-aliasing"]
 _RUNTIME = {
-    "s_zero": "getDevice streamIsCapturing pointerGetMemoryType",
+    "s_zero": "getDevice pointerGetMemoryType",
+    "s_capturing": "streamIsCapturing",
     "s_one": "getDeviceCount eventCreateWithFlags streamCreate streamCreateWithFlags "
     "streamCreateWithPriority",
     "s_nothing": "setDevice _ensure_context eventRecord eventDestroy streamDestroy",
@@ -52,7 +54,10 @@ _stubs = None
 
 
 def counter(name):
-    """`launches`, `to_host`, `to_device` or `syncs`; set `skip_kernels` to time the host alone."""
+    """`launches`, `to_host`, `to_device` or `syncs`.
+
+    Set `skip_kernels` to time the host alone, or `capturing` to have streams say that they are.
+    """
     return ctypes.c_long.in_dll(_stubs, name)
 
 
@@ -105,6 +110,17 @@ def compile_for_gpu(source, options=(), arch="90", optimize=True):
 
     Optimizing is nine tenths of the time, and it is the front end that refuses a source.
     """
+    quick = [] if optimize else ["--Ofast-compile=max"]
+    ptx, _ = _nvrtc(source, options, "ptx", f"-arch=compute_{arch}", *quick)
+    return ptx.decode().rstrip("\0")
+
+
+def assembler_report(source, options=(), arch="90"):
+    """Return what ptxas says of each kernel's registers and spills."""
+    return _nvrtc(source, options, "cubin", f"-arch=sm_{arch}", "--ptxas-options=-v")[1]
+
+
+def _nvrtc(source, options, method, *more):
     from cupy._core import core
     from cupy.cuda import compiler
 
@@ -112,12 +128,12 @@ def compile_for_gpu(source, options=(), arch="90", optimize=True):
         *core.assemble_cupy_compiler_options(tuple(o for o in options if o[:2] == "-D")),
         *(option for option in options if option.startswith("--fmad")),
         "-ftz=true",
-        f"-arch=compute_{arch}",
         "--device-as-default-execution-space",
-        *([] if optimize else ["--Ofast-compile=max"]),
+        *more,
     )
-    ptx, _ = compiler._NVRTCProgram(source, "kernel.cu", method="ptx").compile(options)
-    return ptx.decode().rstrip("\0")
+    log = io.StringIO()
+    code, _ = compiler._NVRTCProgram(source, "kernel.cu", method=method).compile(options, log)
+    return code, log.getvalue()
 
 
 def _build(source, flags=()):

@@ -24,10 +24,10 @@ else:
 @contextlib.contextmanager
 def counted():
     """Count within the block. A real driver shows only `largest_allocation`; the rest are 0."""
-    names = [] if IS_REAL else ["launches", "to_host", "syncs"]
+    names = [] if IS_REAL else ["launches", "to_host", "to_device", "syncs"]
     before = {name: cuda_on_cpu.counter(name).value for name in names}
     compiled = len(cuda_on_cpu.sources)
-    counts = SimpleNamespace(launches=0, to_host=0, syncs=0, largest_allocation=0)
+    counts = SimpleNamespace(launches=0, to_host=0, to_device=0, syncs=0, largest_allocation=0)
 
     def allocate(size):
         counts.largest_allocation = max(counts.largest_allocation, size)

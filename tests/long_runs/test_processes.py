@@ -39,11 +39,15 @@ def test_a_lack_of_memory_tears_no_step():
 
 def test_a_fork_goes_on_with_the_optimizer_and_makes_new_ones():
     script = """
-import os, signal, numpy as np, optimcore as oc
+import glob, os, signal, warnings, numpy as np, optimcore as oc
 oc.set_num_threads(3)
 w, grad = np.zeros(1_000_000, np.float32), np.ones(1_000_000, np.float32)
 opt = oc.SGD(w, lr=1.0, skip_nonfinite=True, fused=True)
 opt.step(grad)
+threads = []
+os.register_at_fork(after_in_parent=lambda: threads.append(len(glob.glob("/proc/self/task/*"))))
+warnings.simplefilter("always")
+warnings.showwarning = print
 if not (child := os.fork()):
     signal.alarm(200)
     opt.step(grad)
@@ -51,6 +55,8 @@ if not (child := os.fork()):
     os._exit(0 if (w == -3).all() else 1)
 opt.step(grad)
 print(os.waitpid(child, 0)[1], w.min(), w.max())
+if threads != [0]:  # Linux tells, and Python 3.12 and later warn of any but the one that forks.
+    assert threads == [1] and len(glob.glob("/proc/self/task/*")) >= 3
 """
     assert python("-c", script) == "0 -2.0 -2.0"
 

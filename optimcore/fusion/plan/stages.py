@@ -3,7 +3,7 @@
 Time goes in rounds. A round has any number of turns, which cycle through scalars on the host,
 calls to Python, and scalars on a device; it ends with one pass over the arrays. What that pass
 reduces or stores is ready in the next round. Elementwise arrays have no pass of their own: they
-are recomputed wherever they are needed.
+are recomputed wherever they are needed, unless that would repeat the work of many rounds.
 """
 
 from optimcore.arrays.memory import HOST, Place
@@ -18,6 +18,9 @@ ARRAYS = 3 * 10**9
 
 IN_MEMORY = ("buffer", "captured", "result")
 
+_MOST_ROUNDS_REPEATED = 16
+"""Without a limit, a chain of n reductions would need n kernels of up to n operations."""
+
 
 def _next_turn(time: Time, kind: int) -> Time:
     return time[0], time[1] + (kind - time[1]) % 3
@@ -29,13 +32,14 @@ class Stages:
     Attributes:
         ready: The first time at which a node can be used.
         site: Where a scalar is computed.
-        stored_in: The round in which an elementwise array is written out, for a call to read.
+        stored_in: The round in which an elementwise array is written out, to be read later.
     """
 
     def __init__(self, nodes: list[Node]) -> None:
         self.ready: dict[Node, Time] = {}
         self.site: dict[Node, Place] = {}
         self.stored_in: dict[Node, int] = {}
+        self._repeated: dict[Node, int] = {}
         ready, site = self.ready, self.site
         last_guard = last_effect = (0, 0)
         for node in nodes:
@@ -62,7 +66,24 @@ class Stages:
                 devices = {site[arg] for arg in node.args if site[arg] is not HOST}
                 site[node] = devices.pop() if len(devices) == 1 else HOST
                 time = _next_turn(time, HOST_SCALARS if site[node] is HOST else DEVICE_SCALARS)
+            elif time[0]:
+                self._limit_repeats(node, time[0])
             ready[node] = time
+
+    def _limit_repeats(self, node: Node, round: int) -> None:
+        """Count the rounds whose work an elementwise `node` repeats, and cut a long chain."""
+        most = 0
+        for arg in node.args:
+            if (repeated := self._repeated.get(arg)) is None:
+                continue
+            if self.ready[arg][0] < round:
+                repeated += 1
+                if repeated >= _MOST_ROUNDS_REPEATED and arg.place:
+                    self._in_memory(arg)
+                if arg in self.stored_in:
+                    continue
+            most = max(most, repeated)
+        self._repeated[node] = most
 
     def _in_memory(self, node: Node) -> Time:
         if node.shape is None or node.op in IN_MEMORY:

@@ -8,6 +8,7 @@ from typing import Any, NoReturn
 
 import numpy as np
 
+from optimcore.arrays.cuda import readable
 from optimcore.arrays.memory import HOST, Place, to_numpy
 from optimcore.arrays.namespace import on_numbers
 from optimcore.fusion.trace.dtypes import BOOL, NUMBER_DTYPES, NUMBER_TYPES
@@ -229,7 +230,7 @@ def _compute(node: Node, args: list[Any]) -> Any:
         return value if node.shape is not None else NUMBER_TYPES[node.dtype](value)
     place = node.place or HOST
     if node.op in REDUCTIONS:
-        return float(getattr(place.xp, node.op)(args[0]))
+        return float(readable(getattr(place.xp, node.op)(args[0])))
     if node.shape is None:
         value = args[0] if node.op == "astype" else on_numbers(node.op, *args)
         return np.asarray(value).astype(node.dtype).item()

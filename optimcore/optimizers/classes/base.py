@@ -102,7 +102,8 @@ class PerParameterOptimizer(FixedRuleOptimizer):
         - `params`: The parameters, in any form that `Optimizer` takes.
         - `lr`: The learning rate: a number or a schedule.
         - `maximize`: Whether to go uphill.
-        - `foreach`, `capturable`, `differentiable`: Ignored. The last must be false.
+        - `foreach`, `capturable`, `differentiable`: Ignored. The last must be false, and a step
+          during CUDA graph capture is refused.
         - `**options`: Those of `Optimizer`, such as `clip_norm`.
         """
         super().__init__(arguments, *unexpected)

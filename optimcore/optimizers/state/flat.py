@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 import optree
 
+from optimcore.arrays.cuda import readable
 from optimcore.arrays.memory import native_dtype, place_of
 from optimcore.arrays.namespace import PYTHON_NUMBERS, is_array
 from optimcore.fusion.plan.sharding import Part
@@ -263,7 +264,7 @@ class FlatState:
             : len(OptimizerState._fields)
         ]:
             return None
-        norm = float(self.arrays[0])
+        norm = float(readable(self.arrays[0]))
         return None if norm == NO_NORM else norm
 
     def window(self) -> list[Any] | None:

@@ -4,6 +4,7 @@ from typing import Any
 
 import numpy as np
 
+from optimcore.arrays.cuda import readable
 from optimcore.arrays.memory import place_of
 from optimcore.arrays.namespace import (
     Array,
@@ -31,7 +32,7 @@ def all_finite(values: list[Any]) -> Scalar:
     both = array_namespace().logical_and
     # An eager step reads one value from each device. A fused step joins them itself.
     flags = {place: in_pairs(both, found, True) for place, found in by_place.items()}
-    return in_pairs(both, [bool(x) if place else x for place, x in flags.items()], True)
+    return in_pairs(both, [bool(readable(x)) if place else x for place, x in flags.items()], True)
 
 
 def first_nonfinite(

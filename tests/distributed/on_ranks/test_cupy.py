@@ -6,7 +6,7 @@ import pytest
 
 import optimcore as oc
 from optimcore.distributed import messages, mpi
-from tests.cupy_suite.device import IS_REAL, cp
+from tests.cupy_suite.device import IS_REAL, counted, cp
 from tests.distributed.on_ranks.world import (
     RANK,
     Pair,
@@ -43,6 +43,22 @@ def test_ranks_equal_one_process_on_numpy(spread, dtype, is_direct, folder, monk
     assert_same_on_all_ranks(on_host)
     sent = {type(args[0][0]) for name, _, args in comm.calls if name == "Alltoallv"}
     assert sent == {cp.ndarray if is_direct else np.ndarray}
+
+
+def test_a_staged_bucket_takes_one_pinned_copy_each_way(spread, monkeypatch):
+    monkeypatch.setenv("OPTIMCORE_CUDA_AWARE_MPI", "0")
+    weight, comm = cp.asarray(np.zeros(600, np.float32)), Recording()
+    optimizer = oc.SGD(weight, lr=1.0, check_finite=False, **spread | {"comm": comm}, fused=True)
+    gradient = cp.asarray(np.ones(600, np.float32))
+    optimizer.step(gradient)
+    with counted() as counts:
+        optimizer.step(gradient)
+    assert weight.get().tolist() == [-2] * 600
+    # A sharded step also gathers the new parameters, and each step uploads its own table.
+    buckets = 2 if spread.get("shard") else 1
+    assert IS_REAL or (counts.to_host, counts.to_device) == (buckets, buckets + 1)
+    for sent in (args[0][0] for name, _, args in comm.calls if name == "Alltoallv"):
+        assert isinstance(sent.base.base.obj, cp.cuda.PinnedMemoryPointer)
 
 
 def test_mpi_itself_is_asked_unless_the_variable_says(monkeypatch):

@@ -1,0 +1,53 @@
+"""Crossing between the host and CuPy's devices, in ways that hold under unified memory too.
+
+With `CUPY_ENABLE_UMP=1`, CuPy wraps a host array even when told to copy it, so queued kernels may
+outlive it; and `get`, `float` and `bool` may read an array without waiting for its stream.
+"""
+
+import sys
+from typing import Any
+
+import numpy as np
+import optree
+from array_api_compat import is_cupy_array
+
+
+def upload(host: np.ndarray[Any, Any]) -> Any:
+    """Return a copy of `host` on the current device, without waiting for that device."""
+    cupy, dtype = (
+        sys.modules["cupy"],
+        host.dtype if host.dtype.isnative else host.dtype.newbyteorder(),
+    )
+    # CuPy always gathers a list in pinned memory, which it holds until the device has read it.
+    return cupy.asarray([host], dtype)[0] if host.size else cupy.empty(host.shape, dtype)
+
+
+def asarray(value: Any, /, dtype: Any = None, device: Any = None, **options: Any) -> Any:
+    """As CuPy's `asarray`, but what comes from the host is always copied."""
+    xp = sys.modules["array_api_compat.cupy"]
+    if options.get("copy") is False or not all(map(_is_on_host, optree.tree_iter(value))):
+        return xp.asarray(value, dtype=dtype, device=device, **options)
+    with device or xp.cuda.Device():
+        return upload(np.asarray(value, dtype))
+
+
+def _is_on_host(value: Any) -> bool:
+    return isinstance(value, int | float | complex | np.ndarray | np.generic)
+
+
+def readable(value: Any) -> Any:
+    """Return a copy of a CuPy array on the host, once it is computed. Anything else passes."""
+    if not is_cupy_array(value):
+        return value
+    with value.device:
+        return value.get(out=np.empty(value.shape, value.dtype))
+
+
+def refuse_capture(device: Any) -> None:
+    """Raise if the current stream of `device` is recording a graph."""
+    if sys.modules["cupy"].cuda.get_current_stream(device.id).is_capturing():
+        raise RuntimeError(
+            "an optimizer cannot run during CUDA graph capture, even with capturable=True, because "
+            "a replay would not advance its counts and schedules; capture the forward and backward "
+            "passes alone, and call step() after each launch of the graph"
+        )
