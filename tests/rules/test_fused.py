@@ -25,7 +25,8 @@ def cost_of(optimizer):
 @pytest.mark.parametrize("dtype", ["float32", "float64"])
 @pytest.mark.parametrize("case", FUNCTIONS + CLASSES, ids=str)
 def test_fused_equals_eager(case, dtype, missing):
-    params, fused = problem.run_optimizer(case, dtype, missing=missing, fused=True)
+    # By default a rule must also pass the sandbox, or its warning fails the test.
+    params, fused = problem.run_optimizer(case, dtype, missing=missing, fused=missing or None)
     expected, eager = problem.run_optimizer(case, dtype, missing=missing, fused=False)
     problem.assert_close(params, expected, dtype)
     problem.assert_close(fused.state_dict()["state"], eager.state_dict()["state"], dtype)

@@ -192,6 +192,13 @@ PURE = {
         rule = oc.GradientTransformation(lambda p: (0, inner.init(p)), update)
         def between(i): global inner; inner = oc.adam(0.2) if i == 2 else inner
     """,
+    "mask of an injected rule": """
+        ON = True
+        def mask(params): return {"a": ON, "b": True}
+        inject = oc.inject_hyperparams(oc.adamw, static_args="mask")
+        rule = inject(oc.linear_schedule(0.1, 0.0, 9), weight_decay=0.5, mask=lambda p: mask(p))
+        def between(i): global ON; ON = i < 2
+    """,
     "schedule with side effects": """
         rates = itertools.count(1)
         rule = oc.sgd(oc.join_schedules([lambda count: 1 / next(rates)], []))

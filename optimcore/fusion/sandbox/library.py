@@ -34,6 +34,7 @@ _PURE_BUILTINS = {id(getattr(builtins, name)) for name in _BUILTINS.split()}
 
 _IMMUTABLE = {bool, int, float, complex, str, bytes, range, slice, frozenset, types.NoneType}
 _IMMUTABLE |= {types.CodeType, types.EllipsisType, types.GenericAlias, types.UnionType}
+_IMMUTABLE |= {inspect.Signature}
 
 
 def is_immutable(value: Any) -> bool:
@@ -54,7 +55,8 @@ def is_pure_module(name: str) -> bool:
 def is_ours(kind: type) -> bool:
     """Whether a class is one of optimcore's that rules are made of."""
     module = str(kind.__module__)  # Cython's types have a descriptor there.
-    return module.startswith("optimcore.") and is_pure_module(module)
+    is_pure = module.startswith("optimcore.") and is_pure_module(module)
+    return is_pure or kind is inspect.BoundArguments  # `inject_hyperparams` keeps its call in one.
 
 
 def is_pure(value: Any) -> bool:
