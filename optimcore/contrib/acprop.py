@@ -4,7 +4,7 @@ from typing import Any
 
 from optimcore import tree
 from optimcore.arrays.control import cond
-from optimcore.transforms import base, combining, masking, numerics, scaling
+from optimcore.transforms import base, combining, masking, numerics, ranges, scaling
 from optimcore.transforms.adabelief import ScaleByBeliefState
 from optimcore.transforms.adam import checked_arguments
 from optimcore.transforms.weight_decay import add_decayed_weights
@@ -38,6 +38,7 @@ def scale_by_acprop(
         return ScaleByBeliefState(0, numerics.init_moment(params), numerics.init_magnitude(params))
 
     def update(updates: Tree, state: ScaleByBeliefState, params: Tree = None) -> tuple[Tree, Any]:
+        updates = ranges.bounded(updates, state.nu)
         direction = cond(
             state.count == 0,
             lambda: numerics.scaled(1 / (1 + eps), updates),

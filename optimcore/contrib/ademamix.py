@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 from optimcore import tree
 from optimcore.arrays import validation
 from optimcore.arrays.namespace import Scalar
-from optimcore.transforms import base, combining, masking, numerics, scaling
+from optimcore.transforms import base, combining, masking, numerics, ranges, scaling
 from optimcore.transforms.weight_decay import add_decayed_weights
 from optimcore.tree import Tree
 
@@ -71,6 +71,7 @@ def scale_by_ademamix(
 
     def update(updates: Tree, state: ScaleByAdemamixState, params: Tree = None) -> tuple[Tree, Any]:
         count = state.count + 1
+        updates = ranges.bounded(updates, state.nu)
         m1 = numerics.moving_average(state.m1, updates, b1)
         m2 = numerics.moving_average(state.m2, updates, b3_at(state.count_m2))
         nu = numerics.moving_mean_square(state.nu, updates, b2)
@@ -151,6 +152,7 @@ def scale_by_simplified_ademamix(
     def update(
         updates: Tree, state: ScaleBySimplifiedAdEMAMixState, params: Tree = None
     ) -> tuple[Tree, Any]:
+        updates = ranges.bounded(updates, state.n)
         t = state.t + 1
         m = numerics.add_scaled(updates, b1, state.m)
         n = numerics.moving_mean_square(state.n, updates, b2)

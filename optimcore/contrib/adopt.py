@@ -5,8 +5,8 @@ from typing import Any
 
 from optimcore import tree
 from optimcore.arrays import validation
-from optimcore.arrays.namespace import Scalar, array_namespace, at_least_float32
-from optimcore.transforms import base, clipping, combining, numerics, scaling
+from optimcore.arrays.namespace import Scalar, array_namespace
+from optimcore.transforms import base, clipping, combining, numerics, ranges, scaling
 from optimcore.transforms.adam import ScaleByAdamState
 from optimcore.transforms.complex import require_real
 from optimcore.tree import Tree
@@ -65,8 +65,9 @@ def scale_by_adopt(
 
     def update(updates: Tree, state: ScaleByAdamState, params: Tree = None) -> tuple[Tree, Any]:
         xp = array_namespace(updates)
+        updates = ranges.bounded(updates, state.nu)
         normalized = tree.map(
-            lambda g, v: at_least_float32(g) / xp.maximum(xp.sqrt(v), eps), updates, state.nu
+            lambda g, v: g / xp.maximum(xp.sqrt(v), ranges.nonzero_root(eps, v)), updates, state.nu
         )
         if use_clipping:
             clipped, _ = clipping.clip(limit_at(state.count)).update(normalized, base.EmptyState())

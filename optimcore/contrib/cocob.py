@@ -5,7 +5,7 @@ from typing import NamedTuple
 from optimcore import tree
 from optimcore.arrays import validation
 from optimcore.arrays.namespace import Array, array_namespace, at_least_float32
-from optimcore.transforms import base, combining, masking, scaling
+from optimcore.transforms import base, combining, masking, ranges, scaling
 from optimcore.transforms.complex import require_real
 from optimcore.transforms.numerics import copied, difference, init_magnitude, init_moment, times
 from optimcore.transforms.weight_decay import add_decayed_weights
@@ -60,8 +60,10 @@ def scale_by_cocob(alpha: float = 100.0, eps: float = 1e-8) -> base.GradientTran
         outcomes = difference(state.cumulative_gradients, grads)
 
         def bet(outcome: Array, largest: Array, total: Array, reward: Array) -> Array:
-            stake = largest * xp.maximum(total + largest, times(alpha, largest))
-            return outcome / stake * (largest + reward)
+            # Only ratios are formed, since a product of two gradients may leave the range.
+            largest = xp.maximum(largest, ranges.smallest_normal(largest))
+            stake = xp.maximum(total + largest, times(alpha, largest))
+            return outcome / stake * (1 + reward / largest)
 
         updates = difference(tree.map(bet, outcomes, largest, total, reward), moved)
         new_state = COCOBState(state.init_particles, outcomes, largest, total, reward)

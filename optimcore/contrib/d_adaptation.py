@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 from optimcore import tree
 from optimcore.arrays import validation
 from optimcore.arrays.namespace import Array, Scalar, array_namespace
-from optimcore.transforms import base, masking
+from optimcore.transforms import base, masking, ranges
 from optimcore.transforms.numerics import (
     copied,
     difference,
@@ -96,6 +96,7 @@ def dadapt_adamw(
     ) -> tuple[Tree, DAdaptAdamWState]:
         base.require_params(params, "dadapt_adamw")
         xp = array_namespace(updates)
+        updates = ranges.bounded(updates, state.exp_avg_sq)
         count, b3 = state.count + 1, xp.sqrt(b2)
         rate = times(rate_at(state.count) * _correction(b1, b2, count), state.estim_lr)
         past = divide_by_root(state.grad_sum, state.exp_avg_sq, eps, 0.0)
@@ -167,9 +168,10 @@ def prodigy(
     ) -> tuple[Tree, ProdigyState]:
         base.require_params(params, "prodigy")
         xp = array_namespace(updates)
+        updates = ranges.bounded(updates, state.exp_avg_sq)
         count, d = state.count + 1, state.estim_lr
         rate = times(rate_at(state.count) * _correction(b1, b2, count), d)
-        weighted = scaled(d, updates)
+        weighted = ranges.bounded(scaled(d, updates), state.exp_avg_sq)
         mu = moving_average(state.exp_avg, weighted, b1)
         nu = moving_mean_square(state.exp_avg_sq, weighted, b2)
         progress = weighted_dot(rate, updates, difference(state.params0, params))

@@ -5,7 +5,7 @@ from typing import Literal, NamedTuple
 from optimcore import tree
 from optimcore.arrays import validation
 from optimcore.arrays.namespace import Array, Scalar, array_namespace
-from optimcore.transforms import base, combining, masking, scaling
+from optimcore.transforms import base, combining, masking, ranges, scaling
 from optimcore.transforms.numerics import copied, difference, init_scalar, ratio, scaled
 from optimcore.transforms.weight_decay import add_decayed_weights
 from optimcore.tree import Tree
@@ -85,9 +85,11 @@ def _scale_by_dog(init_step: InitStep, eps: float) -> base.GradientTransformatio
     def update(updates: Tree, state: DoGState, params: Tree = None) -> tuple[Tree, DoGState]:
         base.require_params(params, "dog")
         xp = array_namespace(updates)
+        updates = ranges.bounded(updates, state.init_params, summed=True)
         distance = xp.sqrt(tree.norm(difference(params, state.init_params), squared=True))
         farthest = xp.maximum(state.max_dist, distance)
         total = state.sum_sq_norm_grads + tree.norm(updates, squared=True)
+        total = ranges.capped(total, state.sum_sq_norm_grads)
         rate = ratio(farthest, xp.sqrt(total + eps))
         if kind == "learning_rate":
             rate = xp.where(state.is_init_step, size, rate)
@@ -137,9 +139,11 @@ def _scale_by_dowg(first: float | None, eps: float) -> base.GradientTransformati
     def update(updates: Tree, state: DoWGState, params: Tree = None) -> tuple[Tree, DoWGState]:
         base.require_params(params, "dowg")
         xp = array_namespace(updates)
+        updates = ranges.bounded(updates, state.init_params, summed=True)
         distance = tree.norm(difference(params, state.init_params), squared=True)
         farthest = xp.maximum(state.estim_sq_dist, distance)
         total = state.weighted_sq_norm_grads + farthest * tree.norm(updates, squared=True)
+        total = ranges.capped(total, state.weighted_sq_norm_grads)
         updates = scaled(ratio(farthest, xp.sqrt(total) + eps), updates)
         return updates, tree.cast_like(DoWGState(state.init_params, total, farthest), state)
 

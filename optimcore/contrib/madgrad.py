@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 from optimcore import tree
 from optimcore.arrays import validation
 from optimcore.arrays.namespace import Scalar, array_namespace
-from optimcore.transforms import base
+from optimcore.transforms import base, ranges
 from optimcore.transforms.combining import chain
 from optimcore.transforms.complex import require_real
 from optimcore.transforms.numerics import abs_square, copied, difference, init_moment, scaled, times
@@ -53,13 +53,21 @@ def scale_by_madgrad(
 
     def update(updates: Tree, state: MadgradState, params: Tree = None) -> tuple[Tree, Any]:
         base.require_params(params, "MADGRAD")
+        updates = ranges.bounded(updates, state.grad_sum_sq)
         count = state.count + 1
         weight = (rate_at(state.count) + eps) * array_namespace(updates).sqrt(count)
         sums = tree.map(lambda s, g: s + times(weight, g), state.s, updates)
         squares = tree.map(
-            lambda v, g: v + times(weight, abs_square(g)), state.grad_sum_sq, updates
+            lambda v, g: ranges.capped(v + times(weight, abs_square(g)), v),
+            state.grad_sum_sq,
+            updates,
         )
-        target = tree.map(lambda p0, s, v: p0 - s / (v ** (1 / 3) + eps), state.x0, sums, squares)
+        target = tree.map(
+            lambda p0, s, v: p0 - s / (v ** (1 / 3) + ranges.nonzero_root(eps, v)),
+            state.x0,
+            sums,
+            squares,
+        )
         updates = scaled(1 - momentum, difference(target, params))
         return updates, tree.cast_like(MadgradState(count, squares, sums, state.x0), state)
 

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 from optimcore import tree
 from optimcore.arrays import control, validation
 from optimcore.arrays.namespace import Array, Scalar, array_namespace, at_least_float32, device_of
-from optimcore.transforms import base, combining, numerics
+from optimcore.transforms import base, combining, numerics, ranges
 from optimcore.tree import Tree
 
 MOST_TUNERS = 1_000
@@ -72,6 +72,7 @@ def mechanize(
         base.require_params(params, "mechanize")
         xp = array_namespace(state.s)
         step, base_state = inner.update(updates, state.base_optimizer_state, params, **extra_args)
+        updates = ranges.bounded(updates, state.x0, summed=True)
         x0 = control.cond(state.count == 0, lambda: numerics.copied(params), lambda: state.x0)
 
         # The sum of the steps is not stored: the parameters and the last scale give it back.
@@ -81,11 +82,14 @@ def mechanize(
         decay = weight_decay * scale * numerics.ratio(grad_norm, param_norm + eps)
         h = -(numerics.pairwise_dot(steps, updates) + decay * numerics.pairwise_dot(steps, params))
 
+        h = ranges.bounded(h, state.v)
         b = xp.asarray(decays, dtype=state.s.dtype, device=device_of(state.s))
         r = b * state.r + xp.minimum(xp.maximum(h, -state.m), state.m) * state.s
-        m = xp.maximum(b * state.m, abs(h) + eps)
-        v = b * b * state.v + h * h
-        s = (s_init / num_betas * m + xp.maximum(r, 0.0)) / (xp.sqrt(v) + eps)
+        m = xp.maximum(b * state.m, abs(h) + ranges.nonzero_root(eps, state.v))
+        v = ranges.capped(b * b * state.v + h * h, state.v)
+        s = (s_init / num_betas * m + xp.maximum(r, 0.0)) / (
+            xp.sqrt(v) + ranges.nonzero_root(eps, v)
+        )
 
         steps = tree.map(lambda total, latest: total + at_least_float32(latest), steps, step)
         r, m, v, s = tree.cast_like((r, m, v, s), (state.r, state.m, state.v, state.s))

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 from optimcore import tree
 from optimcore.arrays import validation
 from optimcore.arrays.namespace import Array, Scalar, array_namespace
-from optimcore.transforms import base
+from optimcore.transforms import base, ranges
 from optimcore.transforms.numerics import (
     bias_correction,
     divide_by_root,
@@ -90,6 +90,7 @@ def momo(
     ) -> tuple[Tree, MomoState]:
         base.require_params(params, "momo")
         validation.require_value(value, "momo")
+        updates = ranges.bounded(updates, state.exp_avg, summed=True)
         decay = array_namespace(updates).where(state.count == 0, 0.0, beta)
         state = _averaged(state, updates, params, value, decay)
         return model.step(state, params, state.exp_avg, correction=1.0)
@@ -147,6 +148,7 @@ def momo_adam(
         base.require_params(params, "momo_adam")
         validation.require_value(value, "momo_adam")
         count = state.count + 1
+        updates = ranges.bounded(updates, state.exp_avg_sq)
         nu = tree.cast_like(moving_mean_square(state.exp_avg_sq, updates, b2), state.exp_avg_sq)
         state = _averaged(state._replace(exp_avg_sq=nu), updates, params, value, b1)
         direction = divide_by_root(state.exp_avg, bias_correction(nu, b2, count), eps, 0.0)

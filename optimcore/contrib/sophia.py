@@ -9,7 +9,7 @@ from optimcore.arrays import validation
 from optimcore.arrays.control import cond
 from optimcore.arrays.namespace import Scalar, array_namespace, at_least_float32
 from optimcore.arrays.randomness import check_key, draw_like
-from optimcore.transforms import base, clipping, combining, masking, numerics, scaling
+from optimcore.transforms import base, clipping, combining, masking, numerics, ranges, scaling
 from optimcore.transforms.complex import require_real
 from optimcore.transforms.weight_decay import add_decayed_weights
 from optimcore.tree import Tree
@@ -140,7 +140,9 @@ def sophia(
         xp = array_namespace(updates)
         count = state.count + 1
         mu = numerics.moving_average(state.mu, updates, b1)
-        curvature = tree.map(lambda h: xp.maximum(numerics.times(gamma, h), eps), state.nu)
+        curvature = tree.map(
+            lambda h: xp.maximum(numerics.times(gamma, h), ranges.nonzero_root(eps, h)), state.nu
+        )
         direction = tree.map(lambda m, h: m / h, numerics.bias_correction(mu, b1, count), curvature)
         if clip_threshold is not None:
             if verbose and count % max(print_interval, 1) == 0:

@@ -1,7 +1,8 @@
 """PyTorch's functions that clip `.grad` itself. The option `clip_norm` saves a pass over them."""
 
+import inspect
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from optimcore import tree
@@ -79,8 +80,16 @@ def _can_overwrite(gradient: Array, raw: Any) -> bool:
 
 def _gradients(given: Any) -> tuple[list[Array], Callable[[Callable[[Array], Array]], None]]:
     """Return the checked gradients, and a function that maps them to new values."""
+    is_fresh = (
+        inspect.isgenerator(given) and inspect.getgeneratorstate(given) == inspect.GEN_CREATED
+    )
     listed = list(map(checked_tree, split_groups(given)[0]))
     if not tree.leaves(listed):
+        if isinstance(given, Iterator) and not is_fresh:
+            raise ValueError(
+                "parameters is an iterator that is used up, so nothing would be clipped; call "
+                "model.parameters() again, or keep a list"
+            )
         return [], lambda change: None
     parameters = Parameters(listed, grouped=len(listed) > 1, will_write=False)
     objects = parameters.objects

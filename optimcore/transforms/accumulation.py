@@ -11,7 +11,7 @@ from optimcore.arrays import namespace, validation
 from optimcore.arrays.control import call, cond
 from optimcore.arrays.namespace import Array, Scalar, array_namespace
 from optimcore.transforms import base, combining, missing
-from optimcore.transforms.numerics import init_moment
+from optimcore.transforms.numerics import float_dtype, init_moment
 from optimcore.transforms.recipes import Recorded, recorded
 from optimcore.tree import Tree
 from optimcore.tree.groups import spans_groups
@@ -160,7 +160,7 @@ class MultiSteps(Recorded):
             )
         self._use_grad_mean = use_grad_mean
         self._should_skip = should_skip_update_fn
-        self._dtype = accumulator_dtype
+        self._dtype = float_dtype("accumulator_dtype", accumulator_dtype)
 
     @property
     def inner_opt(self) -> base.GradientTransformationExtraArgs:

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from optimcore import tree
 from optimcore.arrays.namespace import Scalar, at_least_float32
-from optimcore.transforms import base, combining, masking, numerics, scaling
+from optimcore.transforms import base, combining, masking, numerics, ranges, scaling
 from optimcore.transforms.adam import checked_arguments, corrected_momentum
 from optimcore.transforms.weight_decay import add_decayed_weights
 from optimcore.tree import Tree
@@ -54,6 +54,7 @@ def scale_by_belief(
         updates: Tree, state: ScaleByBeliefState, params: Tree = None
     ) -> tuple[Tree, ScaleByBeliefState]:
         count = state.count + 1
+        updates = ranges.bounded(updates, state.nu)
         mu = numerics.moving_average(state.mu, updates, b1)
         surprise = tree.map(lambda g, m: at_least_float32(g) - m, updates, mu)
         nu = tree.map(lambda s: s + eps_root, numerics.moving_mean_square(state.nu, surprise, b2))

@@ -4,8 +4,8 @@ from typing import NamedTuple
 
 from optimcore import tree
 from optimcore.arrays import validation
-from optimcore.arrays.namespace import array_namespace, at_least_float32
-from optimcore.transforms import base, combining, masking, numerics, scaling
+from optimcore.arrays.namespace import Array, array_namespace
+from optimcore.transforms import base, combining, masking, numerics, ranges, scaling
 from optimcore.transforms.weight_decay import add_decayed_weights
 from optimcore.tree import Tree
 
@@ -40,15 +40,15 @@ def scale_by_adadelta(rho: float = 0.9, eps: float = 1e-6) -> base.GradientTrans
     def init(params: Tree) -> ScaleByAdaDeltaState:
         return ScaleByAdaDeltaState(numerics.init_moment(params), numerics.init_moment(params))
 
+    def root(square: Array) -> Array:
+        return array_namespace(square).sqrt(square + ranges.nonzero(eps, square))
+
     def update(
         updates: Tree, state: ScaleByAdaDeltaState, params: Tree = None
     ) -> tuple[Tree, ScaleByAdaDeltaState]:
-        xp = array_namespace(updates)
-        grads = tree.map(at_least_float32, updates)
+        grads = ranges.bounded(updates, state.e_g)
         e_g = numerics.moving_average(state.e_g, tree.map(lambda g: g * g, grads), rho)
-        steps = tree.map(
-            lambda g, x, v: xp.sqrt(x + eps) / xp.sqrt(v + eps) * g, grads, state.e_x, e_g
-        )
+        steps = tree.map(lambda g, x, v: root(x) / root(v) * g, grads, state.e_x, e_g)
         e_x = numerics.moving_average(state.e_x, tree.map(lambda u: u * u, steps), rho)
         return steps, tree.cast_like(ScaleByAdaDeltaState(e_g, e_x), state)
 

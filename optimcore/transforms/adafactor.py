@@ -10,7 +10,16 @@ from optimcore import tree
 from optimcore.arrays import namespace, validation
 from optimcore.arrays.control import call
 from optimcore.arrays.namespace import Array, Scalar, array_namespace
-from optimcore.transforms import base, clipping, combining, masking, numerics, scaling, weight_decay
+from optimcore.transforms import (
+    base,
+    clipping,
+    combining,
+    masking,
+    numerics,
+    ranges,
+    scaling,
+    weight_decay,
+)
 from optimcore.transforms.momentum import ema
 from optimcore.transforms.normalizing import scale_by_param_block_rms
 from optimcore.tree import Tree
@@ -119,7 +128,7 @@ def scale_by_factored_rms(
 
         def floored(x: Array) -> Array:
             least = _MACHINE_EPSILON[namespace.dtype_name(x.dtype)] if floor is None else floor
-            return x if namespace.is_known_zero(least) else xp.maximum(x, least)
+            return xp.maximum(x, ranges.nonzero(least, x))
 
         def follow_factor(which: int, g: Array, square: Array, factor: Array) -> Array:
             if (axes := averaged_axes(g)) is None or 0 in g.shape:
@@ -131,7 +140,6 @@ def scale_by_factored_rms(
             return v if averaged_axes(g) else numerics.moving_average(v, square, decay)
 
         def scaled(g: Array, row: Array, column: Array, v: Array) -> Array:
-            g = namespace.at_least_float32(g)
             if (axes := averaged_axes(g)) is None:
                 return g / floored(xp.sqrt(v))
             if 0 in g.shape:
@@ -139,10 +147,14 @@ def scale_by_factored_rms(
             if not last_axes:
                 row = xp.expand_dims(row, axis=axes[0])
                 column = xp.expand_dims(column, axis=axes[1])
-            share = row / floored(xp.mean(row, axis=axes[1], keepdims=True))
-            # The product of two epsilons underflows in float32, and that of their roots does not.
-            return g / floored(xp.sqrt(share) * xp.sqrt(column))
+            mean = floored(xp.mean(row, axis=axes[1], keepdims=True))
+            # Roots first: in float32, epsilon times epsilon or over a large mean underflows.
+            return g / floored(xp.sqrt(row) / xp.sqrt(mean) * xp.sqrt(column))
 
+        moment = tree.map(
+            lambda g, row, v: row if averaged_axes(g) else v, updates, state.v_row, state.v
+        )
+        updates = ranges.bounded(updates, moment, summed=True)
         squares = tree.map(numerics.abs_square, updates)
         if not namespace.is_known_zero(epsilon):
             squares = tree.map(lambda square: square + epsilon, squares)

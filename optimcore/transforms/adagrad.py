@@ -5,7 +5,7 @@ from typing import NamedTuple
 from optimcore import tree
 from optimcore.arrays import validation
 from optimcore.arrays.namespace import Array, array_namespace
-from optimcore.transforms import base, combining, numerics, scaling
+from optimcore.transforms import base, combining, numerics, ranges, scaling
 from optimcore.tree import Tree
 
 
@@ -44,9 +44,11 @@ def scale_by_rss(
             root = xp.sqrt(s + eps) if eps_in_sqrt else xp.sqrt(s) + eps
             return g / xp.where(root == 0, 1.0, root)
 
-        total = tree.map(lambda s, g: s + numerics.abs_square(g), state.sum_of_squares, updates)
+        sums = state.sum_of_squares
+        updates = ranges.bounded(updates, sums)
+        total = tree.map(lambda s, g: ranges.capped(s + numerics.abs_square(g), s), sums, updates)
         updates = tree.map(divided, updates, total)
-        return updates, ScaleByRssState(tree.cast_like(total, state.sum_of_squares))
+        return updates, ScaleByRssState(tree.cast_like(total, sums))
 
     return base.GradientTransformation(init, update)
 

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 from optimcore import tree
 from optimcore.arrays import validation
 from optimcore.arrays.namespace import Scalar
-from optimcore.transforms import base, combining, masking, numerics, scaling
+from optimcore.transforms import base, combining, masking, numerics, ranges, scaling
 from optimcore.transforms.weight_decay import add_decayed_weights
 from optimcore.tree import Tree
 
@@ -73,6 +73,7 @@ def scale_by_adam(
 
     def update(updates: Tree, state: Any, params: Tree = None) -> tuple[Tree, Any]:
         count = state.count + 1
+        updates = ranges.bounded(updates, state.nu)
         mu = numerics.moving_average(state.mu, updates, b1)
         nu = numerics.moving_mean_square(state.nu, updates, b2)
         if momentum_decay is None:

@@ -3,7 +3,7 @@
 from optimcore import tree
 from optimcore.arrays import validation
 from optimcore.arrays.namespace import Array, array_namespace, at_least_float32
-from optimcore.transforms import base, combining, masking, numerics, scaling
+from optimcore.transforms import base, combining, masking, numerics, ranges, scaling
 from optimcore.transforms.adam import ScaleByAdamState
 from optimcore.transforms.weight_decay import add_decayed_weights
 from optimcore.tree import Tree
@@ -41,7 +41,7 @@ def scale_by_adamax(
         xp = array_namespace(updates)
 
         def decaying_maximum(v: Array, g: Array) -> Array:
-            return xp.maximum(b2 * v, xp.abs(at_least_float32(g)) + eps)
+            return xp.maximum(b2 * v, xp.abs(at_least_float32(g)) + ranges.nonzero(eps, v))
 
         count = state.count + 1
         mu = numerics.moving_average(state.mu, updates, b1)

@@ -5,7 +5,7 @@ from typing import NamedTuple
 from optimcore import tree
 from optimcore.arrays import validation
 from optimcore.arrays.namespace import Scalar, array_namespace
-from optimcore.transforms import base, combining, masking, numerics, scaling
+from optimcore.transforms import base, combining, masking, numerics, ranges, scaling
 from optimcore.transforms.weight_decay import add_decayed_weights
 from optimcore.tree import Tree
 
@@ -67,6 +67,7 @@ def scale_by_adan(
     def update(
         updates: Tree, state: ScaleByAdanState, params: Tree = None
     ) -> tuple[Tree, ScaleByAdanState]:
+        updates = ranges.bounded(updates, state.n)
         t = state.t + 1
         started = array_namespace(t).where(t == 1, 0.0, 1.0)
         change = tree.map(lambda g, last: numerics.times(started, g - last), updates, state.g)

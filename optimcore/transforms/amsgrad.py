@@ -4,7 +4,7 @@ from typing import Any, NamedTuple
 
 from optimcore import tree
 from optimcore.arrays.namespace import Scalar, array_namespace
-from optimcore.transforms import base, combining, numerics, scaling
+from optimcore.transforms import base, combining, numerics, ranges, scaling
 from optimcore.transforms.adam import checked_arguments
 from optimcore.tree import Tree
 
@@ -71,6 +71,7 @@ def scale_by_amsgrad(
                 else second_moment
             )
 
+        updates = ranges.bounded(updates, state.nu)
         mu = numerics.moving_average(state.mu, updates, b1)
         nu = numerics.moving_mean_square(state.nu, updates, b2)
         nu_max = tree.map(xp.maximum, state.nu_max, nu if correct_after_max else corrected(nu))

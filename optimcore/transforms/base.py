@@ -4,11 +4,13 @@ from collections.abc import Callable
 from typing import Any, NamedTuple, Protocol, TypeAlias, TypeVar
 
 from optimcore import tree
-from optimcore.arrays.namespace import Array, Scalar, astype, is_number
+from optimcore.arrays import validation
+from optimcore.arrays.namespace import Array, Scalar, array_namespace, astype, dtype_name, is_number
 from optimcore.transforms import mistakes
 from optimcore.transforms.recipes import describe, recipe_of
 from optimcore.transforms.recipes import recorded as recorded
 from optimcore.tree import Tree
+from optimcore.tree.averages import is_integral
 
 Schedule: TypeAlias = Callable[[Scalar], Scalar]
 ScalarOrSchedule: TypeAlias = float | Schedule
@@ -139,6 +141,18 @@ def apply_updates(params: Tree, updates: Tree) -> Tree:
     def apply(param: Array, update: Array) -> Array:
         if update is None:
             return param
-        return param + update if is_number(param) else astype(param + update, param.dtype)
+        moved = param + update
+        if is_number(param):
+            return moved
+        if (
+            is_integral(param)
+            and not is_integral(moved)
+            and validation.is_known_to_fail(moved == array_namespace(moved).round(moved))
+        ):
+            raise ValueError(
+                f"a parameter of dtype {dtype_name(param.dtype)} would truncate its update; make it "
+                "floating, or give it no update, as with set_to_zero"
+            )
+        return astype(moved, param.dtype)
 
     return tree.map(apply, params, updates)

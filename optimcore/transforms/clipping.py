@@ -8,6 +8,7 @@ from optimcore.arrays import namespace, validation
 from optimcore.arrays.namespace import Array, Scalar, array_namespace
 from optimcore.transforms import base
 from optimcore.tree import Tree
+from optimcore.tree.averages import as_float, is_integral
 from optimcore.tree.norms import wide_norm
 
 # A smaller factor is near the end of float32's range, and is applied as its root, twice.
@@ -81,10 +82,10 @@ def scale_to_norm(tree: Tree, norm: Scalar, max_norm: Scalar) -> Tree:
     def scaled(leaf: Array) -> Array:
         if namespace.is_number(leaf):
             return leaf * factors[0] * factors[1]
-        x = namespace.at_least_float32(leaf)
+        x = as_float(leaf)
         if x.dtype not in factors_by_dtype:
             factors_by_dtype[x.dtype] = [namespace.astype(each, x.dtype) for each in factors]
         first, second = factors_by_dtype[x.dtype]
-        return namespace.astype(x * first * second, leaf.dtype)
+        return namespace.astype(x * first * second, None if is_integral(leaf) else leaf.dtype)
 
     return trees.map(scaled, tree)

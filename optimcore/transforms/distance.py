@@ -7,7 +7,7 @@ import numpy as np
 from optimcore import tree
 from optimcore.arrays import validation
 from optimcore.arrays.namespace import Array, Scalar, array_namespace, at_least_float32
-from optimcore.transforms import base, numerics
+from optimcore.transforms import base, numerics, ranges
 from optimcore.transforms.complex import require_real
 from optimcore.tree import Tree
 from optimcore.tree.norms import wide_norm
@@ -66,11 +66,14 @@ def scale_by_distance_over_gradients(
             return xp.maximum(r, wide_norm(at_least_float32(p) - at_least_float32(start)))
 
         def scaled(g: Array, r: Scalar, s: Scalar) -> Array:
-            return numerics.times(global_scale * r / xp.sqrt(s + eps), g)
+            return numerics.times(global_scale * r / xp.sqrt(s + ranges.nonzero(eps, g)), g)
 
+        updates = ranges.bounded(updates, state.grad_sum_of_squares, summed=True)
         radii = tree.map(farthest, state.max_dist, params, state.init_params)
         sums = tree.map(
-            lambda s, g: s + numerics.abs_square(wide_norm(g)), state.grad_sum_of_squares, updates
+            lambda s, g: ranges.capped(s + numerics.abs_square(wide_norm(g)), s),
+            state.grad_sum_of_squares,
+            updates,
         )
         new_state = ScaleByDistanceOverGradientsState(radii, sums, state.init_params)
         return tree.map(scaled, updates, radii, sums), tree.cast_like(new_state, state)

@@ -13,6 +13,7 @@ from optimcore.arrays.namespace import Scalar, astype, dtype_beside, dtype_name,
 from optimcore.transforms import base
 from optimcore.transforms.combining import wrapped
 from optimcore.transforms.masking import MaskOrFn
+from optimcore.transforms.numerics import float_dtype
 from optimcore.transforms.recipes import Recorded, recorded, unrecorded
 from optimcore.tree import Tree
 
@@ -143,7 +144,9 @@ def inject_hyperparams(
             given.arguments.update({**bound.arguments, **values})
             return wrapped("what inner_factory returns", inner_factory(*given.args, **given.kwargs))
 
-        return _injected(build, constants, schedules, hyperparam_dtype)
+        return _injected(
+            build, constants, schedules, float_dtype("hyperparam_dtype", hyperparam_dtype)
+        )
 
     return factory
 

@@ -4,6 +4,7 @@ from typing import Any, TypeAlias
 
 from optimcore.arrays import control, validation
 from optimcore.arrays.namespace import Array, Scalar, array_namespace, at_least_float32
+from optimcore.transforms import ranges
 from optimcore.transforms.matrices import MatrixView, adjoint, finite_part
 from optimcore.transforms.numerics import times
 
@@ -13,7 +14,7 @@ Polynomials: TypeAlias = tuple[tuple[Scalar, ...], ...]
 STANDARD_COEFFICIENTS = (3.4445, -4.775, 2.0315)
 PRECONDITIONINGS = ("frobenius", "spectral", "aol", "schatten")
 
-_LEAST_GRAM_NORM = 1e-8
+_LEAST_NORM = 1e-4
 
 MOST_NS_STEPS = 10_000
 
@@ -69,17 +70,20 @@ def _orthogonalize(
     is_tall = x.shape[1] > x.shape[2]  # The Gram matrix of the shorter side is the cheaper.
     if is_tall:
         x = xp.matrix_transpose(x)
-    gram = None
+    # In units of each matrix's largest element, no square overflows and the norm cannot vanish.
+    unit = xp.maximum(xp.max(xp.abs(x), axis=(1, 2), keepdims=True), ranges.smallest_normal(x))
+    x, gram = x / unit, None
     if preconditioning in ("frobenius", "spectral"):
         is_spectral = preconditioning == "spectral"
         norm = xp.linalg.svdvals(finite_part(x))[:, :1, None] if is_spectral else _frobenius(x)
-        norm = xp.maximum(norm, eps) if eps_is_floor else norm + eps
+        norm = xp.maximum(norm, eps / unit) if eps_is_floor else norm + eps / unit
         x = x / xp.where(norm == 0, 1.0, norm)
     else:
         gram = x @ adjoint(x)
         by_rows = preconditioning == "aol"
         bound = xp.sum(xp.abs(gram), axis=-1, keepdims=True) if by_rows else _frobenius(gram)
-        shrink = 1 / xp.sqrt(xp.maximum(bound, _LEAST_GRAM_NORM))
+        least = xp.maximum(_LEAST_NORM / unit, ranges.nonzero_root(0.0, x))
+        shrink = 1 / xp.maximum(xp.sqrt(bound), least)
         x, gram = x * shrink, gram * shrink * xp.matrix_transpose(shrink)
     for iteration, (a, b, c) in enumerate(polynomials):
         if gram is None or iteration > 0:

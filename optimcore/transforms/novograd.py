@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 from optimcore import tree
 from optimcore.arrays import validation
 from optimcore.arrays.namespace import Scalar, array_namespace
-from optimcore.transforms import base, combining, numerics, scaling
+from optimcore.transforms import base, combining, numerics, ranges, scaling
 from optimcore.transforms.adam import checked_arguments
 from optimcore.transforms.weight_decay import add_share_of_weights
 from optimcore.tree import Tree
@@ -59,6 +59,7 @@ def scale_by_novograd(
     ) -> tuple[Tree, ScaleByNovogradState]:
         base.require_params(params, "scale_by_novograd")
         decay = array_namespace(state.count).where(state.count == 0, 0.0, b2)
+        updates = ranges.bounded(updates, state.nu, summed=True)
         nu = numerics.moving_mean_square(state.nu, tree.map(wide_norm, updates), decay)
         nu = tree.cast_like(nu, state.nu)
         latest, _ = weights.update(

@@ -21,9 +21,11 @@ from optimcore.arrays.namespace import (
     is_known_zero,
     is_number,
 )
+from optimcore.transforms import ranges
 from optimcore.tree import Tree
 from optimcore.tree.averages import abs_square as abs_square
 from optimcore.tree.averages import bias_correction as bias_correction
+from optimcore.tree.averages import is_integral
 from optimcore.tree.averages import moving_average as moving_average
 from optimcore.tree.averages import times as times
 from optimcore.tree.groups import spans_groups
@@ -36,11 +38,23 @@ def shape_of(leaf: Array) -> tuple[int, ...]:
     return () if is_number(leaf) else tuple(leaf.shape)
 
 
+def float_dtype(name: str, dtype: Any) -> Any:
+    """Check an argument that gives the dtype of some state, or is `None`."""
+    if dtype is not None and not dtype_name(dtype).startswith(("float", "bfloat", "complex")):
+        raise ValueError(
+            f"{name} must be a floating dtype, such as float32, not {dtype_name(dtype)}, which "
+            "would truncate the state"
+        )
+    return dtype
+
+
 def init_moment(params: Tree, dtype: Any = None) -> Tree:
     """Return zeros like `params`: in `dtype` if it is given, and otherwise at least float32."""
+    float_dtype("the dtype given for a rule's state, as mu_dtype is,", dtype)
 
     def zeros(param: Array) -> Array:
-        return tree.zeros_like(param, "float32" if dtype is None and is_16_bit(param) else dtype)
+        is_narrow = is_16_bit(param) or is_integral(param)
+        return tree.zeros_like(param, "float32" if dtype is None and is_narrow else dtype)
 
     return tree.map(zeros, params)
 
@@ -127,8 +141,10 @@ def divide_by_root(numerator: Tree, square: Tree, eps: Scalar, eps_root: Scalar)
     xp = array_namespace(square)
 
     def divided(x: Array, v: Array) -> Array:
+        if is_known_zero(eps) and not is_known_zero(eps_root):
+            return at_least_float32(x) / xp.sqrt(v + ranges.nonzero(eps_root, v))
         root = xp.sqrt(v if is_known_zero(eps_root) else v + eps_root)
-        return at_least_float32(x) / (root if is_known_zero(eps) else root + eps)
+        return at_least_float32(x) / (root + ranges.nonzero_root(eps, v))
 
     return tree.map(divided, numerator, square)
 

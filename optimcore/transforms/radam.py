@@ -2,10 +2,29 @@
 
 from optimcore import tree
 from optimcore.arrays import control, validation
-from optimcore.arrays.namespace import array_namespace
-from optimcore.transforms import base, combining, numerics, scaling
+from optimcore.arrays.namespace import Scalar, array_namespace
+from optimcore.transforms import base, combining, numerics, ranges, scaling
 from optimcore.transforms.adam import ScaleByAdamState, checked_arguments, corrected_momentum
 from optimcore.tree import Tree
+
+_SERIES_LIMIT = 0.1
+
+
+def _average_length(rho_inf: Scalar, rate: Scalar, count: Scalar) -> Scalar:
+    """Return `rho`, for the decay `exp(-rate)`.
+
+    Early on its two terms nearly cancel, which float32 under `jax.jit` cannot resolve. There it is
+    `t + f(rate) - t * f(rate * t)`, with the series of `f(x) = coth(x / 2) - 2 / x`.
+    """
+    xp = array_namespace(rate, count)
+
+    def series(x: Scalar) -> Scalar:
+        x = xp.minimum(x, _SERIES_LIMIT)
+        return x * (1 / 6 - x * x * (1 / 360 - x * x * (1 / 15120 - x * x / 604800)))
+
+    early = count - (count * series(rate * count) - series(rate))
+    late = rho_inf - 2 * count / xp.expm1(rate * count)
+    return xp.where(rate * count < _SERIES_LIMIT, early, late)
 
 
 @base.recorded
@@ -51,12 +70,12 @@ def scale_by_radam(
     ) -> tuple[Tree, ScaleByAdamState]:
         xp = array_namespace(updates)
         count = state.count + 1
+        updates = ranges.bounded(updates, state.nu)
         mu = numerics.moving_average(state.mu, updates, b1)
         nu = numerics.moving_mean_square(state.nu, updates, b2)
         mu_hat = corrected_momentum(mu, updates, b1, count, nesterov)
         rho_inf = 2 / (1 - b2) - 1
-        # The terms nearly cancel, and under jax.jit `1 - b2**t` would have float32's error.
-        rho = rho_inf - 2 * count / xp.expm1(-xp.log(b2) * count)
+        rho = _average_length(rho_inf, -xp.log(b2), count)
 
         def rectified() -> Tree:
             ratio = xp.divide((rho - 4) * (rho - 2) * rho_inf, (rho_inf - 4) * (rho_inf - 2) * rho)

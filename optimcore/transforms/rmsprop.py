@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 from optimcore import tree
 from optimcore.arrays import validation
 from optimcore.arrays.namespace import Scalar, array_namespace
-from optimcore.transforms import base, combining, numerics, scaling
+from optimcore.transforms import base, combining, numerics, ranges, scaling
 from optimcore.transforms.momentum import optional_momentum
 from optimcore.tree import Tree
 
@@ -71,6 +71,7 @@ def scale_by_rms(
         return ScaleByRmsWithCountState(0, nu) if bias_correction else ScaleByRmsState(nu)
 
     def update(updates: Tree, state: Any, params: Tree = None) -> tuple[Tree, Any]:
+        updates = ranges.bounded(updates, state.nu)
         nu = numerics.moving_mean_square(state.nu, updates, decay)
         state = state._replace(nu=tree.cast_like(nu, state.nu))
         if bias_correction:
@@ -112,6 +113,7 @@ def scale_by_stddev(
 
     def update(updates: Tree, state: Any, params: Tree = None) -> tuple[Tree, Any]:
         xp = array_namespace(updates)
+        updates = ranges.bounded(updates, state.nu)
         mu = numerics.moving_average(state.mu, updates, decay)
         nu = numerics.moving_mean_square(state.nu, updates, decay)
         state = state._replace(mu=tree.cast_like(mu, state.mu), nu=tree.cast_like(nu, state.nu))

@@ -5,7 +5,7 @@ from typing import NamedTuple
 from optimcore import tree
 from optimcore.arrays import validation
 from optimcore.arrays.namespace import Array, array_namespace
-from optimcore.transforms import base, numerics
+from optimcore.transforms import base, numerics, ranges
 from optimcore.transforms.combining import chain
 from optimcore.transforms.complex import require_real
 from optimcore.transforms.scaling import scale_by_learning_rate
@@ -61,13 +61,13 @@ def scale_by_sm3(
         weight = xp.where(b2 == 1, 1.0, 1 - b2)
 
         def accumulated(g: Array, vectors: list[Array]) -> Array:
-            return numerics.times(b2, _bound(vectors)) + numerics.times(
-                weight, numerics.abs_square(g)
-            )
+            latest = numerics.times(weight, numerics.abs_square(g))
+            return ranges.capped(numerics.times(b2, _bound(vectors)) + latest, vectors[0])
 
         def scaled(g: Array, s: Array) -> Array:
             return xp.where(s == 0, 0.0, g / xp.sqrt(xp.where(s == 0, 1.0, s + eps)))
 
+        updates = ranges.bounded(updates, state.nu)
         sums = tree.map(accumulated, updates, state.mu)
         mu = tree.map(_maxima, sums, state.mu)
         nu = numerics.moving_average(state.nu, tree.map(scaled, updates, sums), b1)

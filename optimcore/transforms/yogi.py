@@ -3,7 +3,7 @@
 from optimcore import tree
 from optimcore.arrays import validation
 from optimcore.arrays.namespace import Array
-from optimcore.transforms import base, numerics
+from optimcore.transforms import base, numerics, ranges
 from optimcore.transforms.adam import ScaleByAdamState, checked_arguments
 from optimcore.transforms.combining import chain
 from optimcore.transforms.lion import sign
@@ -51,6 +51,7 @@ def scale_by_yogi(
         updates: Tree, state: ScaleByAdamState, params: Tree = None
     ) -> tuple[Tree, ScaleByAdamState]:
         count = state.count + 1
+        updates = ranges.bounded(updates, state.nu)
         mu = numerics.moving_average(state.mu, updates, b1)
         nu = tree.map(approach, state.nu, tree.map(numerics.abs_square, updates))
         mu_hat, nu_hat = (

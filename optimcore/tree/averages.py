@@ -5,9 +5,22 @@ from optimcore.arrays.namespace import Array, Scalar, array_namespace
 from optimcore.tree.core import Tree, map, map_present
 
 
+def is_integral(x: Array) -> bool:
+    """Whether `x` is an array of integers or booleans."""
+    kinds = ("int", "uint", "bool")
+    return not namespace.is_number(x) and namespace.dtype_name(x.dtype).startswith(kinds)
+
+
+def as_float(x: Array) -> Array:
+    """Return `x` in a dtype that holds its fractions and squares: float32 or wider."""
+    if is_integral(x):
+        return namespace.astype(x, namespace.widest_float(x))
+    return namespace.at_least_float32(x)
+
+
 def times(factor: Scalar, x: Array) -> Array:
     """Return `factor * x`, at least in float32, and no wider because `factor` is."""
-    x = namespace.at_least_float32(x)
+    x = as_float(x)
     return (factor if namespace.is_number(x) else namespace.astype(factor, x.dtype)) * x
 
 
@@ -16,7 +29,7 @@ def abs_square(x: Array) -> Array:
     if namespace.is_complex(x):
         xp = array_namespace(x)
         return abs_square(xp.real(x)) + abs_square(xp.imag(x))
-    x = namespace.at_least_float32(x)
+    x = as_float(x)
     return x * x
 
 

@@ -2,9 +2,20 @@
 
 from optimcore.arrays import validation
 from optimcore.arrays.control import cond
-from optimcore.arrays.namespace import Scalar, is_number
+from optimcore.arrays.namespace import (
+    Array,
+    Scalar,
+    astype,
+    at_least_float32,
+    dtype_name,
+    is_16_bit,
+    is_number,
+)
 from optimcore.tree.core import Tree, map_present
 from optimcore.tree.creation import snapshot_of
+
+# Ten times the machine epsilon. With smaller steps, an average can stall 5% short of its target.
+_LEAST_STEP = {"float16": 10 * 2.0**-10, "bfloat16": 10 * 2.0**-7}
 
 
 def incremental_update(new_tensors: Tree, old_tensors: Tree, step_size: Scalar) -> Tree:
@@ -14,13 +25,24 @@ def incremental_update(new_tensors: Tree, old_tensors: Tree, step_size: Scalar) 
 
     Args:
         new_tensors: The latest values. A `None` among them gives `None`.
-        old_tensors: The copy.
+        old_tensors: The copy. For small steps it must have 32 bits or more.
         step_size: The weight of the latest values.
     """
     step_size = validation.real("step_size", step_size)
-    return map_present(
-        lambda new, old: step_size * new + (1 - step_size) * old, new_tensors, old_tensors
-    )
+
+    def moved(new: Array, old: Array) -> Array:
+        average = step_size * at_least_float32(new) + (1 - step_size) * at_least_float32(old)
+        if not is_16_bit(old) or not (is_number(new) or new.dtype == old.dtype):
+            return average
+        name = dtype_name(old.dtype)
+        if validation.is_known_to_fail((step_size == 0) | (abs(step_size) >= _LEAST_STEP[name])):
+            raise ValueError(
+                f"an average in {name} would round away steps of size {step_size}; keep it in "
+                'float32, as tree.cast(old_tensors, "float32") gives it'
+            )
+        return astype(average, old.dtype)
+
+    return map_present(moved, new_tensors, old_tensors)
 
 
 def periodic_update(

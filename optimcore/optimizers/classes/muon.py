@@ -29,6 +29,24 @@ _ROW_PER_OUTPUT = MuonDimensionNumbers(reduction_axis=1, output_axis=0)
 _CONSISTENT_RMS = {None: None, "original": None, "match_rms_adamw": 0.2}
 
 
+def _peak(schedule: base.Schedule) -> float:
+    """Return a schedule's largest rate, from a geometric grid of counts refined around the best."""
+
+    def rate(count: int) -> float:
+        try:
+            return validation.scheduled_rate(schedule, count)  # type: ignore[no-any-return]
+        except Exception:  # The run may end before this count; if not, its step raises.
+            return 0.0
+
+    counts = sorted({0, *(round(2 ** (power / 4)) for power in range(100))})
+    while True:
+        best = counts.index(max(counts, key=rate))
+        low, high = counts[max(best - 1, 0)], counts[min(best + 1, len(counts) - 1)]
+        if high - low <= 2:
+            return rate(counts[best])
+        counts = sorted({counts[best], high, *range(low, high, max((high - low) // 8, 1))})
+
+
 class _MatrixOptimizer(PerParameterOptimizer):
     """The rule gets the whole tree, to apply a mask and to name a parameter in an error."""
 
@@ -132,9 +150,10 @@ class MuonAdamW(_MatrixOptimizer):
     Args:
         lr: Muon's learning rate: a number or a schedule.
         adamw_lr: AdamW's learning rate while `lr` is `base_lr`.
-        muon_mask: Which matrices Muon takes, as for `masked`. By default it takes all.
-        base_lr: By default the `lr` given here, or 0.02 if that is 0 or a schedule. With a
-            schedule, give its peak.
+        muon_mask: Which matrices Muon takes, as for `masked`. By default it takes all whose
+            sides are both `min_side` or longer.
+        base_lr: By default the `lr` given here, or the peak of that schedule; 0.02 if it is 0.
+        min_side: The default of 2 leaves a bias of shape `(n, 1)` or `(1, n)` to AdamW.
         weight_decay: Muon's decay of weights.
         adamw_betas: The decays of AdamW's moments.
         adamw_eps: Added to AdamW's denominator.
@@ -149,6 +168,7 @@ class MuonAdamW(_MatrixOptimizer):
         muon_mask: MaskOrFn = None,
         *,
         base_lr: float | None = None,
+        min_side: int = 2,
         weight_decay: float = 0.1,
         momentum: float = 0.95,
         nesterov: bool = True,
@@ -162,7 +182,8 @@ class MuonAdamW(_MatrixOptimizer):
         **options: Any,
     ) -> None:
         if base_lr is None:
-            base_lr = lr if not callable(lr) and is_real(lr) and lr > 0 else _USUAL_RATE
+            base_lr = _peak(lr) if callable(lr) else lr
+            base_lr = base_lr if is_real(base_lr) and base_lr > 0 else _USUAL_RATE
         super().__init__(locals())
 
     @staticmethod
@@ -181,10 +202,12 @@ class MuonAdamW(_MatrixOptimizer):
         adamw_betas: tuple[float, float],
         adamw_eps: float,
         adamw_weight_decay: float,
+        min_side: int = 0,  # That of a pickle which has none.
     ) -> GradientTransformation:
         for_matrices = Muon.rule(
             lr, weight_decay, momentum, nesterov, ns_coefficients, eps, ns_steps, adjust_lr_fn
         )
+        min_side = validation.whole("min_side", min_side)
         b1, b2 = validation.decay_rates("adamw_betas", adamw_betas)
         share = validation.non_negative("lr", lr) / validation.positive("base_lr", base_lr)
         adamw = descend(
@@ -197,7 +220,7 @@ class MuonAdamW(_MatrixOptimizer):
         def labels(params: Tree) -> Any:
             flags = muon_mask(params) if callable(muon_mask) else muon_mask
             if flags is None:
-                flags = tree.map(lambda param: param.ndim == 2, params)
+                flags = tree.map(lambda p: p.ndim == 2 and min(p.shape) >= min_side, params)
             return tree.map(lambda flag: "muon" if flag else "adamw", flags)
 
         return partition({"muon": for_matrices, "adamw": per_leaf(on_real_pairs(adamw))}, labels)

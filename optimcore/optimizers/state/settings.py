@@ -27,6 +27,7 @@ from optimcore.transforms import recipes
 _NOT_PLAIN = object()
 _A_SCHEDULE = "a schedule"
 _OF_THE_PROCESS = ("comm", "shard", "fused")
+_IMPLIED_BY_FORMAT_1 = {"MuonAdamW": {"min_side": 0}}
 _PARTS = {"factories": str | None, "flags": Mapping, "options": Mapping, "groups": list}
 _GROUP_PARTS = {"assigned": list, "keywords": list, "described": Mapping}
 
@@ -84,7 +85,8 @@ def loaded(stepper: Stepper, saved: Mapping[str, Any]) -> tuple[Hyperparameters,
         ours, changes[group] = _arguments(current, group), {}
         assigned = {name for name in ours if settings and name in _of(settings, group, "assigned")}
         marks.append(current.assigned[group] | assigned)
-        for key, value in values.items():
+        implied = {} if settings else _IMPLIED_BY_FORMAT_1.get(current.rule.name, {})
+        for key, value in {**implied, **values}.items():
             name = current.rule.rate if key == "lr" and key not in ours else key
             if name not in ours:
                 result.labels[group] |= _numeric_items({key: value})

@@ -9,7 +9,9 @@ from optimcore.arrays.namespace import Array, Scalar, array_namespace, at_least_
 FIRST_SCALE = 2.0**15
 _CLEAN_STEPS_TO_DOUBLE = 2000
 _SCALE_LIMIT = 2.0**100
-"""A scale that reached 0 or infinity could never come back."""
+"""A scale that reached infinity could never come back."""
+_LEAST_SCALE = 1.0
+"""Gradients that overflow unscaled are bad batches. A lower scale would round good ones to 0."""
 
 
 def init_residual(array: Array) -> Array:
@@ -38,10 +40,11 @@ def after_clean_step(scale: Scalar, clean_steps: Scalar) -> tuple[Scalar, Scalar
     """Return the next loss scale, and the clean steps since it last changed."""
     xp = array_namespace(scale, clean_steps)
     doubles = clean_steps + 1 >= _CLEAN_STEPS_TO_DOUBLE
+    scale = xp.maximum(scale, _LEAST_SCALE)  # A loaded one may be lower.
     grown = xp.minimum(2 * scale, _SCALE_LIMIT)
     return xp.where(doubles, grown, scale), xp.where(doubles, 0, clean_steps + 1)
 
 
 def after_skip(scale: Scalar) -> Scalar:
     """Return the loss scale after an overflow."""
-    return array_namespace(scale).maximum(scale / 2, 1 / _SCALE_LIMIT)
+    return array_namespace(scale).maximum(scale / 2, _LEAST_SCALE)

@@ -1,0 +1,208 @@
+"""Every rule at the ends of float32's range, and with dtypes that cannot hold its numbers."""
+
+import inspect
+
+import ml_dtypes
+import numpy as np
+import pytest
+
+import optimcore as oc
+from tests.rules import problem
+from tests.rules.case import Call
+from tests.rules.cases import CLASSES, FUNCTIONS, one_of_each
+
+HUGE = 1e22
+
+
+def gradient(case, size, seed=1, half_dead=False):
+    grads = problem.random_tree(seed, "float32", size, case.shapes)
+    for grad in grads.values():
+        if half_dead and grad.ndim:
+            grad[::2] = 0
+    return grads
+
+
+def assert_survives(case, gradients, **options):
+    """Take the steps, and then see that gradients as large as the largest still move weights."""
+    params = problem.parameters("float32", case.shapes)
+    optimizer = problem.make_optimizer(case, params, **options)
+
+    def step(count, grads):
+        optimizer.step(grads, extra=case.keywords(params, gradient(case, 1.0), count))
+        for leaf in oc.tree.leaves((params, optimizer.state_dict()["state"])):
+            assert np.isfinite(leaf).all(), f"step {count}"
+
+    for count, grads in enumerate(gradients):
+        step(count, grads)
+    before, size = oc.tree.map(np.copy, params), max(map(oc.tree.norm, gradients))
+    for count in range(len(gradients), len(gradients) + 12):
+        step(count, gradient(case, max(float(size) / 10, 1.0), count))
+        if not oc.tree.allclose(params, before, 0, 0):
+            return
+    assert case.call.name == "set_to_zero"
+
+
+@pytest.mark.parametrize("fused", [False, True], ids=["eager", "fused"])
+@pytest.mark.parametrize("case", FUNCTIONS + CLASSES, ids=str)
+def test_zero_tiny_half_dead_and_huge_gradients(case, fused):
+    sizes = [(0.0, False), (1e-30, False), (1e5, True), (HUGE, True), (HUGE, False), (1.0, False)]
+    gradients = [gradient(case, size, seed, dead) for seed, (size, dead) in enumerate(sizes)]
+    assert_survives(case, gradients, fused=fused)
+
+
+@pytest.mark.parametrize("case", FUNCTIONS + CLASSES, ids=str)
+def test_a_huge_first_gradient(case):
+    assert_survives(case, [gradient(case, HUGE), gradient(case, 0.0)], fused=False)
+
+
+def takes(case, name):
+    return name in inspect.signature(case.call.function(oc)).parameters
+
+
+@pytest.mark.parametrize("eps", [0.0, 1e-50])
+@pytest.mark.parametrize(
+    "case", [x for x in FUNCTIONS + CLASSES if takes(x, "eps") and not x.call.args], ids=str
+)
+def test_an_epsilon_that_float32_cannot_hold(case, eps):
+    eps = (eps, 1e-3) if case.call.name == "Adafactor" else eps
+    call = Call(case.call.name, **{**case.call.kwargs, "eps": eps})
+    case = type(case)(call, shapes=case.shapes, extra=case.extra)
+    assert_survives(case, [gradient(case, size) for size in (0.0, 0.0, 1e-30)], fused=False)
+
+
+@pytest.mark.parametrize("fused", [False, True])
+@pytest.mark.parametrize("skip_nonfinite", [False, True])
+def test_adam_steps_on_a_huge_gradient_as_it_does_in_float64(fused, skip_nonfinite):
+    narrow, wide = np.zeros(3, "float32"), np.zeros(3)
+    for weight in (narrow, wide):
+        optimizer = oc.Adam(weight, 0.1, fused=fused, skip_nonfinite=skip_nonfinite)
+        for grad in ([HUGE, -1e38, 1], [1, 1, 1], [1, 1, 1]):
+            optimizer.step(np.array(grad, weight.dtype))
+    np.testing.assert_allclose(narrow, wide, rtol=1e-5)
+
+
+@pytest.mark.parametrize("fused", [False, True])
+def test_the_bound_hides_neither_nan_nor_infinity(fused):
+    weight = np.zeros(3, "float32")
+    with np.errstate(invalid="ignore"):
+        oc.AdamW(weight, fused=fused, check_finite=False).step(np.float32([np.nan, np.inf, 1]))
+    assert np.isnan(weight).tolist() == [True, True, False]
+
+
+def test_sums_of_squares_stay_finite_through_many_huge_gradients():
+    grads = np.full(3, HUGE, "float32")
+    for tx in (oc.adagrad(0.1), oc.sm3(0.1), oc.contrib.madgrad(0.1), oc.contrib.dog()):
+        state = tx.init(params := np.ones(3, "float32"))
+        for _ in range(300):
+            updates, state = tx.update(grads, state, params)
+        assert all(np.isfinite(leaf).all() for leaf in oc.tree.leaves(state))
+        assert (updates < 0).all()
+
+
+@pytest.mark.parametrize("fused", [False, True])
+def test_adafactor_with_dead_rows_and_columns(fused):
+    for size in (1e5, HUGE):
+        weight, grad = np.ones((128, 128), "float32"), np.full((128, 128), size, "float32")
+        grad[::2] = grad[:, 0] = 0
+        oc.Optimizer(weight, oc.adafactor(0.1), fused=fused).step(grad)
+        assert ((weight < 1) == (grad > 0)).all()
+        assert (weight[grad == 0] == 1).all()
+
+
+@pytest.mark.parametrize("preconditioning", ["frobenius", "spectral", "aol", "schatten"])
+def test_muon_ignores_the_size_of_the_gradient(preconditioning):
+    tx = oc.contrib.scale_by_muon(eps=0.0, preconditioning=preconditioning)
+    grad = problem.parameters("float32")["weight"]
+    # The Gram matrix's norm has a floor, as in optax.
+    sizes = [1e20, 1e35] + [1e-30] * (preconditioning in ("frobenius", "spectral"))
+    expected, *others = (tx.update(size * grad, tx.init(grad))[0] for size in [1, *sizes])
+    for update in others:
+        np.testing.assert_allclose(update, expected, atol=2e-5)
+
+
+def test_the_loss_scale_stays_usable_after_many_bad_batches():
+    weight = np.zeros(1, "float16")
+    optimizer = oc.SGD(weight, 1.0, loss_scale="dynamic", fused=False)
+    for grad in [np.nan] * 45 + [0.01] * 100:
+        optimizer.step(np.float16([grad * optimizer.loss_scale]))
+    assert weight[0] == pytest.approx(-1, rel=1e-3)
+
+
+@pytest.mark.parametrize("dtype", [np.float16, ml_dtypes.bfloat16])
+def test_a_16_bit_average_refuses_steps_that_it_would_lose(dtype):
+    new, old = np.full(2, 2, dtype), np.ones(2, dtype)
+    with pytest.raises(ValueError, match="keep it in float32"):
+        oc.incremental_update(new, old, 1e-4)
+    np.testing.assert_array_equal(
+        oc.incremental_update(new, old, 0.5), np.full(2, 1.5, dtype), strict=True
+    )
+    np.testing.assert_allclose(oc.incremental_update(new, old.astype("float32"), 1e-4), 1.0001)
+
+
+def test_integers_are_never_truncated():
+    whole = np.array([3, 4])
+    for tx in (oc.sgd(0.1), oc.sgd(0.1, 0.9), oc.adam(0.1)):
+        with pytest.raises(ValueError, match="would truncate its update"):
+            oc.apply_updates(whole, tx.update(whole, tx.init(whole))[0])
+    np.testing.assert_array_equal(oc.apply_updates(whole, np.zeros(2)), whole, strict=True)
+    np.testing.assert_allclose(oc.per_example_global_norm_clip([whole[None]], 1)[0], [[0.6, 0.8]])
+    np.testing.assert_allclose(oc.clip_by_global_norm(1).update(whole, None)[0], [0.6, 0.8])
+
+
+@pytest.mark.parametrize("case", one_of_each(x for x in FUNCTIONS if x.extra is None), ids=str)
+def test_integer_arrays_give_the_updates_of_floats(case):
+    tx = case.call.make(oc)
+    whole = [
+        oc.tree.cast(problem.random_tree(i, "float32", 5, case.shapes), "int64") for i in (0, 1)
+    ]
+    results = []
+    for params, grads in (whole, oc.tree.cast(whole, "float64")):
+        results.append(tx.update(grads, tx.update(grads, tx.init(params), params)[1], params)[0])
+    problem.assert_close(*results, "float32")
+
+
+def test_every_dtype_argument_refuses_integers():
+    found = set()
+    for case in FUNCTIONS:
+        bound = inspect.signature(case.call.function(oc)).parameters
+        for name in (x for x in list(bound)[len(case.call.args) :] if "dtype" in x):
+            found.add(name)
+            given = {name: np.int8} | ({"momentum": 0.9} if "momentum" in bound else {})
+            with pytest.raises(ValueError, match="must be a floating dtype"):
+                case.call.make(oc, **given).init(problem.parameters("float32", case.shapes))
+    assert found >= {"mu_dtype", "accumulator_dtype", "state_dtype", "dtype_momentum"}
+    with pytest.raises(ValueError, match="hyperparam_dtype must be a floating dtype"):
+        oc.inject_hyperparams(oc.sgd, hyperparam_dtype=np.int8)(0.1)
+
+
+@pytest.mark.parametrize("clip", [oc.clip_grad_norm_, oc.clip_grad_value_])
+def test_clipping_refuses_a_used_up_generator(clip):
+    param = oc.Param(np.zeros(1))
+    param.grad = np.array([4.0])
+    for params in ((p for p in [param]), filter(None, [param])):
+        clip(params, 1.0)
+        with pytest.raises(ValueError, match="used up"):
+            clip(params, 1.0)
+    clip((p for p in []), 1.0)
+    assert param.grad == pytest.approx(1.0, rel=1e-5)
+
+
+@pytest.mark.parametrize(
+    "case",
+    [
+        x
+        for x in one_of_each(FUNCTIONS + CLASSES)
+        if any(n in x.call.name.lower() for n in ("adafactor", "muon", "sm3"))
+    ],
+    ids=str,
+)
+def test_a_first_gradient_narrower_than_the_parameter_fuses(case):
+    results = []
+    for fused in (True, False):
+        params = problem.parameters("float32", case.shapes)
+        optimizer = problem.make_optimizer(case, params, fused=fused)
+        for dtype in ("float16", "float32"):
+            optimizer.step(problem.random_tree(1, dtype, shapes=case.shapes))
+            assert optimizer.step_info().fused == fused
+        results.append(params)
+    problem.assert_close(*results, "float32")
