@@ -4,12 +4,13 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from optimcore.arrays import control, memory, validation
-from optimcore.arrays.namespace import Array, Scalar, array_namespace, astype, at_least_float32
+from optimcore.arrays.namespace import Array, Scalar, array_namespace, astype
 from optimcore.transforms import base, combining, masking, matrices, scaling
 from optimcore.transforms.adam import scale_by_adam
 from optimcore.transforms.numerics import init_moment, times
 from optimcore.transforms.weight_decay import add_decayed_weights
 from optimcore.tree import Tree
+from optimcore.tree.averages import as_float
 
 
 class GaLoreDimensionNumbers(NamedTuple):
@@ -66,7 +67,7 @@ def scale_by_galore(
                 axes is weight_dimension_numbers and x.ndim < 2
             )
             view = _whole_view(x, axes) if is_projected else None
-            return function(view, at_least_float32(x), *others)
+            return function(view, as_float(x), *others)
 
         return matrices.map_with_axes(with_view, weight_dimension_numbers, values, *rest)
 

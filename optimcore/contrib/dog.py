@@ -92,7 +92,8 @@ def _scale_by_dog(init_step: InitStep, eps: float) -> base.GradientTransformatio
         total = ranges.capped(total, state.sum_sq_norm_grads)
         rate = ratio(farthest, xp.sqrt(total + eps))
         if kind == "learning_rate":
-            rate = xp.where(state.is_init_step, size, rate)
+            # Zero gradients at the start leave no distance, from which the rate could never grow.
+            rate = xp.where(state.is_init_step, size, xp.where(farthest == 0, size, rate))
         new_state = DoGState(False, state.init_params, farthest, total)
         return scaled(rate, updates), tree.cast_like(new_state, state)
 

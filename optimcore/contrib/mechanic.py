@@ -72,15 +72,15 @@ def mechanize(
         base.require_params(params, "mechanize")
         xp = array_namespace(state.s)
         step, base_state = inner.update(updates, state.base_optimizer_state, params, **extra_args)
-        updates = ranges.bounded(updates, state.x0, summed=True)
         x0 = control.cond(state.count == 0, lambda: numerics.copied(params), lambda: state.x0)
 
         # The sum of the steps is not stored: the parameters and the last scale give it back.
         scale, moved = xp.sum(state.s), numerics.difference(params, x0)
         steps = numerics.scaled(1 / (scale + eps), moved)
-        grad_norm, param_norm = (xp.sqrt(tree.norm(x, squared=True)) for x in (updates, params))
+        g, p, d = (ranges.bounded(x, x0, summed=True) for x in (updates, params, steps))
+        grad_norm, param_norm = (xp.sqrt(tree.norm(x, squared=True)) for x in (g, p))
         decay = weight_decay * scale * numerics.ratio(grad_norm, param_norm + eps)
-        h = -(numerics.pairwise_dot(steps, updates) + decay * numerics.pairwise_dot(steps, params))
+        h = -(numerics.pairwise_dot(d, g) + decay * numerics.pairwise_dot(d, p))
 
         h = ranges.bounded(h, state.v)
         b = xp.asarray(decays, dtype=state.s.dtype, device=device_of(state.s))

@@ -7,6 +7,7 @@ from optimcore.arrays import control, namespace, validation
 from optimcore.arrays.namespace import Array, Scalar, array_namespace
 from optimcore.transforms import base, combining, missing, numerics
 from optimcore.tree import Tree
+from optimcore.tree.averages import as_float
 from optimcore.tree.norms import wide_norm
 
 NormalizeState = base.EmptyState
@@ -32,7 +33,7 @@ def normalize() -> base.GradientTransformation:
         def divided(g: Array) -> Array:
             return g / (norm if namespace.is_number(g) else namespace.astype(norm, g.dtype))
 
-        return tree.map(divided, tree.map(namespace.at_least_float32, updates))
+        return tree.map(divided, tree.map(as_float, updates))
 
     return base.without_state(update)
 

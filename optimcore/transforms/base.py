@@ -150,8 +150,8 @@ def apply_updates(params: Tree, updates: Tree) -> Tree:
             and validation.is_known_to_fail(moved == array_namespace(moved).round(moved))
         ):
             raise ValueError(
-                f"a parameter of dtype {dtype_name(param.dtype)} would truncate its update; make it "
-                "floating, or give it no update, as with set_to_zero"
+                f"a parameter of dtype {dtype_name(param.dtype)} would truncate its update; make "
+                "it floating, or give it no update, as with set_to_zero"
             )
         return astype(moved, param.dtype)
 

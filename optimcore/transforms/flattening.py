@@ -10,12 +10,12 @@ from optimcore.arrays.namespace import (
     Array,
     array_namespace,
     astype,
-    at_least_float32,
     is_complex,
     is_number,
 )
 from optimcore.transforms import base, combining, missing
 from optimcore.tree import Tree, groups
+from optimcore.tree.averages import as_float
 
 
 @base.recorded
@@ -71,7 +71,7 @@ def _rested(gaps: missing.Presence, params: Tree, new_state: Any, state: Any) ->
 def as_vector(values: Tree) -> Array | None:
     """Return the leaves end to end, in float32 or wider, or `None` if there are none."""
     xp = array_namespace(values)
-    arrays = [xp.asarray(x) if is_number(x) else at_least_float32(x) for x in tree.leaves(values)]
+    arrays = [xp.asarray(x) if is_number(x) else as_float(x) for x in tree.leaves(values)]
     return xp.concat([xp.reshape(x, (math.prod(x.shape),)) for x in arrays]) if arrays else None
 
 
@@ -87,6 +87,6 @@ def cut_like(vector: Array, like: Tree) -> Tree:
         piece = xp.reshape(vector[start : start + size] if size else vector[:0], shape)
         if not is_complex(leaf) and is_complex(piece):
             piece = xp.real(piece)
-        pieces.append(piece if is_number(leaf) else astype(piece, at_least_float32(leaf).dtype))
+        pieces.append(piece if is_number(leaf) else astype(piece, as_float(leaf).dtype))
         start += size
     return structure.unflatten(pieces)

@@ -4,11 +4,12 @@ from typing import NamedTuple
 
 from optimcore import tree
 from optimcore.arrays import randomness, validation
-from optimcore.arrays.namespace import Scalar, array_namespace, at_least_float32
+from optimcore.arrays.namespace import Scalar, array_namespace
 from optimcore.transforms import base, numerics
 from optimcore.transforms.combining import chain
 from optimcore.transforms.scaling import scale_by_learning_rate
 from optimcore.tree import Tree
+from optimcore.tree.averages import as_float
 
 
 class AddNoiseState(NamedTuple):
@@ -49,7 +50,7 @@ def add_noise(
     ) -> tuple[Tree, AddNoiseState]:
         count = state.count + 1
         deviation = array_namespace(updates).sqrt(eta * count**-gamma)
-        updates = tree.map(at_least_float32, updates)
+        updates = tree.map(as_float, updates)
         noise = randomness.draw_like(updates, state.rng_key, state.count)
         noisy = tree.map(lambda g, z: g + numerics.times(deviation, z), updates, noise)
         return noisy, AddNoiseState(count, state.rng_key)

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from optimcore import tree
 from optimcore.arrays import validation
 from optimcore.arrays.namespace import Array, Scalar, array_namespace, at_least_float32
-from optimcore.transforms import base, numerics
+from optimcore.transforms import base, numerics, ranges
 from optimcore.tree import Tree
 from optimcore.tree.norms import wide_norm
 
@@ -64,8 +64,12 @@ def normalize_by_update_norm(
     def update(updates: Tree, params: Tree) -> Tree:
         xp = array_namespace(updates)
         divisor = wide_norm(updates) + eps
-        factor = scale_factor / xp.where(divisor == 0, 1.0, divisor)
-        return tree.map(lambda g: numerics.times(factor, g), updates)
+
+        def normalized(g: Array) -> Array:
+            least = ranges.smallest_normal(g) * xp.maximum(abs(scale_factor), 1.0)
+            return numerics.times(scale_factor / xp.maximum(divisor, least), g)
+
+        return tree.map(normalized, updates)
 
     return base.without_state(update)
 

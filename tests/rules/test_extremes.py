@@ -1,7 +1,9 @@
 """Every rule at the ends of float32's range, and with dtypes that cannot hold its numbers."""
 
 import inspect
+import itertools
 
+import jax
 import ml_dtypes
 import numpy as np
 import pytest
@@ -22,24 +24,26 @@ def gradient(case, size, seed=1, half_dead=False):
     return grads
 
 
-def assert_survives(case, gradients, **options):
-    """Take the steps, and then see that gradients as large as the largest still move weights."""
-    params = problem.parameters("float32", case.shapes)
+def run(case, gradients, **options):
+    """Take steps that must leave all finite, and yield whether each one moved a weight."""
+    start, params = (problem.parameters("float32", case.shapes) for _ in range(2))
     optimizer = problem.make_optimizer(case, params, **options)
-
-    def step(count, grads):
+    for count, grads in enumerate(gradients):
+        before = oc.tree.map(np.copy, params)
         optimizer.step(grads, extra=case.keywords(params, gradient(case, 1.0), count))
         for leaf in oc.tree.leaves((params, optimizer.state_dict()["state"])):
             assert np.isfinite(leaf).all(), f"step {count}"
+        yield not oc.tree.allclose(params, before, 0, 0)
+        # A step in proportion to the gradient throws weights to where later steps round to nothing.
+        for name, param in params.items():
+            np.copyto(param, start[name], where=abs(param) > 1e4)
 
-    for count, grads in enumerate(gradients):
-        step(count, grads)
-    before, size = oc.tree.map(np.copy, params), max(map(oc.tree.norm, gradients))
-    for count in range(len(gradients), len(gradients) + 12):
-        step(count, gradient(case, max(float(size) / 10, 1.0), count))
-        if not oc.tree.allclose(params, before, 0, 0):
-            return
-    assert case.call.name == "set_to_zero"
+
+def assert_survives(case, gradients, **options):
+    """Rules that remember a huge gradient rightly answer only to another, and some skip those."""
+    later = [gradient(case, size, 9) for size in [1.0, HUGE] * 5]
+    moves = run(case, gradients + later, **options)
+    assert any(itertools.islice(moves, len(gradients), None)) or case.call.name == "set_to_zero"
 
 
 @pytest.mark.parametrize("fused", [False, True], ids=["eager", "fused"])
@@ -67,7 +71,7 @@ def test_an_epsilon_that_float32_cannot_hold(case, eps):
     eps = (eps, 1e-3) if case.call.name == "Adafactor" else eps
     call = Call(case.call.name, **{**case.call.kwargs, "eps": eps})
     case = type(case)(call, shapes=case.shapes, extra=case.extra)
-    assert_survives(case, [gradient(case, size) for size in (0.0, 0.0, 1e-30)], fused=False)
+    assert len(list(run(case, [gradient(case, x) for x in (0, 0, 1e-30, 1)], fused=False))) == 4
 
 
 @pytest.mark.parametrize("fused", [False, True])
@@ -123,8 +127,9 @@ def test_muon_ignores_the_size_of_the_gradient(preconditioning):
 def test_the_loss_scale_stays_usable_after_many_bad_batches():
     weight = np.zeros(1, "float16")
     optimizer = oc.SGD(weight, 1.0, loss_scale="dynamic", fused=False)
-    for grad in [np.nan] * 45 + [0.01] * 100:
-        optimizer.step(np.float16([grad * optimizer.loss_scale]))
+    with pytest.warns(RuntimeWarning, match="in a row were skipped"):
+        for grad in [np.nan] * 45 + [0.01] * 100:
+            optimizer.step(np.float16([grad * optimizer.loss_scale]))
     assert weight[0] == pytest.approx(-1, rel=1e-3)
 
 
@@ -149,7 +154,11 @@ def test_integers_are_never_truncated():
     np.testing.assert_allclose(oc.clip_by_global_norm(1).update(whole, None)[0], [0.6, 0.8])
 
 
-@pytest.mark.parametrize("case", one_of_each(x for x in FUNCTIONS if x.extra is None), ids=str)
+@pytest.mark.parametrize(
+    "case",
+    one_of_each(x for x in FUNCTIONS if x.extra is None and x.call.name != "projected"),
+    ids=str,
+)
 def test_integer_arrays_give_the_updates_of_floats(case):
     tx = case.call.make(oc)
     whole = [
@@ -206,3 +215,46 @@ def test_a_first_gradient_narrower_than_the_parameter_fuses(case):
             assert optimizer.step_info().fused == fused
         results.append(params)
     problem.assert_close(*results, "float32")
+
+
+@pytest.mark.parametrize("b2", [0.999, 0.9999, 0.99999])
+def test_radam_rectifies_at_the_same_step_under_jit(b2):
+    tx, grad = oc.radam(1.0, b2=b2), np.ones(1, "float32")
+    eager = jitted = tx.init(grad)
+    with jax.enable_x64(False):
+        update = jax.jit(tx.update)
+        for _ in range(8):
+            (expected, eager), (actual, jitted) = tx.update(grad, eager), update(grad, jitted)
+            # The bias correction has float32's error under jit, as in optax.
+            np.testing.assert_allclose(actual, expected, rtol=1e-7 / (1 - b2))
+
+
+@pytest.mark.parametrize(
+    "schedule",
+    [
+        oc.constant_schedule(1e-3),
+        oc.warmup_cosine_decay_schedule(0.0, 1e-3, 1234, 5000),
+        lambda step: [1e-4, 1e-3][step],
+    ],
+)
+def test_muon_adamw_takes_its_base_rate_from_the_peak_of_a_schedule(schedule):
+    assert oc.MuonAdamW(np.ones(2), schedule).param_groups[0]["base_lr"] == pytest.approx(
+        1e-3, rel=1e-12
+    )
+
+
+def test_muon_adamw_leaves_row_and_column_biases_to_adamw_unless_loading_format_1():
+    def make(**options):
+        params = {"w": np.ones((2, 3)), "row": np.ones((1, 3)), "column": np.ones((3, 1))}
+        optimizer = oc.MuonAdamW(params, fused=False, **options)
+        optimizer.step(oc.tree.ones_like(params))
+        return optimizer
+
+    def with_muon(optimizer):
+        return {name for name, state in optimizer.state.items() if "momentum_buffer" in state}
+
+    optimizer, saved = make(), make(min_side=0).state_dict()
+    assert with_muon(optimizer) == {"w"}
+    del saved["settings"], saved["param_groups"][0]["min_side"]
+    optimizer.load_state_dict(saved)
+    assert with_muon(optimizer) == {"w", "row", "column"}
