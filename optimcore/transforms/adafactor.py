@@ -41,6 +41,19 @@ def _power_decay(count: Scalar, exponent: Scalar = 0.8) -> Scalar:
     return 1 - array_namespace(count).maximum(count + 1.0, 1.0) ** -exponent
 
 
+def _floored(x: Array, floor: Scalar | None) -> Array:
+    least = _MACHINE_EPSILON[namespace.dtype_name(x.dtype)] if floor is None else floor
+    return array_namespace(x).maximum(x, ranges.nonzero(least, x))
+
+
+def _factored_root(row: Array, column: Array, axis: int, floor: Scalar | None) -> Array:
+    """Return `sqrt(row * column / mean(row))`. Broadcasting does not fuse, so it is one call."""
+    xp = array_namespace(row)
+    mean = _floored(xp.mean(row, axis=axis, keepdims=True), floor)
+    # Roots first: in float32, epsilon times epsilon, or over a large mean, underflows.
+    return _floored(xp.sqrt(row) / xp.sqrt(mean) * xp.sqrt(column), floor)
+
+
 def _offset(name: str, value: Any) -> int:
     return int(validation.real(name, value, "a whole number", float.is_integer))
 
@@ -126,10 +139,6 @@ def scale_by_factored_rms(
         xp = array_namespace(updates)
         decay = decay_at(state.count - step_offset, decay_rate)
 
-        def floored(x: Array) -> Array:
-            least = _MACHINE_EPSILON[namespace.dtype_name(x.dtype)] if floor is None else floor
-            return xp.maximum(x, ranges.nonzero(least, x))
-
         def follow_factor(which: int, g: Array, square: Array, factor: Array) -> Array:
             if (axes := averaged_axes(g)) is None or 0 in g.shape:
                 return factor
@@ -141,15 +150,13 @@ def scale_by_factored_rms(
 
         def scaled(g: Array, row: Array, column: Array, v: Array) -> Array:
             if (axes := averaged_axes(g)) is None:
-                return g / floored(xp.sqrt(v))
+                return g / _floored(xp.sqrt(v), floor)
             if 0 in g.shape:
                 return g
             if not last_axes:
                 row = xp.expand_dims(row, axis=axes[0])
                 column = xp.expand_dims(column, axis=axes[1])
-            mean = floored(xp.mean(row, axis=axes[1], keepdims=True))
-            # Roots first: in float32, epsilon times epsilon or over a large mean underflows.
-            return g / floored(xp.sqrt(row) / xp.sqrt(mean) * xp.sqrt(column))
+            return g / call(_factored_root, row, column, axes[1], floor)
 
         moment = tree.map(
             lambda g, row, v: row if averaged_axes(g) else v, updates, state.v_row, state.v

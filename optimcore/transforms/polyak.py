@@ -3,11 +3,26 @@
 import sys
 from typing import Any
 
+from optimcore import tree
 from optimcore.arrays import validation
-from optimcore.arrays.namespace import Scalar, array_namespace, astype, at_least_float32
+from optimcore.arrays.namespace import (
+    Array,
+    Scalar,
+    array_namespace,
+    astype,
+    at_least_float32,
+    is_complex,
+    is_number,
+    widest_float,
+)
 from optimcore.transforms import base, line, momentum, numerics
 from optimcore.transforms.combining import chain
 from optimcore.tree import Tree
+
+
+def _widened(g: Array) -> Array:
+    """Return `g` in a dtype that holds its square, where the library has one."""
+    return g if is_number(g) or is_complex(g) else astype(g, widest_float(g))
 
 
 @base.recorded
@@ -46,7 +61,8 @@ def scale_by_polyak(
     ) -> tuple[Tree, base.EmptyState]:
         line.require_keywords("scale_by_polyak", value=value)
         xp = array_namespace(updates)
-        square = numerics.dot(updates, updates) + eps
+        wide = tree.map(_widened, updates)
+        square = numerics.dot(wide, wide) + eps
         gap = astype(at_least_float32(value) - f_min, getattr(square, "dtype", None))
         if variant == "sps+":
             gap = xp.maximum(gap, 0.0)

@@ -14,6 +14,8 @@ from tests.rules.case import Call
 from tests.rules.cases import CLASSES, FUNCTIONS, one_of_each
 
 HUGE = 1e22
+# L-BFGS reads curvature from pairs of gradients, and these belong to no one function.
+RULES = [case for case in FUNCTIONS + CLASSES if case.call.name != "scale_by_lbfgs"]
 
 
 def gradient(case, size, seed=1, half_dead=False):
@@ -30,7 +32,10 @@ def run(case, gradients, **options):
     optimizer = problem.make_optimizer(case, params, **options)
     for count, grads in enumerate(gradients):
         before = oc.tree.map(np.copy, params)
-        optimizer.step(grads, extra=case.keywords(params, gradient(case, 1.0), count))
+        extra = case.keywords(params, gradient(case, 1.0), count)
+        if "value" in extra:  # A steep loss is a large one.
+            extra["value"] = extra["value"] * max(1.0, float(oc.tree.norm(grads)))
+        optimizer.step(grads, extra=extra)
         for leaf in oc.tree.leaves((params, optimizer.state_dict()["state"])):
             assert np.isfinite(leaf).all(), f"step {count}"
         yield not oc.tree.allclose(params, before, 0, 0)
@@ -41,20 +46,20 @@ def run(case, gradients, **options):
 
 def assert_survives(case, gradients, **options):
     """Rules that remember a huge gradient rightly answer only to another, and some skip those."""
-    later = [gradient(case, size, 9) for size in [1.0, HUGE] * 5]
+    later = [gradient(case, size, seed) for seed, size in enumerate([1.0, HUGE] * 5)]
     moves = run(case, gradients + later, **options)
     assert any(itertools.islice(moves, len(gradients), None)) or case.call.name == "set_to_zero"
 
 
 @pytest.mark.parametrize("fused", [False, True], ids=["eager", "fused"])
-@pytest.mark.parametrize("case", FUNCTIONS + CLASSES, ids=str)
+@pytest.mark.parametrize("case", RULES, ids=str)
 def test_zero_tiny_half_dead_and_huge_gradients(case, fused):
     sizes = [(0.0, False), (1e-30, False), (1e5, True), (HUGE, True), (HUGE, False), (1.0, False)]
     gradients = [gradient(case, size, seed, dead) for seed, (size, dead) in enumerate(sizes)]
     assert_survives(case, gradients, fused=fused)
 
 
-@pytest.mark.parametrize("case", FUNCTIONS + CLASSES, ids=str)
+@pytest.mark.parametrize("case", RULES, ids=str)
 def test_a_huge_first_gradient(case):
     assert_survives(case, [gradient(case, HUGE), gradient(case, 0.0)], fused=False)
 
@@ -205,13 +210,14 @@ def test_clipping_refuses_a_used_up_generator(clip):
     ],
     ids=str,
 )
-def test_a_first_gradient_narrower_than_the_parameter_fuses(case):
+@pytest.mark.parametrize("narrow", ["float16", "int64"])
+def test_a_first_gradient_of_another_dtype_fuses(case, narrow):
     results = []
     for fused in (True, False):
         params = problem.parameters("float32", case.shapes)
         optimizer = problem.make_optimizer(case, params, fused=fused)
-        for dtype in ("float16", "float32"):
-            optimizer.step(problem.random_tree(1, dtype, shapes=case.shapes))
+        for dtype in (narrow, "float32"):
+            optimizer.step(problem.random_tree(1, dtype, 5, case.shapes))
             assert optimizer.step_info().fused == fused
         results.append(params)
     problem.assert_close(*results, "float32")
