@@ -130,6 +130,11 @@ class CompiledStep:
         fused, live = self.fused, self._live
         values = [*(arrays[i] for i in live), *(gradients[i] for i in live), *extras.arrays]
         copied: set[int] = set()
+        # A trace computes with these arrays, so they must have the dtypes that it was promised.
+        for position in range(len(live), 2 * len(live)):
+            wanted, gradient = fused.signature.arrays[position], values[position]
+            if gradient is not None and gradient.dtype != wanted.dtype:
+                values[position] = wanted.place.copy(gradient, wanted.dtype)
         refused = fused.run(values, numbers, state)
         while refused:
             if copied.issuperset(refused):
