@@ -71,7 +71,9 @@ def _orthogonalize(
     if is_tall:
         x = xp.matrix_transpose(x)
     # In units of each matrix's largest element, no square overflows and the norm cannot vanish.
-    unit = xp.maximum(xp.max(xp.abs(x), axis=(1, 2), keepdims=True), ranges.smallest_normal(x))
+    # A power of two rounds nothing.
+    peak = xp.max(xp.abs(x), axis=(1, 2), keepdims=True)
+    unit = 2 ** xp.floor(xp.log2(xp.maximum(peak / 2, ranges.smallest_normal(x))))
     x, gram = x / unit, None
     if preconditioning in ("frobenius", "spectral"):
         is_spectral = preconditioning == "spectral"
