@@ -16,6 +16,7 @@ from optimcore.transforms.base import GradientTransformation, GradientTransforma
 from optimcore.transforms.combining import wrapped
 from optimcore.transforms.recipes import recorded
 from optimcore.tree import Tree, groups
+from optimcore.tree.averages import as_float
 from optimcore.tree.norms import in_pairs
 
 
@@ -58,7 +59,7 @@ def projected(
     ) -> tuple[Tree, Any]:
         base.require_params(params, "projected")
         updates, state = tx.update(updates, state, params, **extra_args)
-        given, params = params, tree.map(namespace.at_least_float32, params)
+        given, params = params, tree.map(as_float, params)
         updates = tree.map(_in_dtype_of, params, updates)
         if gaps := missing.gaps():
             present = tree.map(gaps.of, given)

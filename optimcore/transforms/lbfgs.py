@@ -7,7 +7,7 @@ from optimcore import tree
 from optimcore.arrays import validation
 from optimcore.arrays.control import call
 from optimcore.arrays.namespace import Array, Scalar, array_namespace, astype, device_of
-from optimcore.transforms import base, numerics
+from optimcore.transforms import base, numerics, ranges
 from optimcore.transforms.combining import chain
 from optimcore.transforms.scaling import identity, scale, scale_by_learning_rate
 from optimcore.transforms.zoom_linesearch import scale_by_zoom_linesearch
@@ -84,6 +84,7 @@ def scale_by_lbfgs(
     ) -> tuple[Tree, ScaleByLBFGSState]:
         base.require_params(params, "scale_by_lbfgs")
         xp = array_namespace(updates)
+        updates = ranges.bounded(updates, state.updates, summed=True)
         point, grads = tree.cast_like(
             numerics.copied((params, updates)), (state.params, state.updates)
         )

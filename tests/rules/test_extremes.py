@@ -14,8 +14,7 @@ from tests.rules.case import Call
 from tests.rules.cases import CLASSES, FUNCTIONS, one_of_each
 
 HUGE = 1e22
-# L-BFGS reads curvature from pairs of gradients, and these belong to no one function.
-RULES = [case for case in FUNCTIONS + CLASSES if case.call.name != "scale_by_lbfgs"]
+RULES = FUNCTIONS + CLASSES
 
 
 def gradient(case, size, seed=1, half_dead=False):
@@ -161,7 +160,7 @@ def test_integers_are_never_truncated():
 
 @pytest.mark.parametrize(
     "case",
-    one_of_each(x for x in FUNCTIONS if x.extra is None and x.call.name != "projected"),
+    one_of_each(x for x in FUNCTIONS if x.extra is None),
     ids=str,
 )
 def test_integer_arrays_give_the_updates_of_floats(case):
