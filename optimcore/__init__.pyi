@@ -61,6 +61,7 @@ from .optimizers.classes.sgd import SGD as SGD
 from .optimizers.classes.sgd import Momentum as Momentum
 from .optimizers.classes.signs import Lion as Lion
 from .optimizers.classes.signs import Rprop as Rprop
+from .optimizers.keywords import OptionKeywords as OptionKeywords
 from .optimizers.optimizer import Optimizer as Optimizer
 from .params.frameworks import register_parameter_type as register_parameter_type
 from .params.gradient_clipping import clip_grad_norm_ as clip_grad_norm_

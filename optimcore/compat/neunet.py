@@ -12,6 +12,7 @@ from optimcore.arrays.interrupts import uninterrupted
 from optimcore.compat.counts import write_count
 from optimcore.optimizers.classes import sgd
 from optimcore.optimizers.classes.base import FixedRuleOptimizer
+from optimcore.optimizers.keywords import OptionKeywords, Unpack
 from optimcore.optimizers.optimizer import Optimizer
 from optimcore.optimizers.param_groups import assign_to_all
 from optimcore.optimizers.read_only import ReadOnlyList
@@ -22,7 +23,7 @@ from optimcore.transforms.adadelta import scale_by_adadelta
 from optimcore.transforms.adagrad import scale_by_rss
 from optimcore.transforms.adam import ScaleByAdamState, scale_by_adam
 from optimcore.transforms.adamax import scale_by_adamax
-from optimcore.transforms.base import EmptyState, GradientTransformation
+from optimcore.transforms.base import EmptyState, GradientTransformation, ScalarOrSchedule
 from optimcore.transforms.combining import chain
 from optimcore.transforms.rmsprop import scale_by_rms
 from optimcore.transforms.scaling import scale, scale_by_learning_rate
@@ -103,7 +104,9 @@ class _NeunetOptimizer(FixedRuleOptimizer):
 class SGD(_NeunetOptimizer):
     """`p -= lr * g`."""
 
-    def __init__(self, params: Any, lr: float = 0.01, **options: Any) -> None:
+    def __init__(
+        self, params: Any, lr: ScalarOrSchedule = 0.01, **options: Unpack[OptionKeywords]
+    ) -> None:
         super().__init__(locals())
 
     @staticmethod
@@ -118,7 +121,11 @@ class Momentum(_NeunetOptimizer):
     m = _slots("m")
 
     def __init__(
-        self, params: Any, lr: float = 0.01, momentum: float = 0.9, **options: Any
+        self,
+        params: Any,
+        lr: ScalarOrSchedule = 0.01,
+        momentum: ScalarOrSchedule = 0.9,
+        **options: Unpack[OptionKeywords],
     ) -> None:
         super().__init__(locals())
 
@@ -143,11 +150,11 @@ class Adam(_TwoMoments):
     def __init__(
         self,
         params: Any,
-        lr: float = 0.01,
+        lr: ScalarOrSchedule = 0.01,
         betas: tuple[float, float] = (0.9, 0.999),
-        eps: float = 1e-8,
-        weight_decay: float = 0.0,
-        **options: Any,
+        eps: ScalarOrSchedule = 1e-8,
+        weight_decay: ScalarOrSchedule = 0.0,
+        **options: Unpack[OptionKeywords],
     ) -> None:
         super().__init__(locals())
 
@@ -175,11 +182,11 @@ class AdamW(_TwoMoments):
     def __init__(
         self,
         params: Any,
-        lr: float = 0.01,
+        lr: ScalarOrSchedule = 0.01,
         betas: tuple[float, float] = (0.9, 0.999),
-        eps: float = 1e-8,
-        weight_decay: float = 0.01,
-        **options: Any,
+        eps: ScalarOrSchedule = 1e-8,
+        weight_decay: ScalarOrSchedule = 0.01,
+        **options: Unpack[OptionKeywords],
     ) -> None:
         super().__init__(locals())
 
@@ -199,7 +206,12 @@ class RMSprop(_NeunetOptimizer):
     m = _slots("v")
 
     def __init__(
-        self, params: Any, lr: float = 0.01, alpha: float = 0.99, eps: float = 1e-8, **options: Any
+        self,
+        params: Any,
+        lr: ScalarOrSchedule = 0.01,
+        alpha: ScalarOrSchedule = 0.99,
+        eps: ScalarOrSchedule = 1e-8,
+        **options: Unpack[OptionKeywords],
     ) -> None:
         super().__init__(locals())
 
@@ -215,7 +227,13 @@ class Adagrad(_NeunetOptimizer):
     eps = _hyperparameter("eps")
     m = _slots("sum_of_squares")
 
-    def __init__(self, params: Any, lr: float = 0.01, eps: float = 1e-8, **options: Any) -> None:
+    def __init__(
+        self,
+        params: Any,
+        lr: ScalarOrSchedule = 0.01,
+        eps: ScalarOrSchedule = 1e-8,
+        **options: Unpack[OptionKeywords],
+    ) -> None:
         super().__init__(locals())
 
     @staticmethod
@@ -231,7 +249,12 @@ class Adadelta(_NeunetOptimizer):
     m, v = _slots("e_g"), _slots("e_x")
 
     def __init__(
-        self, params: Any, lr: float = 1.0, rho: float = 0.9, eps: float = 1e-6, **options: Any
+        self,
+        params: Any,
+        lr: ScalarOrSchedule = 1.0,
+        rho: ScalarOrSchedule = 0.9,
+        eps: ScalarOrSchedule = 1e-6,
+        **options: Unpack[OptionKeywords],
     ) -> None:
         super().__init__(locals())
 
@@ -244,10 +267,10 @@ class _AdamVariant(_TwoMoments):
     def __init__(
         self,
         params: Any,
-        lr: float = 0.002,
+        lr: ScalarOrSchedule = 0.002,
         betas: tuple[float, float] = (0.9, 0.999),
-        eps: float = 1e-8,
-        **options: Any,
+        eps: ScalarOrSchedule = 1e-8,
+        **options: Unpack[OptionKeywords],
     ) -> None:
         super().__init__(locals())
 

@@ -12,6 +12,7 @@ from optimcore.arrays.interrupts import uninterrupted
 from optimcore.optimizers import attributes, averaging, closures, info
 from optimcore.optimizers.attributes import Option
 from optimcore.optimizers.hyperparameters import Hyperparameters
+from optimcore.optimizers.keywords import OptionKeywords, Unpack
 from optimcore.optimizers.locking import new_lock, synchronized
 from optimcore.optimizers.options import NAMES, Options
 from optimcore.optimizers.param_groups import ParamGroup, ParamGroups, assign_to_all
@@ -82,7 +83,7 @@ class Optimizer(Picklable):
         params: Any,
         rule: GradientTransformation | Callable[..., GradientTransformation],
         hyperparams: Mapping[str, Any] | None = None,
-        **options: Any,
+        **options: Unpack[OptionKeywords],
     ) -> None:
         self._connect(options.get("comm"))
         with self._broadcast_errors():
@@ -129,7 +130,7 @@ class Optimizer(Picklable):
         """Have checkpoints include the state of `scheduler`."""
         self._scheduler_references = list(map(weakref.ref, [*self._schedulers, scheduler]))
 
-    def _checked_options(self, rule: Rule, options: dict[str, Any]) -> Options:
+    def _checked_options(self, rule: Rule, options: Mapping[str, Any]) -> Options:
         for name in options:
             if name in rule.arguments or name == "lr":
                 raise TypeError(f"{name!r} belongs to the rule; pass it in the dict hyperparams")

@@ -11,6 +11,7 @@ from optimcore.compat.keras.hooks import WithHooks
 from optimcore.compat.keras.own_state import SubclassState
 from optimcore.optimizers import record, upgrade
 from optimcore.optimizers.info import StepInfo
+from optimcore.optimizers.keywords import CommonKeywords, Unpack
 from optimcore.optimizers.locking import synchronized
 from optimcore.optimizers.optimizer import Optimizer
 from optimcore.optimizers.options import Options
@@ -19,6 +20,21 @@ from optimcore.optimizers.param_groups import ParamGroup
 _INTERNALS = {"_aggregator", "_first_hyperparameters", "_first_iterations", "_first_options"}
 _INTERNALS |= {"_indexed", "_name", "_own", "_positions", "_ranks", "_variables", "_with_slots"}
 """The attributes that a pickle leaves out. Those of a subclass go in as they are."""
+
+
+class _BaseKeywords(CommonKeywords, total=False):
+    clipnorm: Any
+    clipvalue: float | None
+    global_clipnorm: float | None
+    decay: Any
+    lr: Any
+
+
+class KerasKeywords(_BaseKeywords, total=False):
+    """What a subclass passes on to `OptimizerV2`."""
+
+    gradient_aggregator: Callable[[Pairs], Pairs] | None
+    gradient_transformers: list[Callable[[Pairs], Pairs]] | None
 
 
 class OptimizerV2(WithHooks):
@@ -43,7 +59,7 @@ class OptimizerV2(WithHooks):
         name: str,
         gradient_aggregator: Callable[[Pairs], Pairs] | None = None,
         gradient_transformers: list[Callable[[Pairs], Pairs]] | None = None,
-        **kwargs: Any,
+        **kwargs: Unpack[_BaseKeywords],
     ) -> None:
         transformers = [] if gradient_transformers is None else gradient_transformers
         if not isinstance(transformers, list | tuple) or not all(map(callable, transformers)):

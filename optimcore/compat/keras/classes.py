@@ -5,8 +5,9 @@ from collections.abc import Iterable, Mapping
 from typing import Any, ClassVar
 
 from optimcore.compat.keras import rules
-from optimcore.compat.keras.base import OptimizerV2
+from optimcore.compat.keras.base import KerasKeywords, OptimizerV2
 from optimcore.compat.keras.hooks import ApplyState
+from optimcore.optimizers.keywords import Unpack
 from optimcore.optimizers.locking import synchronized
 
 _EPSILON = 1e-7
@@ -59,10 +60,10 @@ class Adam(_BuiltIn):
         learning_rate: Any = 0.001,
         beta_1: Any = 0.9,
         beta_2: Any = 0.999,
-        epsilon: float | None = _EPSILON,
+        epsilon: Any = _EPSILON,
         amsgrad: bool = False,
         name: str = "Adam",
-        **kwargs: Any,
+        **kwargs: Unpack[KerasKeywords],
     ) -> None:
         super().__init__(name, **kwargs)
         self._set_hypers(
@@ -117,7 +118,7 @@ class SGD(_BuiltIn):
         momentum: Any = 0.0,
         nesterov: bool = False,
         name: str = "SGD",
-        **kwargs: Any,
+        **kwargs: Unpack[KerasKeywords],
     ) -> None:
         super().__init__(name, **kwargs)
         self._set_hypers(
@@ -148,10 +149,10 @@ class RMSprop(_BuiltIn):
         learning_rate: Any = 0.001,
         rho: Any = 0.9,
         momentum: Any = 0.0,
-        epsilon: float | None = _EPSILON,
+        epsilon: Any = _EPSILON,
         centered: bool = False,
         name: str = "RMSprop",
-        **kwargs: Any,
+        **kwargs: Unpack[KerasKeywords],
     ) -> None:
         super().__init__(name, **kwargs)
         self._set_hypers(

@@ -9,6 +9,7 @@ from optimcore.arrays.namespace import array_namespace
 from optimcore.optimizers import upgrade
 from optimcore.optimizers.classes.base import PerParameterOptimizer
 from optimcore.optimizers.classes.links import orient, pair
+from optimcore.optimizers.keywords import ClassKeywords, Unpack
 from optimcore.transforms.adafactor import scale_by_factored_rms
 from optimcore.transforms.base import GradientTransformation, ScalarOrSchedule
 from optimcore.transforms.clipping import clip_by_block_rms
@@ -50,13 +51,13 @@ class Adafactor(PerParameterOptimizer):
         self,
         params: Any,
         lr: ScalarOrSchedule = 1e-2,
-        beta2_decay: float = -0.8,
+        beta2_decay: ScalarOrSchedule = -0.8,
         eps: tuple[float | None, float] = (None, 1e-3),
-        d: float = 1.0,
-        weight_decay: float = 0.0,
+        d: ScalarOrSchedule = 1.0,
+        weight_decay: ScalarOrSchedule = 0.0,
         *,
         maximize: bool = False,
-        **options: Any,
+        **options: Unpack[ClassKeywords],
     ) -> None:
         super().__init__(locals())
 

@@ -5,6 +5,7 @@ from typing import Any
 from optimcore.arrays import validation
 from optimcore.optimizers.classes.base import PerParameterOptimizer
 from optimcore.optimizers.classes.links import descend
+from optimcore.optimizers.keywords import KeywordsButForeach, OptionKeywords, Unpack
 from optimcore.transforms.adadelta import scale_by_adadelta
 from optimcore.transforms.adagrad import scale_by_rss
 from optimcore.transforms.base import GradientTransformation, ScalarOrSchedule
@@ -32,14 +33,14 @@ class Adagrad(PerParameterOptimizer):
         self,
         params: Any,
         lr: ScalarOrSchedule = 1e-2,
-        lr_decay: float = 0,
-        weight_decay: float = 0,
+        lr_decay: ScalarOrSchedule = 0,
+        weight_decay: ScalarOrSchedule = 0,
         initial_accumulator_value: float = 0,
-        eps: float = 1e-10,
+        eps: ScalarOrSchedule = 1e-10,
         foreach: bool | None = None,
         *,
         maximize: bool = False,
-        **options: Any,
+        **options: Unpack[KeywordsButForeach],
     ) -> None:
         super().__init__(locals())
 
@@ -81,16 +82,16 @@ class RMSprop(PerParameterOptimizer):
         self,
         params: Any,
         lr: ScalarOrSchedule = 1e-2,
-        alpha: float = 0.99,
-        eps: float = 1e-8,
-        weight_decay: float = 0,
-        momentum: float = 0,
+        alpha: ScalarOrSchedule = 0.99,
+        eps: ScalarOrSchedule = 1e-8,
+        weight_decay: ScalarOrSchedule = 0,
+        momentum: ScalarOrSchedule = 0,
         centered: bool = False,
         capturable: bool = False,
         foreach: bool | None = None,
         maximize: bool = False,
         differentiable: bool = False,
-        **options: Any,
+        **options: Unpack[OptionKeywords],
     ) -> None:
         super().__init__(locals())
 
@@ -134,13 +135,13 @@ class Adadelta(PerParameterOptimizer):
         self,
         params: Any,
         lr: ScalarOrSchedule = 1.0,
-        rho: float = 0.9,
-        eps: float = 1e-6,
-        weight_decay: float = 0,
+        rho: ScalarOrSchedule = 0.9,
+        eps: ScalarOrSchedule = 1e-6,
+        weight_decay: ScalarOrSchedule = 0,
         foreach: bool | None = None,
         *,
         maximize: bool = False,
-        **options: Any,
+        **options: Unpack[KeywordsButForeach],
     ) -> None:
         super().__init__(locals())
 

@@ -5,6 +5,7 @@ from typing import Any
 from optimcore.arrays import validation
 from optimcore.optimizers.classes.base import PerParameterOptimizer
 from optimcore.optimizers.classes.links import descend
+from optimcore.optimizers.keywords import ClassKeywords, Unpack
 from optimcore.transforms.adam import scale_by_adam
 from optimcore.transforms.amsgrad import scale_by_amsgrad
 from optimcore.transforms.base import GradientTransformation, ScalarOrSchedule
@@ -33,14 +34,14 @@ class Adam(PerParameterOptimizer):
         params: Any,
         lr: ScalarOrSchedule = 1e-3,
         betas: tuple[float, float] = (0.9, 0.999),
-        eps: float = 1e-8,
-        weight_decay: float = 0,
+        eps: ScalarOrSchedule = 1e-8,
+        weight_decay: ScalarOrSchedule = 0,
         amsgrad: bool = False,
         *,
         maximize: bool = False,
         decoupled_weight_decay: bool = False,
         cautious_weight_decay: bool = False,
-        **options: Any,
+        **options: Unpack[ClassKeywords],
     ) -> None:
         super().__init__(locals())
 
@@ -84,15 +85,23 @@ class AdamW(Adam):
         params: Any,
         lr: ScalarOrSchedule = 1e-3,
         betas: tuple[float, float] = (0.9, 0.999),
-        eps: float = 1e-8,
-        weight_decay: float = 1e-2,
+        eps: ScalarOrSchedule = 1e-8,
+        weight_decay: ScalarOrSchedule = 1e-2,
         amsgrad: bool = False,
         *,
         maximize: bool = False,
         cautious_weight_decay: bool = False,
-        **options: Any,
+        **options: Unpack[ClassKeywords],
     ) -> None:
-        options |= {"maximize": maximize, "cautious_weight_decay": cautious_weight_decay}
         super().__init__(
-            params, lr, betas, eps, weight_decay, amsgrad, decoupled_weight_decay=True, **options
+            params,
+            lr,
+            betas,
+            eps,
+            weight_decay,
+            amsgrad,
+            maximize=maximize,
+            decoupled_weight_decay=True,
+            cautious_weight_decay=cautious_weight_decay,
+            **options,
         )

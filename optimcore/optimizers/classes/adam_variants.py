@@ -6,6 +6,7 @@ from typing import Any
 from optimcore.arrays import validation
 from optimcore.optimizers.classes.base import PerParameterOptimizer
 from optimcore.optimizers.classes.links import descend
+from optimcore.optimizers.keywords import ClassKeywords, KeywordsButForeach, Unpack
 from optimcore.transforms.adam import scale_by_adam
 from optimcore.transforms.adamax import scale_by_adamax
 from optimcore.transforms.base import GradientTransformation, ScalarOrSchedule
@@ -33,13 +34,13 @@ class NAdam(PerParameterOptimizer):
         params: Any,
         lr: ScalarOrSchedule = 2e-3,
         betas: tuple[float, float] = (0.9, 0.999),
-        eps: float = 1e-8,
-        weight_decay: float = 0,
-        momentum_decay: float = 4e-3,
+        eps: ScalarOrSchedule = 1e-8,
+        weight_decay: ScalarOrSchedule = 0,
+        momentum_decay: ScalarOrSchedule = 4e-3,
         decoupled_weight_decay: bool = False,
         *,
         maximize: bool = False,
-        **options: Any,
+        **options: Unpack[ClassKeywords],
     ) -> None:
         super().__init__(locals())
 
@@ -78,12 +79,12 @@ class Adamax(PerParameterOptimizer):
         params: Any,
         lr: ScalarOrSchedule = 2e-3,
         betas: tuple[float, float] = (0.9, 0.999),
-        eps: float = 1e-8,
-        weight_decay: float = 0,
+        eps: ScalarOrSchedule = 1e-8,
+        weight_decay: ScalarOrSchedule = 0,
         foreach: bool | None = None,
         *,
         maximize: bool = False,
-        **options: Any,
+        **options: Unpack[KeywordsButForeach],
     ) -> None:
         super().__init__(locals())
 
@@ -115,12 +116,12 @@ class RAdam(PerParameterOptimizer):
         params: Any,
         lr: ScalarOrSchedule = 1e-3,
         betas: tuple[float, float] = (0.9, 0.999),
-        eps: float = 1e-8,
-        weight_decay: float = 0,
+        eps: ScalarOrSchedule = 1e-8,
+        weight_decay: ScalarOrSchedule = 0,
         decoupled_weight_decay: bool = False,
         *,
         maximize: bool = False,
-        **options: Any,
+        **options: Unpack[ClassKeywords],
     ) -> None:
         super().__init__(locals())
 

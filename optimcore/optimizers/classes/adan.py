@@ -5,6 +5,7 @@ from typing import Any
 from optimcore.arrays import validation
 from optimcore.optimizers.classes.base import PerParameterOptimizer
 from optimcore.optimizers.classes.links import descend
+from optimcore.optimizers.keywords import ClassKeywords, Unpack
 from optimcore.transforms.adan import scale_by_adan
 from optimcore.transforms.base import GradientTransformation, ScalarOrSchedule
 
@@ -42,10 +43,10 @@ class Adan(PerParameterOptimizer):
         params: Any,
         lr: ScalarOrSchedule = 1e-3,
         betas: tuple[float, float, float] = (0.98, 0.92, 0.99),
-        eps: float = 1e-8,
-        weight_decay: float = 0,
+        eps: ScalarOrSchedule = 1e-8,
+        weight_decay: ScalarOrSchedule = 0,
         no_prox: bool = False,
-        **options: Any,
+        **options: Unpack[ClassKeywords],
     ) -> None:
         super().__init__(locals())
 

@@ -4,6 +4,7 @@ from typing import Any
 
 from optimcore.arrays import validation
 from optimcore.optimizers.classes.base import PerParameterOptimizer
+from optimcore.optimizers.keywords import ClassKeywords, Unpack
 from optimcore.transforms.base import GradientTransformation, ScalarOrSchedule
 from optimcore.transforms.trust_ratio import lamb
 
@@ -28,9 +29,9 @@ class LAMB(PerParameterOptimizer):
         params: Any,
         lr: ScalarOrSchedule = 1e-3,
         betas: tuple[float, float] = (0.9, 0.999),
-        eps: float = 1e-6,
-        weight_decay: float = 0,
-        **options: Any,
+        eps: ScalarOrSchedule = 1e-6,
+        weight_decay: ScalarOrSchedule = 0,
+        **options: Unpack[ClassKeywords],
     ) -> None:
         super().__init__(locals())
 

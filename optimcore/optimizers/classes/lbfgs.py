@@ -4,6 +4,7 @@ from typing import Any
 
 from optimcore.arrays import validation
 from optimcore.optimizers.classes.base import FixedRuleOptimizer
+from optimcore.optimizers.keywords import OptionKeywords, Unpack
 from optimcore.transforms.base import ScalarOrSchedule
 from optimcore.transforms.lbfgs_iterations import lbfgs_rule
 
@@ -38,11 +39,11 @@ class LBFGS(FixedRuleOptimizer):
         lr: ScalarOrSchedule = 1,
         max_iter: int = 20,
         max_eval: int | None = None,
-        tolerance_grad: float = 1e-7,
-        tolerance_change: float = 1e-9,
+        tolerance_grad: ScalarOrSchedule = 1e-7,
+        tolerance_change: ScalarOrSchedule = 1e-9,
         history_size: int = 100,
         line_search_fn: str | None = None,
-        **options: Any,
+        **options: Unpack[OptionKeywords],
     ) -> None:
         if max_eval is None and line_search_fn is None:
             max_eval = validation.whole("max_iter", max_iter) * 5 // 4

@@ -9,6 +9,7 @@ from optimcore.arrays import validation
 from optimcore.arrays.namespace import Array
 from optimcore.optimizers.classes.base import PerParameterOptimizer
 from optimcore.optimizers.classes.links import descend
+from optimcore.optimizers.keywords import ClassKeywords, Unpack
 from optimcore.optimizers.rule import is_real
 from optimcore.transforms import base, newton_schulz
 from optimcore.transforms.adam import scale_by_adam
@@ -78,14 +79,14 @@ class Muon(_MatrixOptimizer):
         self,
         params: Any,
         lr: ScalarOrSchedule = 1e-3,
-        weight_decay: float = 0.1,
-        momentum: float = 0.95,
+        weight_decay: ScalarOrSchedule = 0.1,
+        momentum: ScalarOrSchedule = 0.95,
         nesterov: bool = True,
         ns_coefficients: tuple[float, float, float] = STANDARD_COEFFICIENTS,
-        eps: float = 1e-7,
+        eps: ScalarOrSchedule = 1e-7,
         ns_steps: int = 5,
         adjust_lr_fn: str | None = None,
-        **options: Any,
+        **options: Unpack[ClassKeywords],
     ) -> None:
         super().__init__(locals())
 
@@ -164,22 +165,22 @@ class MuonAdamW(_MatrixOptimizer):
         self,
         params: Any,
         lr: ScalarOrSchedule = _USUAL_RATE,
-        adamw_lr: float = 3e-4,
+        adamw_lr: ScalarOrSchedule = 3e-4,
         muon_mask: MaskOrFn = None,
         *,
         base_lr: float | None = None,
         min_side: int = 2,
-        weight_decay: float = 0.1,
-        momentum: float = 0.95,
+        weight_decay: ScalarOrSchedule = 0.1,
+        momentum: ScalarOrSchedule = 0.95,
         nesterov: bool = True,
         ns_coefficients: tuple[float, float, float] = STANDARD_COEFFICIENTS,
-        eps: float = 1e-7,
+        eps: ScalarOrSchedule = 1e-7,
         ns_steps: int = 5,
         adjust_lr_fn: str | None = None,
         adamw_betas: tuple[float, float] = (0.9, 0.999),
-        adamw_eps: float = 1e-8,
-        adamw_weight_decay: float = 1e-2,
-        **options: Any,
+        adamw_eps: ScalarOrSchedule = 1e-8,
+        adamw_weight_decay: ScalarOrSchedule = 1e-2,
+        **options: Unpack[ClassKeywords],
     ) -> None:
         if base_lr is None:
             base_lr = _peak(lr) if callable(lr) else lr

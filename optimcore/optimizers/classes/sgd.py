@@ -5,6 +5,7 @@ from typing import Any
 from optimcore.arrays import validation
 from optimcore.optimizers.classes.base import PerParameterOptimizer
 from optimcore.optimizers.classes.links import descend, orient
+from optimcore.optimizers.keywords import ClassKeywords, OptionKeywords, Unpack
 from optimcore.transforms.asgd import averaged_sgd
 from optimcore.transforms.base import GradientTransformation, ScalarOrSchedule
 from optimcore.transforms.combining import chain
@@ -35,13 +36,13 @@ class SGD(PerParameterOptimizer):
         self,
         params: Any,
         lr: ScalarOrSchedule = 1e-3,
-        momentum: float = 0,
-        dampening: float = 0,
-        weight_decay: float = 0,
+        momentum: ScalarOrSchedule = 0,
+        dampening: ScalarOrSchedule = 0,
+        weight_decay: ScalarOrSchedule = 0,
         nesterov: bool = False,
         *,
         maximize: bool = False,
-        **options: Any,
+        **options: Unpack[ClassKeywords],
     ) -> None:
         super().__init__(locals())
 
@@ -80,7 +81,11 @@ class Momentum(PerParameterOptimizer):
     state_keys = {"count": "step", "ema": "momentum_buffer"}
 
     def __init__(
-        self, params: Any, lr: ScalarOrSchedule = 0.01, momentum: float = 0.9, **options: Any
+        self,
+        params: Any,
+        lr: ScalarOrSchedule = 0.01,
+        momentum: ScalarOrSchedule = 0.9,
+        **options: Unpack[ClassKeywords],
     ) -> None:
         super().__init__(locals())
 
@@ -116,15 +121,15 @@ class ASGD(PerParameterOptimizer):
         self,
         params: Any,
         lr: ScalarOrSchedule = 1e-2,
-        lambd: float = 1e-4,
-        alpha: float = 0.75,
-        t0: float = 1e6,
-        weight_decay: float = 0,
+        lambd: ScalarOrSchedule = 1e-4,
+        alpha: ScalarOrSchedule = 0.75,
+        t0: ScalarOrSchedule = 1e6,
+        weight_decay: ScalarOrSchedule = 0,
         foreach: bool | None = None,
         maximize: bool = False,
         differentiable: bool = False,
         capturable: bool = False,
-        **options: Any,
+        **options: Unpack[OptionKeywords],
     ) -> None:
         super().__init__(locals())
 

@@ -5,6 +5,7 @@ from typing import Any
 from optimcore.arrays import validation
 from optimcore.optimizers.classes.base import PerParameterOptimizer
 from optimcore.optimizers.classes.links import orient, pair
+from optimcore.optimizers.keywords import ClassKeywords, Unpack
 from optimcore.transforms import rprop
 from optimcore.transforms.base import GradientTransformation, ScalarOrSchedule
 from optimcore.transforms.combining import chain
@@ -38,7 +39,7 @@ class Rprop(PerParameterOptimizer):
         step_sizes: tuple[float, float] = (1e-6, 50),
         *,
         maximize: bool = False,
-        **options: Any,
+        **options: Unpack[ClassKeywords],
     ) -> None:
         super().__init__(locals())
 
@@ -76,8 +77,8 @@ class Lion(PerParameterOptimizer):
         params: Any,
         lr: ScalarOrSchedule = 1e-4,
         betas: tuple[float, float] = (0.9, 0.99),
-        weight_decay: float = 0,
-        **options: Any,
+        weight_decay: ScalarOrSchedule = 0,
+        **options: Unpack[ClassKeywords],
     ) -> None:
         super().__init__(locals())
 
