@@ -17,6 +17,8 @@ from .arrays.threads import get_num_threads as get_num_threads
 from .arrays.threads import set_num_threads as set_num_threads
 from .checkpoint import load as load
 from .checkpoint import save as save
+from .checkpoint.contents import Checkpoint as Checkpoint
+from .checkpoint.contents import read as read
 from .contrib import DifferentiallyPrivateAggregateState as DifferentiallyPrivateAggregateState
 from .contrib import differentially_private_aggregate as differentially_private_aggregate
 from .contrib import dpsgd as dpsgd

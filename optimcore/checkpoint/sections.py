@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from optimcore.arrays.interrupts import uninterrupted
@@ -79,8 +79,11 @@ def restore(
     return extra
 
 
-def read(path: Any, file: tensor_file.Reader) -> dict[str, Any]:
-    """Check a whole file, and return its sections, with their arrays unread."""
+def read(path: Any, file: tensor_file.Reader, lazily: bool = False) -> dict[str, Any]:
+    """Check a file, and return its sections, with their arrays unread.
+
+    With `lazily`, a tensor is checked only when it is read whole.
+    """
     version = file.metadata.get("version", "")
     if file.metadata.get("format") != _FORMAT or not version.isdecimal():
         raise ValueError(f"{path} is not a checkpoint; load a file that optimcore.save wrote")
@@ -90,16 +93,23 @@ def read(path: Any, file: tensor_file.Reader) -> dict[str, Any]:
             "install a newer one"
         )
     kinds = _SECTIONS | (_SINCE_VERSION_2 if int(version) > 1 else {})
-    try:
+    with reporting_damage(path):
         file.verify_metadata()
         saved = {name: documents.decode(json.loads(file.metadata[name]), file) for name in kinds}
         for name, kind in kinds.items():
             if not isinstance(saved[name], kind):
                 raise ValueError(f"its {name!r} is not a {kind.__name__}")
-        file.verify_tensors()
+        (file.verify_on_reading if lazily else file.verify_tensors)()
+    return saved
+
+
+@contextlib.contextmanager
+def reporting_damage(path: Any) -> Iterator[None]:
+    """Blame the file for an error in taking its contents apart."""
+    try:
+        yield
     except (KeyError, TypeError, ValueError, AttributeError, RecursionError) as error:
         raise ValueError(f"{path} is damaged ({error}); load an earlier checkpoint") from None
-    return saved
 
 
 def _check_parameters(optimizer: Optimizer, saved: dict[str, Any]) -> None:

@@ -102,6 +102,7 @@ class Reader:
         self._file, self._start = file, 8 + length
         self._entries = json.loads(file.read(length))
         self.metadata: dict[str, str] = self._entries.pop("__metadata__", None) or {}
+        self._expected: dict[str, int] = {}
 
     def shape(self, name: str, dtype: str) -> tuple[int, ...]:
         """Return the shape of a tensor that is said to have `dtype`."""
@@ -122,6 +123,8 @@ class Reader:
         )
         if self._file.readinto(values.view(np.uint8)) != values.nbytes:  # type: ignore[attr-defined]
             raise ValueError(f"its tensor {name!r} was cut short while it was being read")
+        if name in self._expected:
+            _compare(name, zlib.crc32(values.view(np.uint8).data), self._expected[name])
         return values if sys.byteorder == "little" else values.byteswap(inplace=True)
 
     def _checksums(self) -> list[int]:
@@ -134,16 +137,27 @@ class Reader:
         if _metadata_checksum(self.metadata) != self._checksums()[0]:
             raise ValueError("its metadata does not match its checksum")
 
+    def _tensor_checksums(self) -> dict[str, int]:
+        names = sorted(self._entries.keys() - {_CHECKSUMS})
+        return dict(zip(names, self._checksums()[1:], strict=True))
+
+    def verify_on_reading(self) -> None:
+        """From now on check each tensor as it is read, for which it must be read whole."""
+        self._expected = self._tensor_checksums()
+
     def verify_tensors(self) -> None:
         """Read every tensor once, so that damage shows before anything is overwritten."""
-        names = sorted(self._entries.keys() - {_CHECKSUMS})
-        for name, expected in zip(names, self._checksums()[1:], strict=True):
+        for name, expected in self._tensor_checksums().items():
             first, last = self._entries[name]["data_offsets"]
             checksum = 0
             for span in spans(last - first, 1):
                 checksum = zlib.crc32(self.read(name, "uint8", *span), checksum)
-            if checksum != expected:
-                raise ValueError(f"its tensor {name!r} does not match its checksum")
+            _compare(name, checksum, expected)
+
+
+def _compare(name: str, checksum: int, expected: int) -> None:
+    if checksum != expected:
+        raise ValueError(f"its tensor {name!r} does not match its checksum")
 
 
 @contextlib.contextmanager
