@@ -32,20 +32,27 @@ def of_rule(hyperparameters: Hyperparameters, options: Options) -> dict[str, Any
         invariants["the checksum of the rule's arguments"] = zlib.crc32(
             ascii(_plain(rule.source)).encode()
         )
-    for group, values in enumerate(hyperparameters.current):
+    for name, subgroup in hyperparameters.overrides.of_name.items():
+        invariants[f"the overrides that match {name!r}"] = subgroup.matched
+    for owner, values in _arguments(hyperparameters):
         static = {name: value for name, value in values.items() if not _is_dynamic(value)}
-        invariants |= {f"{name} of group {group}": _plain(value) for name, value in static.items()}
+        invariants |= {f"{name} of {owner}": _plain(value) for name, value in static.items()}
     return invariants
 
 
 def of_dynamic_args(hyperparameters: Hyperparameters) -> dict[str, Any]:
     """Return the numbers that may change at any step."""
     return {
-        f"{name} of group {group}": value
-        for group, values in enumerate(hyperparameters.current)
+        f"{name} of {owner}": value
+        for owner, values in _arguments(hyperparameters)
         for name, value in values.items()
         if _is_dynamic(value)
     }
+
+
+def _arguments(hyperparameters: Hyperparameters) -> list[tuple[str, dict[str, Any]]]:
+    columns = {"group": hyperparameters.current, "override": hyperparameters.overrides.current}
+    return [(f"{kind} {i}", x) for kind, column in columns.items() for i, x in enumerate(column)]
 
 
 def of_start(state: FlatState, arrays: list[Any]) -> dict[str, Any]:

@@ -110,8 +110,8 @@ def _refuse_misspelling(optimizer: Any, name: str, arguments: Collection[str]) -
 def _no_effect(optimizer: Any, name: str, meant: str | None) -> TypeError:
     if meant is None:
         advice = "its rule shows no such hyperparameter"
-    elif meant == "buffers":
-        advice = "pass buffers to the constructor"
+    elif meant in ("buffers", "overrides"):
+        advice = f"pass {meant} to the constructor"
     elif meant in ("lr", "learning_rate", *NAMES):
         advice = f"assign to {meant if meant in NAMES else 'lr'!r}"
     else:

@@ -1,6 +1,7 @@
 """The hyperparameters of every group: checked, scheduled, and split into dynamic and static."""
 
 import copy
+import dataclasses
 import functools
 import inspect
 import itertools
@@ -10,12 +11,17 @@ from typing import Any
 
 from optimcore.arrays import validation
 from optimcore.optimizers import options, upgrade
+from optimcore.optimizers.overrides import LR_SCALE, Overrides, Subgroup, entries_of, merged
 from optimcore.optimizers.rule import Rule, is_real
 from optimcore.optimizers.spelling import letters, near_miss, synonym, unknown_argument
-from optimcore.optimizers.static_args import Dynamic, StaticArgs, key_of
+from optimcore.optimizers.static_args import Dynamic, Scaled, StaticArgs, key_of
+from optimcore.params.parameters import Parameters
 from optimcore.transforms import mistakes
 
 upgrade.serve_old_names(__name__, "ParamGroup _Setting")
+
+_OVERRIDES = -1
+"""The key in `schedules` that is there while some override has one."""
 
 
 class Hyperparameters:
@@ -27,7 +33,8 @@ class Hyperparameters:
         current: For each group, its arguments with each schedule replaced by its value.
         assigned: For each group, the arguments that were set during the run.
         schedules: For each group that has some, its schedules by name.
-        dynamic_args: The dynamic numbers of all groups, for the next step.
+        overrides: The arguments that replace a group's for some of its parameters.
+        dynamic_args: The dynamic numbers of all groups and overrides, for the next step.
         on_static_change: Called before `static_args` changes.
     """
 
@@ -40,8 +47,10 @@ class Hyperparameters:
         self.schedules: dict[int, dict[str, Any]] = {}
         self.dynamic_args = array("d")
         self.on_static_change: Callable[[], None] | None = None
-        self._templates: list[dict[str, Any]] = []
-        self._keys: list[dict[str, Any]] = []
+        self.overrides = Overrides()
+        # These three are by group, and have the override at position `i` under `~i`.
+        self._templates: dict[int, dict[str, Any]] = {}
+        self._keys: dict[int, dict[str, Any]] = {}
         self._positions: dict[tuple[int, str, int], int] = {}  # Of each argument's nth number.
         self.defaults: dict[str, Any] = {}
         for key, value in defaults.items():
@@ -55,8 +64,10 @@ class Hyperparameters:
     def copy(self) -> "Hyperparameters":
         """Return a copy whose groups can be assigned to, or added to, on trial."""
         twin = copy.copy(self)
-        for name in ("given", "labels", "current", "_templates", "_keys"):
+        for name in ("given", "labels", "current"):
             setattr(twin, name, list(map(dict, getattr(self, name))))
+        for name in ("_templates", "_keys"):
+            setattr(twin, name, {i: dict(x) for i, x in getattr(self, name).items()})
         twin.assigned = list(map(set, self.assigned))
         twin.schedules, twin.dynamic_args = dict(self.schedules), self.dynamic_args[:]
         twin.on_static_change, twin._positions = None, dict(self._positions)
@@ -65,8 +76,20 @@ class Hyperparameters:
     @functools.cached_property
     def static_args(self) -> StaticArgs:
         """All but the dynamic numbers. A change calls for a new trace, and perhaps other state."""
-        keys, templates = list(map(dict, self._keys)), list(map(dict, self._templates))
-        return StaticArgs(self.rule, len(self.dynamic_args), keys, templates)
+        rule, overrides = self.rule, self.overrides
+        subgroups = overrides.subgroups or tuple(map(Subgroup, range(len(self.given))))
+
+        def of_each(column: dict[int, dict[str, Any]]) -> list[dict[str, Any]]:
+            of_overrides = [column[~i] for i in range(len(overrides.keys))]
+            return [column[x.group] | merged(of_overrides, x) for x in subgroups]
+
+        keys, templates = of_each(self._keys), of_each(self._templates)
+        for subgroup, template in zip(subgroups, templates, strict=True):
+            if rule.rate and LR_SCALE in merged(overrides.given, subgroup):
+                rate = template.get(rule.rate, rule.default(rule.rate))
+                template[rule.rate] = Scaled(rate, template.pop(LR_SCALE))
+        count = len(self.dynamic_args)
+        return StaticArgs(rule, count, keys, templates, subgroups, overrides.splits)
 
     def argument_for(self, key: Any) -> str | None:
         """Return the argument that a group's key stands for, or `None` if the key is a label."""
@@ -130,11 +153,102 @@ class Hyperparameters:
     ) -> None:
         """Append a group that has been checked."""
         self._drop_static_args()
-        for column in (self.given, self.current, self._templates, self._keys):
-            column.append({})
+        self.given.append({})
+        self.current.append({})
         self.labels.append(labels)
         self.assigned.append(set())
         self._store(len(self.given) - 1, given, current, current)
+
+    def set_overrides(self, option: Any) -> None:
+        """Check and take the option `overrides`, which `match` then applies."""
+        if option is not None and (entries := entries_of(option, self.rule, self.defaults)):
+            given, current = zip(*(self._evaluated(x, 0, True) for x in entries), strict=True)
+            self.store_overrides(Overrides(tuple(option), given, current))
+
+    def store_overrides(self, overrides: Overrides) -> None:
+        """Take overrides that have been checked."""
+        self._drop_static_args()
+        for position, current in enumerate(overrides.current):
+            self._store_numbers(~position, current, current)
+        if overrides.schedules():
+            self.schedules[_OVERRIDES] = {}
+        self.overrides = overrides
+
+    def match(self, parameters: Parameters) -> None:
+        """Apply the overrides to the parameters that are new."""
+        if self.overrides.keys:
+            overrides = self.overrides.matched(parameters)
+            for subgroup in overrides.subgroups:
+                self._check_rule(subgroup.group, self.arguments(subgroup, overrides))
+            self.store_overrides(overrides)
+
+    def arguments(
+        self,
+        subgroup: Subgroup,
+        overrides: Overrides | None = None,
+        current: dict[str, Any] | None = None,
+    ) -> dict[str, Any]:
+        """Return a subgroup's arguments, as they are or with other overrides or group's values."""
+        own = merged((overrides or self.overrides).current, subgroup)
+        scale, name = own.pop(LR_SCALE, None), self.rule.rate
+        values = (self.current[subgroup.group] if current is None else current) | own
+        if name and scale is not None:
+            if not is_real(rate := values.get(name, self.rule.default(name))):
+                raise ValueError(f"lr_scale has no rate to multiply, since {name} is {rate!r}")
+            values[name] = rate * scale
+        return values
+
+    def _check_rule(self, group: int, arguments: dict[str, Any]) -> None:
+        if name := self.rule.rate:
+            self.rule.check_size(name, arguments.get(name))
+        self.rule.spare(group, arguments)
+
+    def _check_subgroups(self, overrides: Overrides, group: int, current: dict[str, Any]) -> None:
+        """Have the rule judge each mix of arguments. One check serves all that differ by scale."""
+        checked: list[Any] = [{}]
+        for subgroup in overrides.subgroups:
+            if subgroup.group == group:
+                arguments = self.arguments(subgroup, overrides, current)
+                own = merged(overrides.current, subgroup)
+                mix = {name: id(x) for name, x in own.items() if name != LR_SCALE}
+                if mix not in checked:
+                    checked.append(mix)
+                    self._check_rule(group, arguments)
+
+    def follow_overrides(self, step: int) -> None:
+        """Give the scheduled arguments of the overrides their values for `step`."""
+        old = self.overrides
+        current = tuple(map(dict, old.current))
+        changed = []
+        for position, name, schedule in old.schedules():
+            if (value := self._scheduled(name, schedule, step, True)) != current[position][name]:
+                current[position][name] = value
+                changed.append((position, name))
+        if not changed:
+            return
+        overrides = dataclasses.replace(old, current=current)
+        if any(name not in (LR_SCALE, self.rule.rate) for _, name in changed):
+            for group, values in enumerate(self.current):
+                self._check_subgroups(overrides, group, values)
+        for position, name in changed:
+            self._store_numbers(~position, current[position], [name])
+        self.overrides = overrides
+
+    def rates(self, parameters: Parameters, step: int) -> dict[str, Any]:
+        """Return each parameter's learning rate at `step`, by name."""
+        name, overrides = self.argument_for("lr") or "lr", self.overrides
+
+        @functools.cache
+        def rate_of(subgroup: Subgroup) -> Any:
+            own = merged(overrides.given, subgroup)
+            factors = own.get(name, self.value(subgroup.group, name)), own.get(LR_SCALE, 1.0)
+            rate, scale = (
+                validation.scheduled_rate(x, step) if callable(x) else x for x in factors
+            )
+            return None if rate is None else float(rate * scale)
+
+        pairs = zip(parameters.names, parameters.group_of, strict=True)
+        return {x: rate_of(overrides.of_name.get(x, Subgroup(group))) for x, group in pairs}
 
     def assign(self, changes: Mapping[int, Mapping[str, Any]], step: int) -> None:
         """Set arguments of several groups, or of none if a value is refused."""
@@ -167,8 +281,11 @@ class Hyperparameters:
         name = self.rule.rate
         for group, schedules in self.schedules.items():
             if name is None or len(schedules) > 1 or name not in schedules:
-                self.assign({group: {} for group in self.schedules}, step)
-                return
+                if group == _OVERRIDES:
+                    self.follow_overrides(step)
+                else:
+                    self.assign({group: {}}, step)
+                continue
             if schedules[name] is not last:
                 last, rate = schedules[name], validation.scheduled_rate(schedules[name], step)
             self._set_rate(group, name, rate)
@@ -183,27 +300,43 @@ class Hyperparameters:
     def _checked(
         self, given: dict[str, Any], step: int, group: int = 0
     ) -> tuple[dict[str, Any], dict[str, Any]]:
+        """As `_evaluated`, for all of a group's arguments, which the rule then judges."""
+        given, current = self._evaluated(given, step)
+        self.rule.spare(group, current)
+        self._check_subgroups(self.overrides, group, current)
+        return given, current
+
+    def _evaluated(
+        self, given: dict[str, Any], step: int, is_override: bool = False
+    ) -> tuple[dict[str, Any], dict[str, Any]]:
         """Return the arguments with plain floats for numbers, and their values at `step`."""
         rule = self.rule
         given = {name: self._plain(name, value) for name, value in given.items()}
         current = dict(given)
         for name, value in given.items():
-            if not rule.is_schedule(name, value):
+            is_scale = is_override and name == LR_SCALE
+            if is_scale and not callable(value):
+                given[name] = current[name] = float(validation.non_negative(name, value))
+            elif not (is_scale or rule.is_schedule(name, value)):
                 rule.check_size(name, value)
                 if name == rule.rate and value is not None:
                     validation.non_negative(name, value)
-            elif name in rule.seeds and name != "learning_rate":  # `rprop` takes one, as in optax.
+            # `rprop` takes a schedule for its rate, as in optax.
+            elif (rule.rate if is_scale else name) in rule.seeds and name != "learning_rate":
                 raise ValueError(
                     f"{name} only fills the first state of {rule.name}, so a schedule would have "
                     "no effect; give a number"
                 )
-            elif name == rule.rate:
-                current[name] = validation.scheduled_rate(value, step)
             else:
-                what = f"the {name} that the schedule gave at step {step}"
-                current[name] = validation.real(what, value(step))
-        rule.spare(group, current)
+                current[name] = self._scheduled(name, value, step, is_override)
         return given, current
+
+    def _scheduled(self, name: str, schedule: Any, step: int, is_override: bool) -> Any:
+        if name == self.rule.rate:
+            return validation.scheduled_rate(schedule, step)
+        what = f"the {name} that the schedule gave at step {step}"
+        value = validation.real(what, schedule(step))
+        return validation.non_negative(what, value) if is_override and name == LR_SCALE else value
 
     def _plain(self, name: str, value: Any) -> Any:
         if self.rule.needs_flag(name, value):
@@ -217,19 +350,24 @@ class Hyperparameters:
         self, group: int, given: dict[str, Any], current: dict[str, Any], changed: Iterable[str]
     ) -> None:
         rule = self.rule
-        for name in changed:
-            value = current[name]
-            template = self._template(group, name, value, itertools.count())
-            # A rule may keep less state while an argument is 0, as SGD does without momentum.
-            key = key_of(template), name != rule.rate and type(value) is float and value == 0
-            if key != self._keys[group].get(name):
-                self._drop_static_args()
-                self._templates[group][name], self._keys[group][name] = template, key
+        self._store_numbers(group, current, changed)
         self.given[group], self.current[group] = given, current
         if schedules := {name: x for name, x in given.items() if rule.is_schedule(name, x)}:
             self.schedules[group] = schedules
         else:
             self.schedules.pop(group, None)
+
+    def _store_numbers(self, group: int, current: dict[str, Any], changed: Iterable[str]) -> None:
+        templates, keys = self._templates.setdefault(group, {}), self._keys.setdefault(group, {})
+        for name in changed:
+            value = current[name]
+            template = self._template(group, name, value, itertools.count())
+            # A rule may keep less state while an argument is 0, as SGD does without momentum.
+            is_rate = name == self.rule.rate or (group < 0 and name == LR_SCALE)
+            key = key_of(template), not is_rate and type(value) is float and value == 0
+            if key != keys.get(name):
+                self._drop_static_args()
+                templates[name], keys[name] = template, key
 
     def _template(self, group: int, name: str, value: Any, nth: Iterator[int]) -> Any:
         """Move an argument's dynamic numbers to `dynamic_args`, and return what is left."""

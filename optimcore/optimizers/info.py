@@ -79,6 +79,8 @@ def summary(class_name: str, stepper: Stepper) -> str:
     ]
     parts += groups if len(groups) == 1 else [f"group {i}: ({g})" for i, g in enumerate(groups)]
     parts += [f"{name}={value!r}" for name, value in stepper.options.changed().items()]
+    if keys := hyperparameters.overrides.keys:
+        parts.append(f"{len(keys)} override{'s' * (len(keys) > 1)}")
     return f"{class_name}({', '.join(filter(None, parts))}, steps={stepper.steps})"
 
 

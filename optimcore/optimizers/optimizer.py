@@ -68,8 +68,11 @@ class Optimizer(Picklable):
             among them. `fused` is `None` to fuse what can be fused, `True` to raise rather than
             run eagerly, and `False` to run eagerly. `buffers` is a tree of arrays that are not
             trained, such as batch-norm statistics, which `save` keeps and `load` restores in
-            place; for a model with `state_dict()`, the default is its other entries. All but
-            `comm`, `shard` and `buffers` can be assigned later, at the cost of a new trace.
+            place; for a model with `state_dict()`, the default is its other entries.
+            `overrides` maps a glob over names, or a function of `(name, array)`, to hyperparameters
+            for the parameters that it matches, or to an `lr_scale` that multiplies their rate; the
+            later wins. All but `comm`, `shard`, `buffers` and `overrides` can be assigned later,
+            at the cost of a new trace.
     """
 
     _ranks: "Ranks | None" = None
@@ -89,7 +92,7 @@ class Optimizer(Picklable):
         with self._broadcast_errors():
             params = list(params) if isinstance(params, Iterator) else params
             self._buffers = buffers.find(params, options.pop("buffers", None))
-            described = self._describe(rule)
+            described, by_name = self._describe(rule), options.pop("overrides", None)
             checked_options = self._checked_options(described, options)
             if not isinstance(hyperparams, Mapping | None):
                 raise TypeError(f"hyperparams must be a dict of arguments, not {hyperparams!r}")
@@ -98,6 +101,8 @@ class Optimizer(Picklable):
             for group in overrides or [{}]:
                 hyperparameters.add_group(group, 0)
             parameters = Parameters(trees, grouped=overrides is not None)
+            hyperparameters.set_overrides(by_name)
+            hyperparameters.match(parameters)
         self._stepper = self._make_stepper(parameters, hyperparameters, checked_options)
         self._scheduler_references = []
 
@@ -300,6 +305,7 @@ class Optimizer(Picklable):
             # The caller may have put other objects in its list since, for another optimizer.
             kept = old.as_given if old.objects else old.sources
             parameters = Parameters([*kept, *trees], grouped=True)
+            hyperparameters.match(parameters)
         stepper.reconfigure(hyperparameters, parameters)
         self._buffers = [*(self._buffers or ()), *buffers.find([param_group], None)]
 
@@ -333,6 +339,12 @@ class Optimizer(Picklable):
                 hyperparameters.assign_rate(range(1), value, stepper.steps)
             else:
                 assign_to_all(stepper, hyperparameters.argument_for("lr") or "lr", value)
+
+    @property
+    @synchronized
+    def rates(self) -> dict[str, float]:
+        """Each parameter's learning rate for the next step, by name, with any `lr_scale` in it."""
+        return self._hyperparameters.rates(self._stepper.parameters, self.steps)
 
     clip_norm = Option("The limit on the norm of all gradients, or `None`.")
     clip_value = Option("The limit on each element of a gradient, or `None`.")

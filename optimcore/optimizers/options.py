@@ -70,10 +70,11 @@ class Options:
         """Whether a failed check skips its update, rather than raise."""
         return self.always_skips or (self.loss_scale is not None and bool(self.check_finite))
 
-    def check_line_search(self, groups: int) -> None:
+    def check_line_search(self, groups: int, has_overrides: bool) -> None:
         """Refuse what a rule that evaluates the loss again cannot honour."""
         honoured = ("fused", "average_decay", "check_finite")
         refused = [name for name in self.changed() if name not in honoured]
+        refused += ["overrides"] * has_overrides
         if refused or groups > 1:
             raise ValueError(
                 "a rule that evaluates the loss again cannot honour "
@@ -91,5 +92,5 @@ class Options:
         return {field.name: value for field, value in values if value != field.default}
 
 
-NAMES = (*(field.name for field in dataclasses.fields(Options)), "buffers")
-"""The keywords of `Optimizer`, which keeps `buffers` apart from the step's options."""
+NAMES = (*(field.name for field in dataclasses.fields(Options)), "buffers", "overrides")
+"""The keywords of `Optimizer`, which keeps the last two apart from the step's options."""

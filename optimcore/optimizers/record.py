@@ -12,6 +12,7 @@ from optimcore.arrays.namespace import dtype_name
 from optimcore.fusion.plan.sharding import Part
 from optimcore.optimizers.hyperparameters import Hyperparameters
 from optimcore.optimizers.options import Options
+from optimcore.optimizers.overrides import Overrides, Subgroup
 from optimcore.optimizers.rule import Rule
 from optimcore.optimizers.state.flat import FlatState, OptimizerState, own_copy
 from optimcore.optimizers.step.function import StepFunction
@@ -51,7 +52,11 @@ def of_hyperparameters(hyperparameters: Hyperparameters) -> Record:
     """Return the record's entry for the rule's arguments."""
     names = ("defaults", "given", "current", "labels")
     assigned = list(map(sorted, hyperparameters.assigned))
-    return {name: getattr(hyperparameters, name) for name in names} | {"assigned": assigned}
+    saved = {name: getattr(hyperparameters, name) for name in names} | {"assigned": assigned}
+    if (overrides := hyperparameters.overrides).keys:
+        of_name = {name: tuple(subgroup) for name, subgroup in overrides.of_name.items()}
+        saved["overrides"] = overrides.keys, overrides.given, overrides.current, of_name
+    return saved
 
 
 def restore_hyperparameters(rule: Rule, saved: Record) -> Hyperparameters:
@@ -61,6 +66,10 @@ def restore_hyperparameters(rule: Rule, saved: Record) -> Hyperparameters:
         hyperparameters.append(*group)
     for marks, names in zip(hyperparameters.assigned, saved.get("assigned", ()), strict=False):
         marks.update(names)
+    if "overrides" in saved:
+        keys, given, current, of_name = saved["overrides"]
+        of_name = {name: Subgroup(*subgroup) for name, subgroup in of_name.items()}
+        hyperparameters.store_overrides(Overrides(keys, given, current, of_name))
     return hyperparameters
 
 
@@ -92,6 +101,8 @@ def restore_state(record: Record, rule: Rule) -> tuple[FlatState, Hyperparameter
     parameters = Parameters(record["params"], record["grouped"])
     parameters.names, parameters.ambiguous = record["names"], record["ambiguous"]
     hyperparameters = restore_hyperparameters(rule, record["hyperparameters"])
+    if hyperparameters.overrides.keys:
+        hyperparameters.store_overrides(hyperparameters.overrides.matched(parameters))
     static_args = hyperparameters.static_args
     if record["outdated"]:  # The state has yet to follow an assignment, so it must match none.
         static_args = dataclasses.replace(static_args, keys=[])

@@ -54,7 +54,7 @@ class Configurable(Optimizer):
 
     def __init__(self, name: str, **kwargs: Any) -> None:
         known = [*_CLIPS, "lr", "decay", *_OTHER_OPTIONS]
-        known += ["gradient_aggregator", "gradient_transformers"]
+        known += ["gradient_aggregator", "gradient_transformers", "overrides"]
         for key in kwargs:
             if key not in known:
                 arguments = self._describe(type(self)._rule).arguments
@@ -66,6 +66,7 @@ class Configurable(Optimizer):
         self._first_options = Options(**{k: v for k, v in kwargs.items() if k in _OTHER_OPTIONS})
         self._first_hyperparameters = Hyperparameters(self._describe(type(self)._rule), {})
         self._first_hyperparameters.add_group({}, 0)
+        self._first_hyperparameters.set_overrides(kwargs.pop("overrides", None))
         for key, value in kwargs.items():
             if key not in _OTHER_OPTIONS and value is not None:
                 setattr(self, key, value)

@@ -74,6 +74,7 @@ class WithHooks(WithSlots):
 
     def _check_options(self, asked: Options, variables: Iterable[Any] = ()) -> None:
         refused = [k for k, v in asked.changed().items() if v and not k.startswith("clip_")]
+        refused += ["overrides"] * bool(self._hyperparameters.overrides.keys)
         if refused and (reason := self._why_eager(variables)):
             raise ValueError(
                 f"{type(self).__name__} cannot honour {', '.join(refused)}, because {reason}; "

@@ -69,10 +69,14 @@ class WithSlots(Configurable):
         with uninterrupted():
             if self._variables:
                 self._refuse_while_averaged("build")
-                self._stepper.reconfigure(parameters=parameters)
+                hyperparameters = self._hyperparameters.copy()
+                hyperparameters.match(parameters)
+                self._stepper.reconfigure(hyperparameters, parameters)
             else:
                 given, options = self._hyperparameters.given[0], self._first_options.changed()
                 options["buffers"] = self._given_buffers
+                overrides = self._hyperparameters.overrides
+                options["overrides"] = dict(zip(overrides.keys, overrides.given, strict=True))
                 Optimizer.__init__(self, everyone, type(self)._rule, given, **options)
                 write_count(self._stepper, self._first_iterations)
             self._variables = everyone

@@ -26,6 +26,9 @@ _MARKS = ("functional_only", "evaluates_loss", "handles_nonfinite")
 
 NO_NORM = -1.0
 
+_IN_SUBGROUP = " @ "
+"""Stands between the key of a shared leaf and the label of its subgroup."""
+
 
 class OptimizerState(NamedTuple):
     """The state of an optimizer. What an option needs is `None` while that option is off.
@@ -83,6 +86,18 @@ class Address(NamedTuple):
     group: int | None
     key: str
 
+    def of_group(self) -> "Address":
+        """Return the address that a subgroup's shared leaf would have without overrides."""
+        return self._replace(key=self.key.partition(_IN_SUBGROUP)[0])
+
+
+def shared_out(values: dict[Address, Any], wanted: list[Address]) -> dict[Address, Any]:
+    """Give each subgroup that `values` does not know its group's shared state, such as a count."""
+    known = {address.of_group(): x for address, x in values.items()}
+    sources = {x: x.of_group() for x in wanted if _IN_SUBGROUP in x.key and x not in values}
+    kept = {address: x for address, x in values.items() if address not in sources.values()}
+    return kept | {address: known[x] for address, x in sources.items() if x in known}
+
 
 def kind_of(leaf: Any) -> Any:
     """Return a number's type if a register can hold it, `np.ndarray` for any array, or `None`."""
@@ -136,7 +151,8 @@ class FlatState:
                 )
         self.evaluates_loss = any(getattr(node, "evaluates_loss", False) for node in marked)
         if self.evaluates_loss:
-            function.options.check_line_search(len(self.parameters.trees))
+            has_overrides = any(x.matched for x in function.static_args.subgroups)
+            function.options.check_line_search(len(self.parameters.trees), has_overrides)
         self.handles_nonfinite = any(getattr(node, "handles_nonfinite", False) for node in marked)
         self.parts: dict[int, Part] = {}
         self.cuts: list[list[int]] = []
@@ -195,6 +211,8 @@ class FlatState:
 
     def _address(self, path: Path, owner: int) -> Address:
         field, group, *rest = path if len(path) > 1 else (*path, None)
+        is_split = field == "rule" and group in self.function.static_args.splits
+        label = f"{_IN_SUBGROUP}{rest.pop(0)}" if is_split else ""
         if owner != SHARED:
             own = list(self.parameters.paths[owner])
             starts = (i for i in range(len(rest), -1, -1) if rest[i : i + len(own)] == own)
@@ -209,7 +227,7 @@ class FlatState:
         if field == "rule" and key in KEYS_OF_OPTIONS:
             key = f"rule.{key}"
         if owner == SHARED:
-            return Address(None, group, key)
+            return Address(None, group, key + label)
         return Address(self.parameters.names[owner], None, key)
 
     def split(self, leaves: list[Any]) -> tuple[list[Any], list[Any], list[Any]]:

@@ -10,7 +10,7 @@ from optimcore.arrays.arena import Arena
 from optimcore.arrays.interrupts import interruptible
 from optimcore.arrays.memory import read_only
 from optimcore.arrays.namespace import Array, is_array
-from optimcore.optimizers.state.flat import FlatState, own_copy
+from optimcore.optimizers.state.flat import FlatState, own_copy, shared_out
 from optimcore.optimizers.state.owners import find_owners
 from optimcore.params.checks import spec_of, specs_of
 
@@ -39,7 +39,7 @@ def first_state(
 
 def carry_over(old: FlatState, fresh: FlatState) -> FlatState:
     """Return `fresh`, with each leaf of `old` that has a place in it."""
-    kept = dict(zip(old.addresses, old.leaves(), strict=True))
+    kept = shared_out(dict(zip(old.addresses, old.leaves(), strict=True)), fresh.addresses)
     pairs = zip(fresh.addresses, fresh.leaves(), strict=True)
     return fresh.holding([_carried_over(kept.get(address, x), x) for address, x in pairs])
 

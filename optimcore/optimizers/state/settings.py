@@ -2,9 +2,11 @@
 
 An argument that is a plain value is stored, and comes from the file. Any other is described, and
 must match. Schedules and options are the constructor's, unless they were assigned during the run.
+Overrides are the constructor's, and must match if the saved run had any.
 """
 
 import dataclasses
+import functools
 import inspect
 import re
 import zlib
@@ -19,6 +21,7 @@ from optimcore.arrays.namespace import Array, dtype_name, is_array, numpy_dtype
 from optimcore.optimizers import upgrade
 from optimcore.optimizers.hyperparameters import Hyperparameters
 from optimcore.optimizers.options import Options
+from optimcore.optimizers.overrides import Subgroup, merged
 from optimcore.optimizers.rule import is_real
 from optimcore.optimizers.step.stepper import Stepper
 from optimcore.params.parameters import Parameters
@@ -52,9 +55,11 @@ def describe(stepper: Stepper, arrays: list[Array]) -> dict[str, Any]:
         }
         for group, assigned in enumerate(hyperparameters.assigned)
     ]
+    overrides = _overridden(hyperparameters, stepper.parameters, arrays)
     return _identity(hyperparameters) | {
         "options": {name: _plain(getattr(stepper.options, name)) for name in options},
         "groups": groups,
+        **({"overrides": overrides} if overrides else {}),
     }
 
 
@@ -69,6 +74,7 @@ def is_well_formed(settings: Any, groups: int) -> bool:
     assignable = {field.name for field in dataclasses.fields(Options)}.difference(_OF_THE_PROCESS)
     return (
         has(settings, _PARTS)
+        and isinstance(settings.get("overrides", {}), Mapping)
         and assignable.issuperset(settings["options"])
         and len(settings["groups"]) == groups
         and all(has(group, _GROUP_PARTS) for group in settings["groups"])
@@ -96,6 +102,7 @@ def loaded(stepper: Stepper, saved: Mapping[str, Any]) -> tuple[Hyperparameters,
                 if repr(value) != repr(_plain(ours[name])):
                     changes[group][name] = _from_plain(value)
     result.assign(changes, saved["optimizer"]["steps"])
+    result.follow_overrides(saved["optimizer"]["steps"])
     result.assigned = marks
     return result, dataclasses.replace(stepper.options, **settings["options"] if settings else {})
 
@@ -112,6 +119,12 @@ def differences(
     for name, flag in identity["flags"].items():
         if type(other := settings["flags"].get(name)) is type(flag) and other != flag:
             yield f"its rule has {name}={other!r}, and this optimizer's has {flag!r}"
+    if overridden := settings.get("overrides"):
+        here = _overridden(ours, stepper.parameters, arrays)
+        for name in stepper.parameters.names:
+            was, has = (x.get(name, "no override") for x in (overridden, here))
+            if was != has:
+                yield f"parameter {name!r} had {was}, and has {has}"
     for group in range(len(ours.given)):
         if (keywords := _of(settings, group, "keywords")) != (own := _keywords(ours, group)):
             yield f"group {group} had the further arguments {keywords}, and has {own}"
@@ -134,6 +147,27 @@ def differences(
                     )
             elif now and now != before:
                 yield f"{name} of group {group} was {before}, and is {now}"
+
+
+def _overridden(
+    hyperparameters: Hyperparameters, parameters: Parameters, arrays: list[Array]
+) -> dict[str, str]:
+    """Describe, by name, what the overrides set for each parameter that they match."""
+    overrides = hyperparameters.overrides
+
+    @functools.cache
+    def text(subgroup: Subgroup) -> str:
+        current, parts = merged(overrides.current, subgroup), []
+        for name, value in sorted(merged(overrides.given, subgroup).items()):
+            if _is_mask(name, value):
+                value = _selection(value, subgroup.group, parameters, arrays)
+            else:
+                is_schedule = callable(value) and not callable(current[name])
+                value = _A_SCHEDULE if is_schedule else _description(value)
+            parts.append(f"{name}={value}")
+        return f"{', '.join(parts)} ({subgroup.label})"
+
+    return {name: text(x) for name, x in overrides.of_name.items() if x.matched}
 
 
 def _of(settings: Mapping[str, Any], group: int, part: str) -> Any:

@@ -13,7 +13,14 @@ from optimcore.arrays.namespace import Array, is_array
 from optimcore.fusion.trace.graph import LARGEST_EXACT_INTEGER
 from optimcore.optimizers.state import settings
 from optimcore.optimizers.state.filling import Filling
-from optimcore.optimizers.state.flat import KEYS_OF_OPTIONS, NO_NORM, Address, FlatState, own_copy
+from optimcore.optimizers.state.flat import (
+    KEYS_OF_OPTIONS,
+    NO_NORM,
+    Address,
+    FlatState,
+    own_copy,
+    shared_out,
+)
 from optimcore.optimizers.state.stored import Stored, part_of
 from optimcore.optimizers.step import precision
 from optimcore.optimizers.step.stepper import Stepper
@@ -127,6 +134,8 @@ def prepare_load(
     # The last norm is a report, which optimizers with other options need not agree on.
     norm = Address(None, None, "grad_norm")
     ours = _by_address(state)
+    if not (described and described.get("overrides")):
+        values = shared_out(values, state.addresses)
     if norm in ours:
         values.setdefault(norm, NO_NORM)
     else:

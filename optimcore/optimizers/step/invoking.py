@@ -14,6 +14,7 @@ from optimcore.arrays import memory
 from optimcore.arrays.namespace import Array, at_least_float32, is_array
 from optimcore.optimizers import side_effects
 from optimcore.optimizers.static_args import StaticArgs
+from optimcore.optimizers.step import subgroups
 from optimcore.transforms import mistakes
 from optimcore.tree import Tree, groups
 
@@ -25,6 +26,13 @@ def init(
     static_args: StaticArgs, dynamic_args: Sequence[float], params: list[Tree], is_probe: bool
 ) -> list[Any]:
     """Return each group's first state. Only a group's first call that is no probe leaves a mark."""
+    states = _init(static_args, dynamic_args, subgroups.split(static_args, params), is_probe)
+    return subgroups.joined_states(static_args, states)
+
+
+def _init(
+    static_args: StaticArgs, dynamic_args: Sequence[float], params: list[Tree], is_probe: bool
+) -> list[Any]:
     rule, instances = static_args.rule, static_args.rule.instances
     if static_args.is_ours:
         rules = [static_args.build(group, dynamic_args) for group in range(len(params))]
@@ -65,7 +73,9 @@ def init_again(
         return
     arrays = list(map(memory.read_only, arrays))
     params = function.parameters.as_trees(tree.map(at_least_float32, arrays))
-    first = {g: x for g, x in instances.first_writes.items() if first_group <= g < len(params)}
+    params = subgroups.split(function.static_args, params)
+    starting = (i for i, x in enumerate(function.static_args.subgroups) if x.group >= first_group)
+    first = {i: instances.first_writes[i] for i in starting if i in instances.first_writes}
     if all(checksum == _checksum(params[group]) for group, (checksum, _) in first.items()):
         return
     for group in sorted(first, reverse=True):
@@ -79,38 +89,44 @@ def _checksum(params: Tree) -> int:
     return functools.reduce(lambda total, x: zlib.crc32(x.tobytes(), total), arrays, 0)
 
 
+@subgroups.by_subgroup
 def traced_update(
     static_args: StaticArgs,
     dynamic_args: Sequence[Any],
     grads: list[Tree],
     states: list[Any],
     params: list[Tree],
-    extra: dict[str, Any],
+    extras: list[dict[str, Any]],
 ) -> list[Any]:
     """Return each group's updates and state, from rules that are built for this call."""
     rules = [static_args.build(group, dynamic_args) for group in range(len(params))]
     return groups.run_groups(
-        lambda i: mistakes.pair(rules[i].update(grads[i], states[i], params[i], **extra)), params
+        lambda i: mistakes.pair(rules[i].update(grads[i], states[i], params[i], **extras[i])),
+        params,
     )
 
 
-def update(
+def update(static_args: StaticArgs, *arguments: Any) -> list[Any]:
+    """As `traced_update`, for an eager step."""
+    return (traced_update if static_args.is_ours else _kept_update)(static_args, *arguments)
+
+
+@subgroups.by_subgroup
+def _kept_update(
     static_args: StaticArgs,
     dynamic_args: Sequence[float],
     grads: list[Tree],
     states: list[Any],
     params: list[Tree],
-    extra: dict[str, Any],
+    extras: list[dict[str, Any]],
 ) -> list[Any]:
     """Return each group's updates and state, from one call of the rule that the group keeps."""
     rule = static_args.rule
-    if static_args.is_ours:
-        return traced_update(static_args, dynamic_args, grads, states, params, extra)
     rules = [rule.kept(i, static_args.arguments(i, dynamic_args)) for i in range(len(params))]
 
     def checked(i: int) -> Any:
         with mistakes.explained(params[i]):
-            result = rules[i].update(grads[i], states[i], params[i], **extra)
+            result = rules[i].update(grads[i], states[i], params[i], **extras[i])
         mistakes.check_result(result, grads[i], states[i])
         return result
 
