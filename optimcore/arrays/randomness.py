@@ -17,6 +17,7 @@ import optree
 from optimcore.arrays.control import call
 from optimcore.arrays.memory import Place, place_of
 from optimcore.arrays.namespace import Array, Scalar, Symbolic, dtype_name, is_array, is_number
+from optimcore.arrays.wording import brief
 
 # A fused step and a checkpoint hold whole numbers exactly up to here.
 KEY_LIMIT = 2**53
@@ -60,7 +61,7 @@ def draw_like(tree: Any, key: Scalar, count: Scalar, sampler: str = "normal") ->
             (from 0 to 1) or `"rademacher"` (-1 or 1).
     """
     if sampler not in _SAMPLERS:
-        raise ValueError(f"sampler must be one of {', '.join(_SAMPLERS)}, not {sampler!r}")
+        raise ValueError(f"sampler must be one of {', '.join(_SAMPLERS)}, not {brief(sampler)}")
 
     def draw(position: int, leaf: Any) -> Array:
         if is_number(leaf):

@@ -9,6 +9,7 @@ from typing import Any
 from optimcore.arrays import namespace
 from optimcore.arrays.control import call
 from optimcore.arrays.namespace import Scalar, Symbolic, dtype_name, is_array, is_number
+from optimcore.arrays.wording import brief
 
 
 def real(
@@ -31,9 +32,11 @@ def real(
         number = as_float(name, value)
     else:
         advice = "; convert it with float()" if isinstance(value, str) else ""
-        raise TypeError(f"{name} must be {expected}, not {type(value).__name__} {value!r}{advice}")
+        raise TypeError(
+            f"{name} must be {expected}, not {type(value).__name__} {brief(value)}{advice}"
+        )
     if not holds(number):
-        raise ValueError(f"{name} must be {expected}, not {value!r}")
+        raise ValueError(f"{name} must be {expected}, not {brief(value)}")
     return number
 
 
@@ -71,9 +74,9 @@ def decay_rate(name: str, value: Any) -> Scalar:
 def decay_rates(name: str, value: Any, length: int = 2) -> tuple[Scalar, ...]:
     """Check a tuple or list of decays, such as Adam's `betas`."""
     if not isinstance(value, tuple | list):
-        raise TypeError(f"{name} must be a tuple of {length} numbers, not {value!r}")
+        raise TypeError(f"{name} must be a tuple of {length} numbers, not {brief(value)}")
     if len(value) != length:
-        raise ValueError(f"{name} must be a tuple of {length} numbers, not {value!r}")
+        raise ValueError(f"{name} must be a tuple of {length} numbers, not {brief(value)}")
     if all(type(rate) is float and 0 <= rate < 1 for rate in value):
         return tuple(value)
     return tuple(decay_rate(f"{name}[{index}]", rate) for index, rate in enumerate(value))
@@ -89,7 +92,7 @@ def whole(name: str, value: Any, minimum: int = 0, maximum: float = math.inf) ->
     expected = f"a whole number, {minimum} or more"
     count = int(real(name, value, expected, lambda x: x >= minimum and x.is_integer()))
     if count > maximum:
-        raise ValueError(f"{name} must be at most {maximum:,}, not {value!r}")
+        raise ValueError(f"{name} must be at most {maximum:,}, not {brief(value)}")
     return count
 
 
@@ -97,7 +100,7 @@ def flag(name: str, value: Any) -> bool:
     """Check a switch, which may also be 0 or 1. Any text would read as true, even "False"."""
     is_scalar = isinstance(value, numbers.Real) or (is_array(value) and value.ndim == 0)
     if not is_scalar or value not in (0, 1):
-        raise TypeError(f"{name} must be True or False, not {value!r}")
+        raise TypeError(f"{name} must be True or False, not {brief(value)}")
     return bool(value)
 
 

@@ -18,6 +18,7 @@ from optimcore.optimizers.param_groups import assign_to_all
 from optimcore.optimizers.read_only import ReadOnlyList
 from optimcore.optimizers.state.flat import own_copy
 from optimcore.optimizers.state.snapshot import form_of
+from optimcore.params.clearing import clear_gradients
 from optimcore.transforms import numerics
 from optimcore.transforms.adadelta import scale_by_adadelta
 from optimcore.transforms.adagrad import scale_by_rss
@@ -133,7 +134,8 @@ class Momentum(_NeunetOptimizer):
 
     def zero_grad(self, set_to_none: bool = False) -> None:
         """Leave zeros, so that a parameter that gets no new gradient coasts on its momentum."""
-        super().zero_grad(set_to_none)
+        set_to_none = validation.flag("set_to_none", set_to_none or False)
+        clear_gradients(self._stepper.parameters, set_to_none, in_place=False)
 
 
 class _TwoMoments(_NeunetOptimizer):

@@ -6,6 +6,7 @@ from typing import Any
 from optimcore import tree
 from optimcore.arrays import validation
 from optimcore.arrays.namespace import Scalar, array_namespace
+from optimcore.arrays.wording import brief
 from optimcore.transforms import base, clipping, combining, numerics, ranges, scaling
 from optimcore.transforms.adam import ScaleByAdamState
 from optimcore.transforms.complex import require_real
@@ -53,7 +54,9 @@ def scale_by_adopt(
     b2 = validation.decay_rate("b2", b2)
     eps = validation.non_negative("eps", eps)
     if not callable(clip_value_fn):
-        raise TypeError(f"clip_value_fn must be a function of the count, not {clip_value_fn!r}")
+        raise TypeError(
+            f"clip_value_fn must be a function of the count, not {brief(clip_value_fn)}"
+        )
     limit_at = validation.over_time("clip_value", clip_value_fn)
 
     def init(params: Tree) -> ScaleByAdamState:

@@ -5,6 +5,7 @@ from typing import Literal, NamedTuple
 from optimcore import tree
 from optimcore.arrays import validation
 from optimcore.arrays.namespace import Array, Scalar, array_namespace
+from optimcore.arrays.wording import brief
 from optimcore.transforms import base, combining, masking, ranges, scaling
 from optimcore.transforms.numerics import copied, difference, init_scalar, ratio, scaled
 from optimcore.transforms.weight_decay import add_decayed_weights
@@ -70,7 +71,7 @@ def _scale_by_dog(init_step: InitStep, eps: float) -> base.GradientTransformatio
     if not is_pair or init_step[0] not in ("distance", "learning_rate", "heuristic"):
         raise ValueError(
             "init_step must be a pair of 'distance', 'learning_rate' or 'heuristic' and a number, "
-            f"not {init_step!r}"
+            f"not {brief(init_step)}"
         )
     kind, size = init_step[0], validation.positive("init_step[1]", init_step[1])
     eps = validation.non_negative("eps", eps)

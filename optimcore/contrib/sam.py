@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 from optimcore import tree
 from optimcore.arrays import control, namespace, validation
 from optimcore.arrays.namespace import Array, Scalar, array_namespace
+from optimcore.arrays.wording import brief
 from optimcore.transforms import base, combining, missing, numerics
 from optimcore.tree import Tree
 from optimcore.tree.averages import as_float
@@ -75,7 +76,7 @@ def sam(
     sync_period = validation.whole("sync_period", sync_period, minimum=1)
     if batch_axis_name is not None:
         raise ValueError(
-            f"batch_axis_name must be None, not {batch_axis_name!r}: only JAX has named axes; "
+            f"batch_axis_name must be None, not {brief(batch_axis_name)}: only JAX has named axes; "
             "average the gradients in grad_fn"
         )
 

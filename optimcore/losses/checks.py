@@ -8,6 +8,7 @@ import numpy as np
 
 from optimcore.arrays import namespace, validation
 from optimcore.arrays.namespace import Array, array_namespace, astype, device_of, dtype_name
+from optimcore.arrays.wording import brief
 
 Axis: TypeAlias = int | tuple[int, ...] | None
 """One axis, several, or `None` for all."""
@@ -61,11 +62,14 @@ def axes(axis: Axis, array: Array) -> tuple[int, ...]:
     try:
         given = [operator.index(one) for one in (axis if isinstance(axis, tuple) else (axis,))]
     except TypeError:
-        raise TypeError(f"axis must be an integer or a tuple of integers, not {axis!r}") from None
+        raise TypeError(
+            f"axis must be an integer or a tuple of integers, not {brief(axis)}"
+        ) from None
     found = tuple(one % array.ndim for one in given if -array.ndim <= one < array.ndim)
     if not given or len(set(found)) != len(given):
         raise ValueError(
-            f"axis must name distinct axes of an array of shape {tuple(array.shape)}, not {axis!r}"
+            f"axis must name distinct axes of an array of shape {tuple(array.shape)}, "
+            f"not {brief(axis)}"
         )
     return found
 

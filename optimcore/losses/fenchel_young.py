@@ -7,6 +7,7 @@ from typing import Any
 import array_api_compat
 
 from optimcore.arrays.namespace import Array, array_namespace, astype
+from optimcore.arrays.wording import brief
 from optimcore.losses import checks, stable
 from optimcore.losses.gradients import with_gradient
 
@@ -44,9 +45,9 @@ def make_fenchel_young_loss(
         grad_fn: The gradient of `max_fun`, with the same arguments. Only `value_and_grad` needs it.
     """
     if not callable(max_fun):
-        raise TypeError(f"max_fun must be a function of a vector of scores, not {max_fun!r}")
+        raise TypeError(f"max_fun must be a function of a vector of scores, not {brief(max_fun)}")
     if grad_fn is not None and not callable(grad_fn):
-        raise TypeError(f"grad_fn must be a function of a vector of scores, not {grad_fn!r}")
+        raise TypeError(f"grad_fn must be a function of a vector of scores, not {brief(grad_fn)}")
 
     @with_gradient
     def fenchel_young_loss(scores: Array, targets: Array, *args: Any, **kwargs: Any) -> Array:

@@ -7,6 +7,7 @@ from collections.abc import Callable
 import numpy as np
 
 from optimcore.arrays.namespace import Array, array_namespace, astype, library_of
+from optimcore.arrays.wording import brief
 from optimcore.losses import checks
 from optimcore.losses.gradients import with_gradient
 from optimcore.losses.softmax import cross_entropy
@@ -40,7 +41,9 @@ def ranking_softmax_loss(
             f"{tuple(logits.shape)}"
         )
     if reduce_fn is not None and not callable(reduce_fn):
-        raise TypeError(f"reduce_fn must be a function such as np.sum, or None, not {reduce_fn!r}")
+        raise TypeError(
+            f"reduce_fn must be a function such as np.sum, or None, not {brief(reduce_fn)}"
+        )
     xp = array_namespace(logits)
     where = checks.mask("where", where, logits)
     labels = masked(checks.targets("labels", labels, logits, checks.axes(-1, logits)), where)

@@ -5,6 +5,7 @@ from typing import Any
 
 from optimcore.arrays import namespace
 from optimcore.arrays.namespace import Array, Scalar, array_namespace, astype
+from optimcore.arrays.wording import brief
 from optimcore.losses import checks
 from optimcore.losses.gradients import definition_of, with_gradient
 from optimcore.losses.stable import balanced, clamped, log_softmax, masked, sigmoid
@@ -47,7 +48,7 @@ def dice_loss(
     channels, targets = _with_class_axis(given, targets)
     xp, classes = array_namespace(given), channels.shape[-1]
     if reduction not in ("mean", "sum", "none"):
-        raise ValueError(f"reduction must be 'mean', 'sum' or 'none', not {reduction!r}")
+        raise ValueError(f"reduction must be 'mean', 'sum' or 'none', not {brief(reduction)}")
     pixels = _pixel_axes(axis, channels)
     first = 1 if ignore_background and classes > 1 else 0
     if channels.ndim - 1 in pixels and (class_weights is not None or first):

@@ -8,6 +8,7 @@ from typing import Any
 
 from optimcore.arrays import validation
 from optimcore.arrays.interrupts import uninterrupted
+from optimcore.arrays.wording import brief
 from optimcore.lr_scheduler import arguments, groups, resuming, saving
 from optimcore.optimizers.optimizer import Optimizer
 from optimcore.optimizers.state.flat import PENDING
@@ -147,7 +148,7 @@ class LRScheduler:
             )
         epoch = saved.get("last_epoch")
         if isinstance(epoch, int | float) and not -math.inf < epoch < 2**53:
-            raise ValueError(f"the saved last_epoch must be a finite number, not {epoch!r}")
+            raise ValueError(f"the saved last_epoch must be a finite number, not {brief(epoch)}")
         if missing := [key for key in self._attributes() if key not in saved]:
             raise ValueError(f"the saved state of {name} lacks {', '.join(missing)}")
 

@@ -4,6 +4,7 @@ import bisect
 from collections.abc import Sequence
 
 from optimcore.arrays import validation
+from optimcore.arrays.wording import brief
 from optimcore.lr_scheduler import groups, resuming
 from optimcore.lr_scheduler.base import LRScheduler
 from optimcore.lr_scheduler.plateau import ReduceLROnPlateau
@@ -18,7 +19,7 @@ class _Combination(LRScheduler):
             raise ValueError(f"{name} needs at least one scheduler")
         for index, member in enumerate(self._schedulers):
             if not isinstance(member, LRScheduler):
-                raise TypeError(f"schedulers[{index}] must be an LRScheduler, not {member!r}")
+                raise TypeError(f"schedulers[{index}] must be an LRScheduler, not {brief(member)}")
             if isinstance(member, ReduceLROnPlateau):
                 raise ValueError(f"{name} has no metric for ReduceLROnPlateau; step that yourself")
             optimizer = member.optimizer if optimizer is None else optimizer

@@ -6,6 +6,8 @@ from typing import Any
 
 import numpy as np
 
+from optimcore.arrays.wording import brief
+
 
 def to_json(name: str, value: Any) -> Any:
     """Return a copy of `value`. Of a function, only its plain attributes are kept."""
@@ -69,4 +71,4 @@ def _is_plain(value: Any) -> bool:
 
 def _require(holds: bool, name: str, saved: Any, expected: str) -> None:
     if not holds:
-        raise ValueError(f"the saved {name} must be {expected}, not {saved!r}")
+        raise ValueError(f"the saved {name} must be {expected}, not {brief(saved)}")

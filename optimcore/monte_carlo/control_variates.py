@@ -6,6 +6,7 @@ from typing import Any, TypeAlias
 from optimcore import second_order, tree
 from optimcore.arrays import validation
 from optimcore.arrays.namespace import Array, Scalar, array_namespace
+from optimcore.arrays.wording import brief
 from optimcore.monte_carlo import sampling
 from optimcore.monte_carlo.sampling import Function, Params, WithGrad, rows, values_at
 from optimcore.tree.averages import moving_average
@@ -137,6 +138,6 @@ def _average_and_count(state: Any) -> tuple[Scalar, Scalar]:
     if not isinstance(state, tuple | list) or len(state) != 2:
         raise TypeError(
             "the control_variate_state of moving_avg_baseline must be (average, count), "
-            f"or None at first, not {state!r}"
+            f"or None at first, not {brief(state)}"
         )
     return state[0], state[1]

@@ -7,6 +7,7 @@ from optimcore import tree
 from optimcore.arrays import validation
 from optimcore.arrays.namespace import Array, Scalar, array_namespace
 from optimcore.arrays.randomness import check_key, split_key
+from optimcore.arrays.wording import brief
 from optimcore.monte_carlo.control_variates import ControlVariate
 from optimcore.monte_carlo.sampling import Function, Params, WithGrad, draw
 from optimcore.transforms.line import with_keywords
@@ -102,7 +103,7 @@ def _three_functions(control_variate: Any) -> ControlVariate:
             return value, expected_value, update
     raise TypeError(
         "control_variate_from_function must return three functions, "
-        f"(value, expected_value, update), not {control_variate!r}"
+        f"(value, expected_value, update), not {brief(control_variate)}"
     )
 
 

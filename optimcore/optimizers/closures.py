@@ -18,7 +18,7 @@ def evaluate(closure: Callable[..., Any], parameters: Parameters) -> tuple[Any, 
     """Return the loss, and the gradients unless they went to `.grad`."""
     if parameters.objects is not None:
         return closure(), None
-    result = closure(parameters.trees if parameters.grouped else parameters.trees[0])
+    result = closure(parameters.for_closure)
     if not isinstance(result, tuple | list) or len(result) != 2:
         raise TypeError(
             "for plain arrays, closure(params) must return (loss, grads), "

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from optimcore.arrays import validation
 from optimcore.arrays.interrupts import uninterrupted
+from optimcore.arrays.wording import brief
 from optimcore.optimizers import attributes, averaging, closures, info
 from optimcore.optimizers.attributes import Option
 from optimcore.optimizers.hyperparameters import Hyperparameters
@@ -23,10 +24,9 @@ from optimcore.optimizers.spelling import unknown_argument
 from optimcore.optimizers.state import snapshot
 from optimcore.optimizers.state.flat import PENDING, SKIPPED, SKIPS_IN_A_ROW, FlatState
 from optimcore.optimizers.step.stepper import NO_GRADIENT, Stepper
-from optimcore.params import buffers, checks, frameworks
+from optimcore.params import buffers, checks, clearing
 from optimcore.params.forms import split_groups
 from optimcore.params.nesting import check_nesting
-from optimcore.params.param import Param
 from optimcore.params.parameters import Parameters
 from optimcore.transforms.base import GradientTransformation
 from optimcore.tree import Tree
@@ -95,7 +95,9 @@ class Optimizer(Picklable):
             described, by_name = self._describe(rule), options.pop("overrides", None)
             checked_options = self._checked_options(described, options)
             if not isinstance(hyperparams, Mapping | None):
-                raise TypeError(f"hyperparams must be a dict of arguments, not {hyperparams!r}")
+                raise TypeError(
+                    f"hyperparams must be a dict of arguments, not {brief(hyperparams)}"
+                )
             trees, overrides = split_groups(params, described.arguments)
             hyperparameters = Hyperparameters(described, hyperparams or {})
             for group in overrides or [{}]:
@@ -270,7 +272,7 @@ class Optimizer(Picklable):
 
     def _keywords(self, value: Any, extra: Any, closure: Any) -> dict[str, Any] | None:
         if not isinstance(extra, Mapping | None):
-            raise TypeError(f"extra must be a dict of keywords for the rule, not {extra!r}")
+            raise TypeError(f"extra must be a dict of keywords for the rule, not {brief(extra)}")
         keywords = dict(extra or {})
         if keywords:
             check_nesting(keywords, "extra")
@@ -298,7 +300,7 @@ class Optimizer(Picklable):
             trees, overrides = split_groups([param_group], hyperparameters.rule.arguments)
             if overrides is None:
                 raise TypeError(
-                    f"param_group must be a dict with the key 'params', not {param_group!r}"
+                    f"param_group must be a dict with the key 'params', not {brief(param_group)}"
                 )
             hyperparameters.add_group(overrides[0], self.steps)
             old = stepper.parameters
@@ -310,14 +312,15 @@ class Optimizer(Picklable):
         self._buffers = [*(self._buffers or ()), *buffers.find([param_group], None)]
 
     def zero_grad(self, set_to_none: bool = True) -> None:
-        """Clear each parameter's `.grad`: to `None`, to new zeros, or as its framework needs."""
+        """Clear each parameter's `.grad`: to `None`, or as its framework needs.
+
+        Args:
+            set_to_none: `False` leaves zeros. They go into the gradient's own array, unless that is
+                read-only, broadcast, or shares memory with a parameter or another gradient.
+        """
         if set_to_none is not True:
             set_to_none = validation.flag("set_to_none", set_to_none or False)
-        for parameter in self._stepper.parameters.objects or ():
-            if set_to_none and type(parameter) is Param:
-                parameter.grad = None
-            else:
-                frameworks.clear_gradient(parameter, set_to_none)
+        clearing.clear_gradients(self._stepper.parameters, set_to_none)
 
     @property
     def lr(self) -> Any:

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from optimcore.arrays import validation
+from optimcore.arrays.wording import brief
 
 LARGEST_WINDOW = 2**63
 """The most for `update_every`, which lets `sys.maxsize` stand for "until `flush`"."""
@@ -47,13 +48,13 @@ class Options:
             )
         for name in ("skip_nonfinite", "check_finite", "shard"):
             if not isinstance(getattr(self, name), bool | np.bool_):
-                raise TypeError(f"{name} must be True or False, not {getattr(self, name)!r}")
+                raise TypeError(f"{name} must be True or False, not {brief(getattr(self, name))}")
         if self.shard and self.comm is None:
             raise ValueError("shard=True needs ranks to shard over; pass comm=MPI.COMM_WORLD too")
         if self.average_decay is not None:
             self.average_decay = validation.decay_rate("average_decay", self.average_decay)
         if not isinstance(self.fused, bool | np.bool_ | None):
-            raise TypeError(f"fused must be None, True or False, not {self.fused!r}")
+            raise TypeError(f"fused must be None, True or False, not {brief(self.fused)}")
 
     @property
     def scales_dynamically(self) -> bool:

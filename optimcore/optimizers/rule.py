@@ -9,6 +9,7 @@ from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
 from optimcore.arrays.namespace import is_array
+from optimcore.arrays.wording import brief
 from optimcore.optimizers import objects
 from optimcore.optimizers.instances import Instances
 from optimcore.transforms import mistakes
@@ -91,7 +92,7 @@ class Rule:
         """Refuse a number that is finite, but too large to compute with."""
         is_limited = self._is_built_in and name in _FACTORS and type(value) is float
         if is_limited and LARGEST_FACTOR < value < math.inf:
-            raise ValueError(f"{name} must be at most {LARGEST_FACTOR}, not {value!r}")
+            raise ValueError(f"{name} must be at most {LARGEST_FACTOR}, not {brief(value)}")
 
     @unrecorded
     def build(self, arguments: Mapping[str, Any]) -> GradientTransformation:

@@ -11,7 +11,7 @@ import optree
 
 from optimcore.arrays.memory import extent, is_writable
 from optimcore.arrays.namespace import is_array
-from optimcore.params import frameworks
+from optimcore.params import frameworks, records
 from optimcore.params.forms import Path, dotted, path_of
 from optimcore.tree import Tree
 
@@ -81,6 +81,8 @@ def _leaves(tree: Tree) -> Iterator[tuple[Path, Any]]:
     for path, leaf in zip(map(path_of, accessors), leaves, strict=True):
         if isinstance(leaf, Mapping) and not _is_model(leaf):
             yield from (((*path, *rest), inner) for rest, inner in _leaves(dict(leaf)))
+        elif records.holds_records(leaf) and not _is_model(leaf):
+            yield from (((*path, *rest), x) for rest, x in _leaves(records.weights_of(leaf)))
         else:
             yield path, leaf
 
@@ -106,7 +108,7 @@ def _checked(name: str, leaf: Any) -> Buffer:
 def _of_model(model: Any) -> list[Buffer]:
     parameters = frameworks.named_parameters(model) or {}
     # A tied weight has a second name, and is known by its memory.
-    arrays = [frameworks.unwrapped(parameter) for parameter in parameters.values()]
+    arrays = [frameworks.unwrapped(parameter) for parameter in optree.tree_leaves(parameters)]
     memory = {extent(array) or id(array) for array in arrays if is_array(array)}
     entries = model.state_dict()
     if not isinstance(entries, Mapping):

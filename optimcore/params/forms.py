@@ -7,9 +7,11 @@ from typing import Any
 import optree
 
 from optimcore.arrays.namespace import dtype_name, is_array
+from optimcore.arrays.wording import missing_and_extra
+from optimcore.params import records
 from optimcore.params.frameworks import by_name, is_parameter, named_parameters
 from optimcore.params.nesting import check_nesting
-from optimcore.tree import Tree
+from optimcore.tree import Tree, differences
 
 Path = tuple[Any, ...]
 
@@ -85,11 +87,13 @@ def as_tree(params: Any) -> Tree:
 
 
 def _expanded(leaf: Any) -> Tree:
-    """Return the tree of a model, or of a mapping that optree does not look into."""
+    """Return the tree of a model, a dataclass, or a mapping that optree does not look into."""
     if is_array(leaf) or is_parameter(leaf) or isinstance(leaf, type):
         return leaf
     if (named := named_parameters(leaf)) is not None:
         return named
+    if records.is_record(leaf):
+        return as_tree(records.weights_of(leaf) or {})
     return as_tree(dict(leaf)) if isinstance(leaf, Mapping) else leaf
 
 
@@ -127,36 +131,41 @@ def dotted(path: Path) -> str:
     return ".".join(map(str, path))
 
 
-def match(structure: optree.PyTreeSpec, tree: Tree, what: str, path: Path) -> list[Any]:
-    """Flatten leniently (a list for a tuple, `None` for a whole subtree), or say what differs."""
+def match(
+    structure: optree.PyTreeSpec, tree: Tree, what: str, path: Path = (), given: Any = None
+) -> list[Any]:
+    """Flatten leniently (a list for a tuple, `None` for a whole subtree), or say what differs.
+
+    `given` is what `structure` was made from, if there are dataclasses in it.
+    """
     if structure.is_leaf():
         return [tree]
     if tree is None or not structure.num_leaves:
         return [None] * structure.num_leaves
-    keys = structure.entries()
+    keys, where = structure.entries(), differences.at(path)
     if issubclass(structure.type, dict):
-        expected = f"a dict with the keys {keys}"
-        matches = isinstance(tree, Mapping) and set(tree) == set(keys)
+        settings = {**records.fields_of(given), **records.fields_of(tree)}
+        tree = records.fields_of(tree) or tree
+        if not isinstance(tree, Mapping):
+            problem = differences.difference(structure, tree, path)
+        else:
+            spare = {x for x in settings.keys() - keys if records.weights_of(tree.get(x)) is None}
+            wrong = missing_and_extra(keys, (key for key in tree if key not in spare))
+            problem = wrong and f"the dict{where} {wrong}"
+    elif not issubclass(structure.type, list | tuple) and type(tree) is structure.type:
+        return differences.flatten_up_to(structure, tree)
+    elif isinstance(tree, list | tuple) and len(tree) == len(keys):
+        problem = None
     else:
-        expected = f"a list or tuple of {len(keys)}"
-        matches = isinstance(tree, list | tuple) and len(tree) == len(keys)
-    if not matches:
-        where = f" at {dotted(path)!r}" if path else ""
+        found = differences.sketch(tree)
+        problem = f"expected a list or tuple of {len(keys)}{where}, found {found}"
+    if problem:
         raise ValueError(
-            f"{what} must have the structure that params was given in: expected {expected}{where}, "
-            f"found {sketch(tree)}. Use None for a missing gradient."
+            f"{what} must have the structure that params was given in: {problem}. Use None for a "
+            "missing gradient."
         )
     return [
         leaf
         for key, child in zip(keys, structure.children(), strict=True)
-        for leaf in match(child, tree[key], what, (*path, key))
+        for leaf in match(child, tree[key], what, (*path, key), records.part_of(given, key))
     ]
-
-
-def sketch(tree: Tree) -> str:
-    """Describe the outermost level of a tree."""
-    if isinstance(tree, Mapping):
-        return f"a dict with the keys {list(tree)}"
-    if isinstance(tree, list | tuple):
-        return f"a {type(tree).__name__} of {len(tree)}"
-    return "an array" if is_array(tree) else f"a {type(tree).__name__}"

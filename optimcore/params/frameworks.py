@@ -12,8 +12,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from optimcore import tree
 from optimcore.arrays.namespace import Array, is_array
+from optimcore.arrays.wording import brief
 from optimcore.params.nesting import MOST_LEVELS
 from optimcore.params.param import Param
 
@@ -60,7 +60,7 @@ def register_parameter_type(
         clear: `clear(parameter)` is what `zero_grad` does. The default sets `.grad` to `None`.
     """
     if not isinstance(cls, type):
-        raise TypeError(f"cls must be a class, not {cls!r}")
+        raise TypeError(f"cls must be a class, not {brief(cls)}")
     if not (callable(read) and callable(write) and (clear is None or callable(clear))):
         raise TypeError("read, write and clear must be functions of a parameter")
     _registered[cls] = Adapter(read, write, clear)
@@ -75,9 +75,12 @@ def registered_adapter(value: Any) -> Adapter | None:
 
 def is_parameter(value: Any) -> bool:
     """Whether `value` is a parameter object rather than a plain array."""
-    return registered_adapter(value) is not None or (
-        hasattr(value, "grad") and hasattr(value, "data")
-    )
+    if registered_adapter(value) is not None:
+        return True
+    try:
+        return hasattr(value, "grad") and hasattr(value, "data")
+    except RuntimeError:  # Chainer's `.grad` cannot be read until it has been cleared.
+        return hasattr(value, "data")
 
 
 def _is_wrapper(value: Any) -> bool:
@@ -91,7 +94,8 @@ def has_unstable_order(value: Any) -> bool:
     return hasattr(value, "cleargrad") and type(value) is not Scalars
 
 
-def _is_scalar(parameter: Any) -> bool:
+def is_scalar(parameter: Any) -> bool:
+    """Whether the data and the gradient of a framework's parameter are Python numbers."""
     # A gradient becomes a NumPy scalar as soon as one is among the inputs.
     return (
         not isinstance(parameter, Param)
@@ -118,7 +122,7 @@ def write_data(parameter: Any, array: Array) -> None:
     while _is_wrapper(parameter.data):
         parameter = parameter.data
     is_number = type(parameter.data) in (int, float) or (
-        is_parameter(parameter) and _is_scalar(parameter)
+        is_parameter(parameter) and is_scalar(parameter)
     )
     parameter.data = array.item() if is_number else array
 
@@ -135,35 +139,12 @@ def write_gradient(parameter: Any, array: Array) -> None:
 
     def rewrapped(old: Any) -> Any:
         if not _is_wrapper(old):
-            return array.item() if type(old) in (int, float) or _is_scalar(parameter) else array
+            return array.item() if type(old) in (int, float) or is_scalar(parameter) else array
         wrapper = copy.copy(old)
         wrapper.data = rewrapped(old.data)
         return wrapper
 
     parameter.grad = rewrapped(parameter.grad)
-
-
-def clear_gradient(parameter: Any, set_to_none: bool) -> None:
-    """Clear a parameter's gradient in the way that its framework needs."""
-    adapter = registered_adapter(parameter)
-    if adapter and adapter.clear:
-        adapter.clear(parameter)
-    elif method := getattr(parameter, "cleargrad", None) or getattr(parameter, "null_grad", None):
-        method()
-    elif adapter:
-        if not hasattr(parameter, "grad") and adapter.pair(parameter)[1] is not None:
-            raise TypeError(
-                f"a {type(parameter).__name__} has no .grad to set to None; pass clear to "
-                "optimcore.register_parameter_type"
-            )
-        if hasattr(parameter, "grad"):
-            parameter.grad = None
-    elif _is_scalar(parameter):
-        parameter.grad = 0
-    elif set_to_none:
-        parameter.grad = None
-    elif parameter.grad is not None:
-        write_gradient(parameter, tree.zeros_like(unwrapped(parameter.data)))
 
 
 class Scalars:
@@ -176,7 +157,7 @@ class Scalars:
     @staticmethod
     def can_hold(value: Any) -> bool:
         """Whether `value` is such a parameter."""
-        return is_parameter(value) and not registered_adapter(value) and _is_scalar(value)
+        return is_parameter(value) and not registered_adapter(value) and is_scalar(value)
 
     @property
     def data(self) -> Array:
@@ -199,7 +180,7 @@ class Scalars:
         except struct.error:
             odd = next(x for x in values if not isinstance(x, numbers.Real))
             raise TypeError(
-                f"every .{field} of these scalar parameters must stay a number, not {odd!r}; "
+                f"every .{field} of these scalar parameters must stay a number, not {brief(odd)}; "
                 "clear gradients with zero_grad"
             ) from None
         return vector
@@ -232,10 +213,12 @@ def named_parameters(model: Any) -> dict[str, Any] | None:
     if callable(getattr(model, "named_parameters", None)):
         pairs = model.named_parameters()
         return by_name(pairs.items() if isinstance(pairs, Mapping) else pairs)
-    lister = getattr(model, "parameters", None) or getattr(model, "params", None)
-    if not callable(lister):
+    lister = getattr(model, "parameters", None)
+    if not callable(lister) and not callable(lister := getattr(model, "params", None)):
         return None
-    unnamed = {id(parameter): parameter for parameter in lister()}
+    if isinstance(listed := lister(), Mapping):
+        return dict(listed)
+    unnamed = {id(parameter): parameter for parameter in listed}
     paths = _attribute_paths(model, "", set(unnamed), set())
     named = by_name((path, unnamed.pop(identity)) for path, identity in paths)
     positions = (name for name in map(str, itertools.count()) if name not in named)

@@ -7,6 +7,7 @@ import numpy as np
 
 from optimcore.arrays.memory import place_of
 from optimcore.arrays.namespace import Array, is_array
+from optimcore.arrays.wording import brief
 
 
 class Param:
@@ -27,7 +28,7 @@ class Param:
             values = np.asarray(data)
             if values.dtype.kind not in "iufc":
                 raise TypeError(
-                    f"Param takes an array, a number or a list of numbers, not {data!r}"
+                    f"Param takes an array, a number or a list of numbers, not {brief(data)}"
                 )
             data = values.astype(np.float64) if values.dtype.kind in "iu" else values
         self.data: Array = data

@@ -1,5 +1,6 @@
 """An optimizer's parameters as one flat, named list, and how they are read and written."""
 
+import contextlib
 import functools
 import operator
 import zlib
@@ -12,11 +13,12 @@ import optree
 
 from optimcore.arrays.memory import extent, is_writable, native_dtype, overlaps, place_of
 from optimcore.arrays.namespace import Array, is_array
-from optimcore.params import frameworks
-from optimcore.params.forms import Path, as_tree, checked_tree, dotted, match, path_of, sketch
+from optimcore.params import frameworks, records
+from optimcore.params.forms import Path, as_tree, checked_tree, dotted, match, path_of
 from optimcore.params.frameworks import Scalars, is_parameter
 from optimcore.params.param import Param
 from optimcore.tree import Tree
+from optimcore.tree.differences import sketch
 
 
 class Parameters:
@@ -76,7 +78,9 @@ class Parameters:
         self._adapters = list(map(frameworks.registered_adapter, distinct))
         self._are_params = all(type(leaf) is Param for leaf in distinct)
         self._any_registered = any(self._adapters)
-        self._is_simple = not (grouped or self._converts) and len(distinct) == len(self._listed)
+        self._records = [x if records.holds_records(x) else None for x in sources]
+        is_converted = self._converts or self._records[0] is not None
+        self._is_simple = not (grouped or is_converted) and len(distinct) == len(self._listed)
         self._flatten = self._structures[0].flatten_up_to
         if will_write:
             self._refuse_copies(sources)
@@ -85,6 +89,12 @@ class Parameters:
     def trees(self) -> list[Tree]:
         """What the caller gave, as one tree a group."""
         return list(map(as_tree, self.sources)) if self._converts else self._trees
+
+    @property
+    def for_closure(self) -> Any:
+        """What a closure is called with: the trees, but a dataclass as itself."""
+        trees = [x if y is None else y for x, y in zip(self.trees, self._records, strict=True)]
+        return trees if self.grouped else trees[0]
 
     @property
     def as_given(self) -> list[Any]:
@@ -306,11 +316,12 @@ class Parameters:
 
     def _flatten_groups(self, trees: Iterable[Tree], what: str) -> list[Any]:
         leaves: list[Any] = []
-        for structure, tree in zip(self._structures, trees, strict=True):
-            try:
-                leaves += structure.flatten_up_to(tree)
-            except (ValueError, RecursionError):
-                leaves += match(structure, tree, what, ())
+        for structure, tree, given in zip(self._structures, trees, self._records, strict=True):
+            if given is None:  # For a dataclass, optree would print every array at every step.
+                with contextlib.suppress(ValueError, RecursionError):
+                    leaves += structure.flatten_up_to(tree)
+                    continue
+            leaves += match(structure, tree, what, (), given)
         return leaves
 
     def _merge(self, leaves: list[Any]) -> list[Any]:

@@ -13,6 +13,7 @@ from optimcore.arrays.autodiff import is_tracked, untracked
 from optimcore.arrays.memory import numpy_dtype
 from optimcore.arrays.namespace import Array, Scalar, array_namespace, astype
 from optimcore.arrays.randomness import check_key, split_key
+from optimcore.arrays.wording import brief
 from optimcore.perturbations.noise import Gumbel, Noise
 from optimcore.tree import Tree
 from optimcore.tree.averages import times
@@ -46,7 +47,7 @@ def make_perturbed_fun(
     if isinstance(noise, type) or not callable(getattr(noise, "sample", None)):
         raise TypeError(
             "noise must be an object with a method sample(key, sample_shape, dtype), "
-            f"such as Gumbel() or Normal(), not {noise!r}"
+            f"such as Gumbel() or Normal(), not {brief(noise)}"
         )
     return PerturbedFunction(
         fun,
@@ -159,7 +160,7 @@ class PerturbedFunction:
 
         output = self.fun(tree.cast_like(point, x))
         if not tree.leaves(output):
-            raise TypeError(f"fun must return an array or a tree of arrays, not {output!r}")
+            raise TypeError(f"fun must return an array or a tree of arrays, not {brief(output)}")
         return tree.map(widened, output)
 
     def _noise_method(self, name: str, meaning: str) -> Callable[[Array], Array]:

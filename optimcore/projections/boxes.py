@@ -72,7 +72,7 @@ def _spread(name: str, bound: Tree, tree: Tree, unbounded: float) -> Tree:
         return trees.map(lambda leaf: checked(limit, leaf), subtree)
 
     try:
-        return optree.tree_map(over_subtree, bound, tree, none_is_leaf=True)
+        return trees.map(over_subtree, bound, tree, is_leaf=lambda x: x is None)
     except ValueError as error:
         raise ValueError(
             f"{name} must be a number, an array, or a tree of them that fits the leaves: {error}"

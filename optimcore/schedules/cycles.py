@@ -5,6 +5,7 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from optimcore.arrays import validation
+from optimcore.arrays.wording import brief
 from optimcore.schedules.cosine import warmup_cosine_decay_schedule
 from optimcore.schedules.joining import join_schedules
 from optimcore.schedules.piecewise import CURVES, through
@@ -80,7 +81,7 @@ def sgdr_schedule(cosine_kwargs: Iterable[Mapping[str, Any]]) -> base.Schedule:
     cycles = list(cosine_kwargs)
     if not cycles or not all(isinstance(cycle, Mapping) for cycle in cycles):
         raise ValueError(
-            f"cosine_kwargs must be a list with a dict for each cycle, not {cosine_kwargs!r}"
+            f"cosine_kwargs must be a list with a dict for each cycle, not {brief(cosine_kwargs)}"
         )
     schedules = [warmup_cosine_decay_schedule(**cycle) for cycle in cycles]
     restarts = itertools.accumulate(cycle["decay_steps"] for cycle in cycles[:-1])

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 from optimcore.arrays import validation
 from optimcore.arrays.namespace import Scalar, array_namespace
+from optimcore.arrays.wording import brief
 from optimcore.transforms.base import Schedule
 from optimcore.transforms.recipes import Recorded, recorded
 
@@ -73,10 +74,12 @@ def compose_schedules(schedules: Iterable[Schedule], reduction: str = "product")
         reduction: How their values combine: `"product"`, `"sum"` or `"mean"`.
     """
     if callable(schedules) or not (schedules := tuple(schedules)):
-        raise ValueError(f"schedules must be a list of one or more schedules, not {schedules!r}")
+        raise ValueError(
+            f"schedules must be a list of one or more schedules, not {brief(schedules)}"
+        )
     _check_callable(schedules)
     if reduction not in ("product", "sum", "mean"):
-        raise ValueError(f"reduction must be 'product', 'sum' or 'mean', not {reduction!r}")
+        raise ValueError(f"reduction must be 'product', 'sum' or 'mean', not {brief(reduction)}")
     return Composed(schedules, reduction)
 
 
@@ -84,7 +87,7 @@ def _check_callable(schedules: Sequence[Schedule]) -> None:
     for index, schedule in enumerate(schedules):
         if not callable(schedule):
             raise TypeError(
-                f"schedules[{index}] must be a function of the count, not {schedule!r}; "
+                f"schedules[{index}] must be a function of the count, not {brief(schedule)}; "
                 "for a constant, use constant_schedule"
             )
 

@@ -4,6 +4,7 @@ import itertools
 from collections.abc import Callable, Mapping, Sequence
 
 from optimcore.arrays import validation
+from optimcore.arrays.wording import brief
 from optimcore.schedules.cosine import CosineDecay
 from optimcore.schedules.joining import join_schedules
 from optimcore.schedules.polynomial import Constant, Polynomial
@@ -30,7 +31,9 @@ def through(knots: Sequence[tuple[float, float]], curve: Curve) -> base.Schedule
 
 def _knots(init_value: float, scales: Mapping[int, float] | None) -> list[tuple[float, float]]:
     if not isinstance(scales, Mapping | None):
-        raise TypeError(f"boundaries_and_scales must be a dict of steps to factors, not {scales!r}")
+        raise TypeError(
+            f"boundaries_and_scales must be a dict of steps to factors, not {brief(scales)}"
+        )
     checked = {
         validation.non_negative("a step in boundaries_and_scales", step): validation.non_negative(
             f"boundaries_and_scales[{step}]", scale
@@ -68,5 +71,7 @@ def piecewise_interpolate_schedule(
         boundaries_and_scales: For each boundary, its value as a multiple of the one before.
     """
     if interpolate_type not in CURVES:
-        raise ValueError(f"interpolate_type must be 'linear' or 'cosine', not {interpolate_type!r}")
+        raise ValueError(
+            f"interpolate_type must be 'linear' or 'cosine', not {brief(interpolate_type)}"
+        )
     return through(_knots(init_value, boundaries_and_scales), CURVES[interpolate_type])

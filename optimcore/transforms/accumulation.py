@@ -10,6 +10,7 @@ from optimcore import tree
 from optimcore.arrays import namespace, validation
 from optimcore.arrays.control import call, cond
 from optimcore.arrays.namespace import Array, Scalar, array_namespace
+from optimcore.arrays.wording import brief
 from optimcore.transforms import base, combining, missing
 from optimcore.transforms.numerics import float_dtype, init_moment
 from optimcore.transforms.recipes import Recorded, recorded
@@ -156,7 +157,7 @@ class MultiSteps(Recorded):
         if not (should_skip_update_fn is None or callable(should_skip_update_fn)):
             raise TypeError(
                 "should_skip_update_fn must be a function such as skip_not_finite, "
-                f"not {should_skip_update_fn!r}"
+                f"not {brief(should_skip_update_fn)}"
             )
         self._use_grad_mean = use_grad_mean
         self._should_skip = should_skip_update_fn

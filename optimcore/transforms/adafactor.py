@@ -10,6 +10,7 @@ from optimcore import tree
 from optimcore.arrays import namespace, validation
 from optimcore.arrays.control import call
 from optimcore.arrays.namespace import Array, Scalar, array_namespace
+from optimcore.arrays.wording import brief
 from optimcore.transforms import (
     base,
     clipping,
@@ -103,7 +104,8 @@ def scale_by_factored_rms(
         floor = validation.non_negative("floor", floor)
     if not callable(decay_rate_fn):
         raise TypeError(
-            f"decay_rate_fn must be a function of the count and decay_rate, not {decay_rate_fn!r}"
+            f"decay_rate_fn must be a function of the count and decay_rate, "
+            f"not {brief(decay_rate_fn)}"
         )
     decay_at = _power_decay if decay_rate_fn is _power_decay else partial(call, decay_rate_fn)
 

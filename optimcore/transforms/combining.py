@@ -9,8 +9,10 @@ import optree
 
 from optimcore import tree
 from optimcore.arrays import randomness
+from optimcore.arrays.wording import brief
 from optimcore.transforms import base, missing, mistakes
 from optimcore.tree import Tree, groups
+from optimcore.tree.differences import flatten_up_to
 
 
 def wrapped(name: str, inner: Any) -> base.GradientTransformationExtraArgs:
@@ -63,7 +65,7 @@ def named_chain(
         if hasattr(pair, "init") or not isinstance(pair, tuple | list) or len(pair) != 2:
             raise TypeError(
                 f"argument {position} of named_chain must be a pair (name, transformation), "
-                f"not {pair!r}"
+                f"not {brief(pair)}"
             )
         name, link = pair
         if name in links:
@@ -102,8 +104,8 @@ def per_leaf(inner: base.GradientTransformation) -> base.GradientTransformationE
         updates: Tree, state: Tree, params: Tree = None, **extra_args: Any
     ) -> tuple[Tree, Tree]:
         leaves, structure = optree.tree_flatten(updates)
-        leaf_states = structure.flatten_up_to(state)
-        leaf_params = [None] * len(leaves) if params is None else structure.flatten_up_to(params)
+        leaf_states = flatten_up_to(structure, state)
+        leaf_params = [None] * len(leaves) if params is None else flatten_up_to(structure, params)
         results, position = [], randomness.first_position
         # All state here is one parameter's own, so discarding it is right for any rule.
         with (

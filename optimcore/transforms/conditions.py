@@ -6,6 +6,7 @@ from typing import Any, NamedTuple, Protocol
 from optimcore import tree
 from optimcore.arrays import control, validation
 from optimcore.arrays.namespace import Scalar, array_namespace
+from optimcore.arrays.wording import brief
 from optimcore.transforms import base, combining, numerics
 from optimcore.tree import Tree
 from optimcore.tree.reductions import all_true
@@ -102,7 +103,7 @@ def _conditional(
 ) -> base.GradientTransformationExtraArgs:
     inner = combining.wrapped("inner", inner)
     if not callable(condition):
-        raise TypeError(f"the condition must be a function of the step, not {condition!r}")
+        raise TypeError(f"the condition must be a function of the step, not {brief(condition)}")
 
     def init(params: Tree) -> Any:
         return state_type(step=0, inner_state=inner.init(params))

@@ -10,6 +10,7 @@ import numpy as np
 
 from optimcore.arrays import control, memory, validation
 from optimcore.arrays.namespace import Scalar, astype, dtype_beside, dtype_name, is_array, is_number
+from optimcore.arrays.wording import brief
 from optimcore.transforms import base
 from optimcore.transforms.combining import wrapped
 from optimcore.transforms.masking import MaskOrFn
@@ -108,7 +109,7 @@ def inject_hyperparams(
     if not callable(inner_factory):
         raise TypeError(
             "inner_factory must be a function that returns a transformation, "
-            f"as in inject_hyperparams(adam)(0.1), not {inner_factory!r}"
+            f"as in inject_hyperparams(adam)(0.1), not {brief(inner_factory)}"
         )
     signature = inspect.signature(inner_factory)
     declared = {name: argument.annotation for name, argument in signature.parameters.items()}

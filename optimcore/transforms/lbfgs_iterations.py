@@ -10,6 +10,7 @@ import optree
 from optimcore import tree
 from optimcore.arrays import namespace, validation
 from optimcore.arrays.namespace import Array, Scalar, array_namespace
+from optimcore.arrays.wording import brief
 from optimcore.transforms import base, line
 from optimcore.transforms.lbfgs import MOST_SECANTS, Secant, two_loop_recursion
 from optimcore.transforms.numerics import coordinate_zeros, dot, init_moment, stacked_zeros
@@ -68,7 +69,9 @@ def lbfgs_rule(
     tolerance_change = validation.non_negative("tolerance_change", tolerance_change)
     history_size = validation.whole("history_size", history_size, 1, MOST_SECANTS)
     if line_search_fn not in (None, "strong_wolfe"):
-        raise ValueError(f"line_search_fn must be None or 'strong_wolfe', not {line_search_fn!r}")
+        raise ValueError(
+            f"line_search_fn must be None or 'strong_wolfe', not {brief(line_search_fn)}"
+        )
 
     def init(params: Tree) -> LBFGSState:
         s, y = (stacked_zeros(params, history_size) for _ in range(2))

@@ -5,6 +5,7 @@ from typing import Any, Literal, NamedTuple
 from optimcore import tree
 from optimcore.arrays import validation
 from optimcore.arrays.namespace import Array, Scalar, array_namespace, is_complex
+from optimcore.arrays.wording import brief
 from optimcore.transforms import base, combining, masking, numerics, scaling
 from optimcore.transforms.weight_decay import add_decayed_weights
 from optimcore.tree import Tree
@@ -56,7 +57,7 @@ def scale_by_lion(
     b2 = validation.decay_rate("b2", b2)
     smooth_beta = validation.non_negative("smooth_beta", smooth_beta)
     if mode not in ("hard", "smooth", "refined"):
-        raise ValueError(f"mode must be 'hard', 'smooth' or 'refined', not {mode!r}")
+        raise ValueError(f"mode must be 'hard', 'smooth' or 'refined', not {brief(mode)}")
 
     def init(params: Tree) -> ScaleByLionState:
         return ScaleByLionState(0, numerics.init_moment(params, mu_dtype))

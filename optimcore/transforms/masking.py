@@ -1,5 +1,6 @@
 """Transformations that reach only some of the parameters."""
 
+import dataclasses
 from collections.abc import Callable
 from typing import Any, NamedTuple, TypeAlias
 
@@ -67,8 +68,13 @@ def masked(
 
 
 def _chosen(flags: Tree, values: Tree) -> Tree:
+    def choose(flag: Any, value: Tree) -> Tree:
+        if dataclasses.is_dataclass(flag):  # It would count as one true flag.
+            raise ValueError(f"give the fields of a {type(flag).__name__} as a dict")
+        return value if flag else MaskedNode()
+
     try:
-        return tree.map(lambda flag, value: value if flag else MaskedNode(), flags, values)
+        return tree.map(choose, flags, values)
     except ValueError as error:
         raise ValueError(
             f"mask must be a tree of booleans like the parameters, or a prefix of them: {error}"

@@ -1,16 +1,19 @@
-"""Errors for the usual mistakes in a first rule. Each shows the right form."""
+"""Errors for the usual mistakes in writing or making a first rule. Each shows the right form."""
 
 import contextlib
+import dataclasses
+import importlib
 import inspect
 import re
 import reprlib
 import traceback
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, ItemsView, Iterator, ValuesView
 from typing import Any
 
 import optree
 
-from optimcore.arrays.namespace import is_array, is_number
+from optimcore.arrays.namespace import dtype_name, is_array, is_number
+from optimcore.arrays.wording import brief, shortened
 from optimcore.tree import Tree
 
 _RULE = """A rule looks like this:
@@ -60,6 +63,8 @@ _MAP = """The gradients and the parameters are a {} of arrays. Map over them:
 or wrap the rule in oc.per_leaf(...), which gives it one array at a time."""
 
 _GRADIENTS = {"g", "dw", "dx", "grad", "grads", "gradient", "gradients", "updates"}
+_CLASS_KEYWORDS = {"params", "lr", "betas", "momentum", "weight_decay", "amsgrad", "alpha", "etas"}
+_CLASS_KEYWORDS |= {"dampening", "lr_decay", "step_sizes", "maximize", "foreach", "fused"}
 _ARITY = re.compile(r"takes .*positional argument|missing \d+ required|unexpected keyword")
 _AS_ARRAY = re.compile(r"operand|multiply sequence|concatenate|not supported|no attribute|ufunc")
 
@@ -72,7 +77,7 @@ def needs_instance(value: Any) -> bool:
 
 def not_a_rule(what: str, value: Any) -> TypeError:
     """Return the error for a `value` that is no transformation. `what` says what it must be."""
-    found = f"{what}, not {reprlib.repr(value) if _is_container(value) else repr(value)}"
+    found = f"{what}, not {_sketch(value) if _is_container(value) else brief(value)}"
     if hasattr(value, "zero_grad"):
         return TypeError(f"{found}. {_used_alone(value)}")
     if isinstance(value, dict):
@@ -99,6 +104,50 @@ def missing_argument(name: str, source: Any, missing: Collection[str]) -> TypeEr
     return TypeError(
         f"{name} needs {first!r}; give it in hyperparams, as in "
         f"Optimizer(params, {name}, {{{first!r}: ...}})"
+    )
+
+
+def is_model(value: Any) -> bool:
+    """Whether `value` lists parameters. Most models can be called, and so pass for schedules."""
+    return any(
+        callable(getattr(value, x, None)) for x in ("named_parameters", "parameters", "params")
+    )
+
+
+def refuse_call_as_class(
+    factory: Callable[..., Any], args: tuple[Any, ...], kwargs: Collection[str]
+) -> None:
+    """Raise if a transformation's factory was given parameters, or the keywords of a class."""
+    signature, name = inspect.signature(factory), factory.__name__
+    takes = signature.parameters
+    if "Transformation" not in str(signature.return_annotation):
+        return
+    is_open = any(x.kind is x.VAR_KEYWORD for x in takes.values())
+    if args and _are_parameters(args[0]):
+        problem = "takes no parameters"
+    elif not is_open and (odd := sorted(_CLASS_KEYWORDS.intersection(kwargs) - set(takes))):
+        problem = f"has no argument {odd[0]!r} (it takes {', '.join(takes) or 'none'})"
+    else:
+        return
+    package = importlib.import_module("optimcore")
+    classes = [x for x in package.__all__ if x.lower() == name != x]
+    prefix = "oc.contrib" if ".contrib." in factory.__module__ else "oc"
+    ways = [f"oc.{x}(params, lr=...)" for x in classes]
+    ways.append(f"oc.Optimizer(params, {prefix}.{name}(...))")
+    raise TypeError(
+        f"{name} makes a transformation, and {problem}; for an optimizer with step(), write "
+        f"{', or '.join(ways)}"
+    ) from None
+
+
+def _are_parameters(value: Any) -> bool:
+    if isinstance(value, Iterator | ValuesView | ItemsView) or is_model(value):
+        return True
+    return any(
+        hasattr(x, "grad")
+        or (is_array(x) and x.ndim > 0 and "float" in dtype_name(x.dtype))
+        or (dataclasses.is_dataclass(x) and not callable(x) and not hasattr(x, "update"))
+        for x in optree.tree_leaves(value)
     )
 
 
@@ -187,4 +236,5 @@ class _Word(str):
 
 
 def _sketch(tree: Tree) -> str:
-    return reprlib.repr(optree.tree_map(lambda x: _Word("array") if is_array(x) else x, tree))
+    words = optree.tree_map(lambda x: _Word("array") if is_array(x) else x, tree)
+    return shortened(reprlib.repr(words))

@@ -8,6 +8,7 @@ import numpy as np
 
 from optimcore import tree
 from optimcore.arrays.namespace import PYTHON_NUMBERS, at_least_float32
+from optimcore.arrays.wording import brief
 from optimcore.transforms import base, momentum
 from optimcore.transforms.combining import chain, wrapped
 from optimcore.tree import Tree
@@ -64,7 +65,7 @@ def monitor(
             measurement, such as `measure_with_ema`.
     """
     if not isinstance(measures, Mapping):
-        raise TypeError(f"measures must map names to measures, not {measures!r}")
+        raise TypeError(f"measures must map names to measures, not {brief(measures)}")
     rules = {
         name: wrapped(f"measures[{name!r}]", _as_rule(measure) if callable(measure) else measure)
         for name, measure in measures.items()
@@ -112,7 +113,7 @@ def measure_with_ema(
 def _widening(measure: Measure) -> Measure:
     """Let `measure` see float32 in place of 16 bits, in which its sums would overflow."""
     if not callable(measure):
-        raise TypeError(f"measure must be a function of the updates, not {measure!r}")
+        raise TypeError(f"measure must be a function of the updates, not {brief(measure)}")
     return lambda values: measure(tree.map(at_least_float32, values))
 
 

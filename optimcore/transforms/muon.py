@@ -9,6 +9,7 @@ import numpy as np
 from optimcore import tree
 from optimcore.arrays import validation
 from optimcore.arrays.namespace import Array, Scalar, array_namespace, device_of, is_complex
+from optimcore.arrays.wording import brief
 from optimcore.transforms import base, combining, masking, numerics, partitioning, scaling
 from optimcore.transforms.adam import adamw
 from optimcore.transforms.matrices import map_with_axes, matrix_view
@@ -92,7 +93,7 @@ def scale_by_muon(
     eps = validation.non_negative("eps", eps)
     if preconditioning not in PRECONDITIONINGS:
         raise ValueError(
-            f"preconditioning must be one of {PRECONDITIONINGS}, not {preconditioning!r}"
+            f"preconditioning must be one of {PRECONDITIONINGS}, not {brief(preconditioning)}"
         )
 
     def init(params: Tree) -> MuonState:
@@ -191,7 +192,9 @@ def muon(
     """
     if isinstance(ns_coeffs, str):
         if ns_coeffs not in _PRESETS:
-            raise ValueError(f"ns_coeffs must be numbers or in {list(_PRESETS)}, not {ns_coeffs!r}")
+            raise ValueError(
+                f"ns_coeffs must be numbers or in {list(_PRESETS)}, not {brief(ns_coeffs)}"
+            )
         ns_coeffs = _PRESETS[ns_coeffs]
     if consistent_rms is not None:
         consistent_rms = validation.non_negative("consistent_rms", consistent_rms)

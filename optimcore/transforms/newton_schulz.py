@@ -4,6 +4,7 @@ from typing import Any, TypeAlias
 
 from optimcore.arrays import control, validation
 from optimcore.arrays.namespace import Array, Scalar, array_namespace, at_least_float32
+from optimcore.arrays.wording import brief
 from optimcore.transforms import ranges
 from optimcore.transforms.matrices import MatrixView, adjoint, finite_part
 from optimcore.transforms.numerics import times
@@ -33,7 +34,9 @@ def checked_polynomials(name: str, coefficients: Any, steps: int) -> Polynomials
     except (TypeError, IndexError):
         rows = []
     if not rows or any(len(row) != 3 for row in rows):
-        raise ValueError(f"{name} must be 3 numbers, or 3 for each iteration, not {coefficients!r}")
+        raise ValueError(
+            f"{name} must be 3 numbers, or 3 for each iteration, not {brief(coefficients)}"
+        )
     if len(rows) > max(steps, 1):
         raise ValueError(f"{name} has {len(rows)} rows, so ns_steps must be as many, not {steps}")
     return tuple(tuple(validation.real(name, number) for number in row) for row in rows)

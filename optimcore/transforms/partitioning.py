@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import optree
 
 from optimcore import tree
+from optimcore.arrays.wording import brief, some
 from optimcore.transforms import base
 from optimcore.transforms.combining import wrapped
 from optimcore.transforms.masking import MaskOrFn, masked
@@ -37,7 +38,7 @@ def partition(
         mask_compatible_extra_args: As for `masked`.
     """
     if not isinstance(transforms, Mapping):
-        raise TypeError(f"transforms must map labels to transformations, not {transforms!r}")
+        raise TypeError(f"transforms must map labels to transformations, not {brief(transforms)}")
     inners = {label: wrapped(f"transforms[{label!r}]", tx) for label, tx in transforms.items()}
 
     def parts(values: Tree) -> dict[Hashable, base.GradientTransformation]:
@@ -85,7 +86,8 @@ def _check_labels(labels: Tree, values: Tree, known: list[Hashable]) -> None:
         if label not in known:
             where = repr(".".join(map(str, path))) if path else "the parameters"
             raise ValueError(
-                f"the label {label!r} of {where} has no transformation; transforms has {known}"
+                f"the label {brief(label)} of {where} has no transformation; "
+                f"transforms has {some(known)}"
             )
 
 

@@ -15,6 +15,7 @@ from optimcore.arrays.namespace import (
     is_number,
     widest_float,
 )
+from optimcore.arrays.wording import brief
 from optimcore.transforms import base, line, momentum, numerics
 from optimcore.transforms.combining import chain
 from optimcore.tree import Tree
@@ -49,7 +50,7 @@ def scale_by_polyak(
     max_learning_rate = validation.positive("max_learning_rate", max_learning_rate)
     eps = validation.non_negative("eps", eps)
     if variant not in ("sps", "sps+"):
-        raise ValueError(f"variant must be 'sps' or 'sps+', not {variant!r}")
+        raise ValueError(f"variant must be 'sps' or 'sps+', not {brief(variant)}")
 
     def update(
         updates: Tree,

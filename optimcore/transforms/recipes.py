@@ -13,6 +13,8 @@ from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
+from optimcore.transforms import mistakes
+
 _Factory = TypeVar("_Factory", bound=Callable[..., Any])
 
 _PUBLIC_MODULES = ("optimcore", "optimcore.contrib")
@@ -167,18 +169,24 @@ def _recording(factory: Callable[..., Any], origin: Recipe | None = None) -> Cal
     hints = getattr(factory, "__annotations__", {}).values()
     kinds = [typing.get_origin(each) for hint in hints for each in (hint, *typing.get_args(hint))]
     takes_iterators = Iterable in kinds
+    takes_rate = "learning_rate" in getattr(factory, "__annotations__", ())
 
     @functools.wraps(factory)
     def wrapper(*args: Any, **kwargs: Any) -> Any:
         if _is_building.get():
             return factory(*args, **kwargs)
         if not _IMMUTABLE.issuperset(map(type, args)):
+            if takes_rate and mistakes.is_model(args[0]):
+                mistakes.refuse_call_as_class(factory, args, kwargs)
             args = _snapshot(args, takes_iterators)
         if kwargs and not _IMMUTABLE.issuperset(map(type, kwargs.values())):
             kwargs = _snapshot(kwargs, takes_iterators)
         token = _is_building.set(True)
         try:
             built = factory(*args, **kwargs)
+        except (TypeError, ValueError):
+            mistakes.refuse_call_as_class(factory, args, kwargs)
+            raise
         finally:
             _is_building.reset(token)
         if built is next(iter(args or kwargs.values()), None):

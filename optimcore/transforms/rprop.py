@@ -6,6 +6,7 @@ from typing import Any, Literal, NamedTuple
 from optimcore import tree
 from optimcore.arrays import validation
 from optimcore.arrays.namespace import Array, Scalar, array_namespace, at_least_float32
+from optimcore.arrays.wording import brief
 from optimcore.transforms import base, combining, scaling
 from optimcore.transforms.complex import require_real
 from optimcore.transforms.lion import sign
@@ -88,7 +89,7 @@ def scale_by_rprop(
     else:
         start = validation.non_negative("learning_rate", learning_rate)
     if variant not in ("optax", "pytorch"):
-        raise ValueError(f"variant must be 'optax' or 'pytorch', not {variant!r}")
+        raise ValueError(f"variant must be 'optax' or 'pytorch', not {brief(variant)}")
     is_pytorch = variant == "pytorch"
 
     def init(params: Tree) -> ScaleByRpropState | CountedRpropState:

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 from optimcore.arrays import validation
 from optimcore.arrays.control import call
 from optimcore.arrays.namespace import Scalar
+from optimcore.arrays.wording import brief
 from optimcore.transforms import base, numerics
 from optimcore.tree import Tree
 
@@ -41,7 +42,7 @@ def scale_by_schedule(step_size_fn: base.Schedule) -> base.GradientTransformatio
     """
     if not callable(step_size_fn):
         raise TypeError(
-            f"step_size_fn must be a function of the count, not {step_size_fn!r}; "
+            f"step_size_fn must be a function of the count, not {brief(step_size_fn)}; "
             "for a constant, use scale"
         )
     checked = partial(validation.scheduled_value, "step size", validation.real, step_size_fn)

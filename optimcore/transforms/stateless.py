@@ -4,6 +4,7 @@ from collections.abc import Callable
 
 from optimcore import tree
 from optimcore.arrays.namespace import Array, at_least_float32
+from optimcore.arrays.wording import brief
 from optimcore.transforms import base
 from optimcore.tree import Tree
 
@@ -44,4 +45,4 @@ def set_to_zero() -> base.GradientTransformation:
 
 def _check_function(f: object) -> None:
     if not callable(f):
-        raise TypeError(f"f must be a function of the updates and the parameters, not {f!r}")
+        raise TypeError(f"f must be a function of the updates and the parameters, not {brief(f)}")

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 from optimcore import tree
 from optimcore.arrays import validation
 from optimcore.arrays.namespace import Scalar
+from optimcore.arrays.wording import brief
 from optimcore.transforms import base, line, numerics
 from optimcore.tree import Tree
 
@@ -78,7 +79,7 @@ def scale_by_zoom_linesearch(
     """
     if initial_guess_strategy not in ("keep", "one"):
         raise ValueError(
-            f"initial_guess_strategy must be 'keep' or 'one', not {initial_guess_strategy!r}"
+            f"initial_guess_strategy must be 'keep' or 'one', not {brief(initial_guess_strategy)}"
         )
     longest = math.inf if max_learning_rate is None else max_learning_rate
     if approx_dec_rtol is not None:

@@ -7,6 +7,7 @@ import optree
 
 from optimcore.arrays import namespace
 from optimcore.arrays.namespace import Array, astype, dtype_beside, dtype_name, is_number
+from optimcore.arrays.wording import brief
 from optimcore.tree.core import Tree, leaves, map
 
 
@@ -53,7 +54,7 @@ def dtype(tree: Tree, mixed_dtype_handler: str | None = None) -> Any:
     if mixed_dtype_handler is not None and mixed_dtype_handler not in handlers:
         raise ValueError(
             f"mixed_dtype_handler must be None or one of {', '.join(handlers)}, "
-            f"not {mixed_dtype_handler!r}"
+            f"not {brief(mixed_dtype_handler)}"
         )
     dtypes = [dtype_of(leaf) for leaf in leaves(tree) or [0.0]]
     if mixed_dtype_handler is not None:

@@ -5,6 +5,8 @@ from typing import Any, NamedTuple, TypeAlias
 
 import optree
 
+from optimcore.tree.differences import flatten_up_to
+
 Tree: TypeAlias = Any
 
 
@@ -28,8 +30,10 @@ def map(
         given = (tree, *rest)
         plain = optree.tree_map(lambda x: x, given)
         if optree.tree_structure(plain) == optree.tree_structure(given):
+            for other in rest:
+                flatten_up_to(optree.tree_structure(tree, is_leaf), other)
             raise
-    return optree.tree_map(function, *plain, is_leaf=is_leaf)
+    return map(function, *plain, is_leaf=is_leaf)
 
 
 def map_present(function: Callable[..., Any], tree: Tree, *rest: Tree) -> Tree:

@@ -8,6 +8,7 @@ from collections.abc import Callable
 import numpy as np
 
 from optimcore.arrays.namespace import Array, Scalar, array_namespace, at_least_float32, is_number
+from optimcore.arrays.wording import brief
 from optimcore.tree.arithmetic import conj
 from optimcore.tree.averages import abs_square
 from optimcore.tree.core import Tree, leaves, map
@@ -63,7 +64,7 @@ def norm(tree: Tree, ord: float | str | None = None, squared: bool = False) -> S
     if ord in (None, 2):
         return sum(map(abs_square, tree)) if squared else global_norm(tree)
     if ord not in (1, math.inf, "inf", "infinity"):
-        raise ValueError(f"ord must be 1, 2 or infinity, not {ord!r}")
+        raise ValueError(f"ord must be 1, 2 or infinity, not {brief(ord)}")
     magnitudes = map(abs, tree)
     result = sum(magnitudes) if ord == 1 or not size(tree) else max(magnitudes)
     return abs_square(result) if squared else result

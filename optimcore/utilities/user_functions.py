@@ -9,6 +9,7 @@ from optimcore import tree
 from optimcore.arrays import namespace
 from optimcore.arrays.memory import HOST, place_of
 from optimcore.arrays.namespace import Array, astype, dtype_name, is_array, is_number
+from optimcore.arrays.wording import brief
 from optimcore.tree import Tree
 
 
@@ -38,7 +39,7 @@ def float_arrays(name: str, values: Tree) -> Tree:
     """Check a point to differentiate at. Its Python numbers become arrays beside the others."""
     leaves = tree.leaves(values)
     if not leaves:
-        raise ValueError(f"{name} must hold at least one array, not {values!r}")
+        raise ValueError(f"{name} must hold at least one array, not {brief(values)}")
     for path, leaf in zip(optree.tree_paths(values), leaves, strict=True):
         if not is_number(leaf) and not is_float(leaf):
             raise TypeError(

@@ -1,6 +1,5 @@
 """`overrides`, `lr_scale` and `rates`."""
 
-
 import numpy as np
 import pytest
 

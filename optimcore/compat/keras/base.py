@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 from optimcore.arrays.namespace import Array
+from optimcore.arrays.wording import brief
 from optimcore.compat.keras import gradients
 from optimcore.compat.keras.configuration import Configurable
 from optimcore.compat.keras.gradients import Pairs
@@ -63,9 +64,11 @@ class OptimizerV2(WithHooks):
     ) -> None:
         transformers = [] if gradient_transformers is None else gradient_transformers
         if not isinstance(transformers, list | tuple) or not all(map(callable, transformers)):
-            raise TypeError(f"gradient_transformers must list functions, not {transformers!r}")
+            raise TypeError(f"gradient_transformers must list functions, not {brief(transformers)}")
         if gradient_aggregator is not None and not callable(gradient_aggregator):
-            raise TypeError(f"gradient_aggregator must be a function, not {gradient_aggregator!r}")
+            raise TypeError(
+                f"gradient_aggregator must be a function, not {brief(gradient_aggregator)}"
+            )
         if kwargs.get("shard"):
             raise ValueError("a Keras optimizer's slots are whole; to shard, use optimcore.Adam")
         self._aggregate_over(kwargs.pop("comm", None), [])

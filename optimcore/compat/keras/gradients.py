@@ -8,6 +8,7 @@ import numpy as np
 
 from optimcore import tree
 from optimcore.arrays.namespace import Array
+from optimcore.arrays.wording import brief
 from optimcore.params import checks, frameworks
 from optimcore.params.forms import checked_tree
 from optimcore.params.parameters import Parameters
@@ -104,7 +105,7 @@ def paired(grads_and_vars: Iterable[Any]) -> tuple[list[Array], list[Any]]:
 def returned(hook: str, pairs: Any) -> Pairs:
     """Return what a hook gave as a list, without the gradients that it set to `None`."""
     if not isinstance(pairs, Iterable):
-        raise TypeError(f"{hook} must return pairs (gradient, variable), not {pairs!r}")
+        raise TypeError(f"{hook} must return pairs (gradient, variable), not {brief(pairs)}")
     if not (pairs := list(pairs)):
         return []
     return [pair for pair in zip(*paired(pairs), strict=True) if pair[0] is not None]

@@ -12,6 +12,7 @@ from optimcore import tree
 from optimcore.arrays.interrupts import uninterrupted
 from optimcore.arrays.memory import is_writable
 from optimcore.arrays.namespace import Array, astype, at_least_float32, is_array
+from optimcore.arrays.wording import brief
 from optimcore.compat.counts import COUNTS, write_count
 from optimcore.compat.keras import gradients
 from optimcore.compat.keras.configuration import Configurable
@@ -169,7 +170,7 @@ class WithHooks(WithSlots):
         if getattr(value, "shape", None) != array.shape:
             raise ValueError(
                 f"the constraint of variable {gradients.label(var, self._positions[id(var)])!r} "
-                f"must return an array of shape {array.shape}, not {value!r}"
+                f"must return an array of shape {array.shape}, not {brief(value)}"
             )
         self._assign(var, value)
 

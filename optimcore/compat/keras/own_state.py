@@ -7,6 +7,7 @@ import numpy as np
 
 from optimcore.arrays.memory import HOST, place_of
 from optimcore.arrays.namespace import Array, at_least_float32, dtype_name, is_array
+from optimcore.arrays.wording import brief
 from optimcore.optimizers.rule import is_real
 from optimcore.optimizers.state import snapshot
 from optimcore.optimizers.state.flat import own_copy
@@ -20,7 +21,7 @@ def initial_array(initializer: Any, shape: Any, dtype: Any, beside: Array = None
         if initializer not in _CONSTANTS:
             raise ValueError(
                 "initializer must be 'zeros', 'ones', a value or a function of shape and dtype, "
-                f"not {initializer!r}"
+                f"not {brief(initializer)}"
             )
         initializer = _CONSTANTS[initializer]
     elif callable(initializer):

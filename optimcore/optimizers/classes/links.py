@@ -7,6 +7,7 @@ run leaves the structure of the state as it is.
 from typing import Any
 
 from optimcore.arrays import validation
+from optimcore.arrays.wording import brief
 from optimcore.transforms.base import GradientTransformation
 from optimcore.transforms.combining import chain
 from optimcore.transforms.scaling import identity, scale
@@ -41,7 +42,7 @@ def orient(maximize: bool) -> GradientTransformation:
 def pair(name: str, value: Any) -> tuple[Any, Any]:
     """Check that an argument has two items, and return them."""
     if not isinstance(value, tuple | list):
-        raise TypeError(f"{name} must be a tuple of 2 numbers, not {value!r}")
+        raise TypeError(f"{name} must be a tuple of 2 numbers, not {brief(value)}")
     if len(value) != 2:
-        raise ValueError(f"{name} must be a tuple of 2 numbers, not {value!r}")
+        raise ValueError(f"{name} must be a tuple of 2 numbers, not {brief(value)}")
     return value[0], value[1]

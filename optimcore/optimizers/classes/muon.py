@@ -7,6 +7,7 @@ import optree
 from optimcore import tree
 from optimcore.arrays import validation
 from optimcore.arrays.namespace import Array
+from optimcore.arrays.wording import brief
 from optimcore.optimizers.classes.base import PerParameterOptimizer
 from optimcore.optimizers.classes.links import descend
 from optimcore.optimizers.keywords import ClassKeywords, Unpack
@@ -107,7 +108,7 @@ class Muon(_MatrixOptimizer):
         polynomials = rows if newton_schulz.is_table(ns_coefficients) else rows * int(ns_steps)
         if adjust_lr_fn not in _CONSISTENT_RMS:
             raise ValueError(
-                f"adjust_lr_fn must be one of {list(_CONSISTENT_RMS)}, not {adjust_lr_fn!r}"
+                f"adjust_lr_fn must be one of {list(_CONSISTENT_RMS)}, not {brief(adjust_lr_fn)}"
             )
 
         def init(params: Tree) -> TraceState:

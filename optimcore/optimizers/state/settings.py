@@ -18,6 +18,7 @@ import optree
 
 from optimcore.arrays.memory import read_only, to_numpy
 from optimcore.arrays.namespace import Array, dtype_name, is_array, numpy_dtype
+from optimcore.arrays.wording import missing_and_extra, shortened
 from optimcore.optimizers import upgrade
 from optimcore.optimizers.hyperparameters import Hyperparameters
 from optimcore.optimizers.options import Options
@@ -28,6 +29,7 @@ from optimcore.params.parameters import Parameters
 from optimcore.transforms import recipes
 
 _NOT_PLAIN = object()
+_A_MASK = "a mask that selects"
 _A_SCHEDULE = "a schedule"
 _OF_THE_PROCESS = ("comm", "shard", "fused")
 _IMPLIED_BY_FORMAT_1 = {"MuonAdamW": {"min_side": 0}}
@@ -114,7 +116,7 @@ def differences(
     identity = _identity(ours)
     theirs, own = settings["factories"], identity["factories"]
     if theirs and own and theirs != own:
-        yield f"it is for the rule {theirs}, and this optimizer's is {own}"
+        yield f"it is for the rule {shortened(theirs)}, and this optimizer's is {shortened(own)}"
         return
     for name, flag in identity["flags"].items():
         if type(other := settings["flags"].get(name)) is type(flag) and other != flag:
@@ -142,11 +144,21 @@ def differences(
                 is_given = name in stepper.hyperparameters.assigned[group] and name in described
                 if not (is_same or (is_given and callable(arguments[name]))):
                     yield (
-                        f"{name} of group {group} was assigned {before} during the run, and is the "
-                        f"constructor's ({now}) here, so assign it again before loading"
+                        f"{name} of group {group} was assigned {shortened(before)} during the run, "
+                        f"and is the constructor's ({shortened(now)}) here, so assign it again "
+                        "before loading"
                     )
             elif now and now != before:
-                yield f"{name} of group {group} was {before}, and is {now}"
+                yield f"{name} of group {group} {_change(before, now)}"
+
+
+def _change(before: str, now: str) -> str:
+    """Say how a description changed. Of two long masks, name only what differs."""
+    if before.startswith(_A_MASK) and now.startswith(_A_MASK) and len(before + now) > 200:
+        names = (re.findall(r"'([^']*)'", mask) for mask in (before, now))
+        if changed := missing_and_extra(*names):
+            return f"selects other parameters: this optimizer's {changed}"
+    return f"was {shortened(before)}, and is {shortened(now)}"
 
 
 def _overridden(
@@ -256,7 +268,7 @@ def _selection(mask: Any, group: int, parameters: Parameters, arrays: list[Array
             mask = mask(parameters.as_trees(list(map(read_only, arrays)))[group])
         flags = optree.broadcast_prefix(mask, names)
         pairs = zip(optree.tree_leaves(names), flags, strict=True)
-        return f"a mask that selects {sorted(name for name, flag in pairs if flag)}"
+        return f"{_A_MASK} {sorted(name for name, flag in pairs if flag)}"
     except Exception:  # A user's rule may mean something else by a mask.
         return None
 

@@ -10,6 +10,7 @@ from typing import Any
 
 from optimcore.arrays.memory import HOST, Place, place_of
 from optimcore.arrays.namespace import Array, is_array
+from optimcore.arrays.wording import brief
 from optimcore.fusion.trace.graph import LARGEST_EXACT_INTEGER
 from optimcore.optimizers.state import settings
 from optimcore.optimizers.state.filling import Filling
@@ -118,7 +119,7 @@ def prepare_load(
     for key in ("steps", "pending"):
         count = values.get(Address(None, None, key))
         if type(count) is not int or not 0 <= count <= LARGEST_EXACT_INTEGER:
-            raise ValueError(f"the saved count {key!r} must be a whole number, not {count!r}")
+            raise ValueError(f"the saved count {key!r} must be a whole number, not {brief(count)}")
     steps, pending = saved["optimizer"]["steps"], saved["optimizer"]["pending"]
     try:
         hyperparameters, options = settings.loaded(stepper, saved)
