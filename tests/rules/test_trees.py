@@ -188,7 +188,7 @@ def test_mixed_dtypes(handler):
         (lambda: oc.tree.dtype([], "widest"), "mixed_dtype_handler must"),
         (lambda: oc.tree.norm([], 3), "ord must"),
         (lambda: oc.tree.vdot(np.ones(3), np.ones((3, 1))), "same shape"),
-        (lambda: oc.tree.add([1.0], [1.0, 2.0]), "mismatch"),
+        (lambda: oc.tree.add([1.0], [1.0, 2.0]), "list of 1, found a list of 2"),
         (lambda: oc.safe_norm(np.ones((2, 2, 2)), 0.0, 1), "one or two axes"),
         (lambda: oc.safe_increment(np.array(True)), "not bool"),
         (lambda: oc.periodic_update(1.0, 2.0, 3, 0), "update_period must"),
