@@ -23,6 +23,7 @@ CASES = {
     "transposed": "steps:transposed",
     "missing": "steps:missing",
     "new-rate": "steps:new_rate",
+    "overrides": "steps:overrides",
     "16-bit": "steps:sixteen_bits",
     "ranks": "ranks:on_two_ranks",
     "training": "training:whole_steps",

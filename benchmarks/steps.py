@@ -171,6 +171,23 @@ def new_rate(effort):
             raise RuntimeError("a new rate caused a new trace")
 
 
+def overrides(effort):
+    """Fine-tuning: 14 layer-wise scales of a schedule, and no decay on vectors."""
+    given = data("gpt-11m")
+    count, schedule = len(given[0]), oc.cosine_decay_schedule(LR, 10**7)
+    make = functools.partial(oc.AdamW, **{**ADAMW, "lr": schedule})
+    layers = {
+        lambda name, _, layer=layer: int(name) * 14 // count == layer: {"lr_scale": 0.9**layer}
+        for layer in range(14)
+    }
+    vectors = {lambda _, array: array.ndim < 2: {"weight_decay": 0}}
+    ours = Optimcore(*given, make=functools.partial(make, overrides=layers | vectors))
+    plain, traces = named("no overrides", Optimcore(*given, make=make)), traces_of(ours)
+    yield cost("Layer-wise overrides, gpt-11m", ours, plain, effort, at_most=1.1)
+    if traces_of(ours) != traces:
+        raise RuntimeError("a new rate caused a new trace")
+
+
 def sixteen_bits(effort):
     weights, gradient_sets = data("gpt-11m")
     make = functools.partial(oc.AdamW, **ADAMW, loss_scale=1024.0, skip_nonfinite=True)

@@ -234,21 +234,22 @@ class Hyperparameters:
             self._store_numbers(~position, current[position], [name])
         self.overrides = overrides
 
-    def rates(self, parameters: Parameters, step: int) -> dict[str, Any]:
-        """Return each parameter's learning rate at `step`, by name."""
-        name, overrides = self.argument_for("lr") or "lr", self.overrides
+    def by_parameter(self, name: str, parameters: Parameters, step: int) -> dict[str, Any]:
+        """Return a numeric argument at `step`, by parameter. The rate includes its `lr_scale`."""
+        overrides = self.overrides
+
+        def now(name: str, value: Any) -> Any:
+            return self._scheduled(name, value, step, True) if callable(value) else value
 
         @functools.cache
-        def rate_of(subgroup: Subgroup) -> Any:
+        def value_for(subgroup: Subgroup) -> Any:
             own = merged(overrides.given, subgroup)
-            factors = own.get(name, self.value(subgroup.group, name)), own.get(LR_SCALE, 1.0)
-            rate, scale = (
-                validation.scheduled_rate(x, step) if callable(x) else x for x in factors
-            )
-            return None if rate is None else float(rate * scale)
+            value = now(name, own.get(name, self.value(subgroup.group, name)))
+            is_scaled = name == self.rule.rate and LR_SCALE in own
+            return value * now(LR_SCALE, own[LR_SCALE]) if is_scaled else value
 
         pairs = zip(parameters.names, parameters.group_of, strict=True)
-        return {x: rate_of(overrides.of_name.get(x, Subgroup(group))) for x, group in pairs}
+        return {x: value_for(overrides.of_name.get(x, Subgroup(group))) for x, group in pairs}
 
     def assign(self, changes: Mapping[int, Mapping[str, Any]], step: int) -> None:
         """Set arguments of several groups, or of none if a value is refused."""

@@ -24,6 +24,8 @@ class CommonKeywords(TypedDict, total=False):
     comm: Any
     shard: bool
     fused: bool | None
+    # Narrower types would refuse a dict that was built beforehand, whose own type is inferred.
+    overrides: Mapping[Any, Any] | None
 
 
 class OptionKeywords(CommonKeywords, total=False):
@@ -32,8 +34,6 @@ class OptionKeywords(CommonKeywords, total=False):
     clip_norm: float | None
     clip_value: float | None
     buffers: Any
-    # Narrower types would refuse a dict that was built beforehand, whose own type is inferred.
-    overrides: Mapping[Any, Any] | None
 
 
 class KeywordsButForeach(OptionKeywords, total=False):

@@ -347,7 +347,13 @@ class Optimizer(Picklable):
     @synchronized
     def rates(self) -> dict[str, float]:
         """Each parameter's learning rate for the next step, by name, with any `lr_scale` in it."""
-        return self._hyperparameters.rates(self._stepper.parameters, self.steps)
+        return self._rates()
+
+    def _rates(self) -> dict[str, float]:
+        return self._by_parameter(self._hyperparameters.argument_for("lr") or "lr")
+
+    def _by_parameter(self, argument: str) -> dict[str, Any]:
+        return self._hyperparameters.by_parameter(argument, self._stepper.parameters, self.steps)
 
     clip_norm = Option("The limit on the norm of all gradients, or `None`.")
     clip_value = Option("The limit on each element of a gradient, or `None`.")

@@ -40,7 +40,7 @@ def masked(
     inner = combining.wrapped("inner", inner)
 
     def flags_for(values: Tree) -> Tree:
-        return mask(values) if callable(mask) else mask
+        return mask(groups.completed(values)) if callable(mask) else mask
 
     def init(params: Tree) -> MaskedState:
         chosen = _chosen(flags_for(params), params)

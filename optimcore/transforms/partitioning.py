@@ -11,7 +11,7 @@ from optimcore.transforms import base
 from optimcore.transforms.combining import wrapped
 from optimcore.transforms.masking import MaskOrFn, masked
 from optimcore.transforms.stateless import set_to_zero
-from optimcore.tree import Tree
+from optimcore.tree import Tree, groups
 
 
 class PartitionState(NamedTuple):
@@ -42,6 +42,7 @@ def partition(
     inners = {label: wrapped(f"transforms[{label!r}]", tx) for label, tx in transforms.items()}
 
     def parts(values: Tree) -> dict[Hashable, base.GradientTransformation]:
+        values = groups.completed(values)
         labels = param_labels(values) if callable(param_labels) else param_labels
         _check_labels(labels, values, list(inners))
         return {

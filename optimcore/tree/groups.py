@@ -72,6 +72,10 @@ reductions_seen = ContextVar[list[Tree] | None]("reductions_seen", default=None)
 """If set, it collects the trees that are reduced outside any `map`."""
 
 
+whole_groups = ContextVar[dict[int, Tree] | None]("whole_groups", default=None)
+"""Under `overrides`, by the `id` of the share that a rule is given, its group's parameters."""
+
+
 @contextlib.contextmanager
 def setting(variable: ContextVar[T], value: T) -> Iterator[None]:
     """Give a context variable a value within a block."""
@@ -87,6 +91,14 @@ def narrowed(whole: Tree, is_flat: bool = False) -> contextlib.AbstractContextMa
     if (scope := _scope.get()) is None:
         return contextlib.nullcontext()
     return setting(_scope, None if whole is None else _Scope(scope.run, whole, is_flat))
+
+
+def completed(tree: Tree) -> Tree:
+    """If `tree` is like a share of a group, return all its parameters, for a function of them."""
+    scope, wholes = _scope.get(), whole_groups.get()
+    if scope and wholes and optree.tree_structure(tree) == optree.tree_structure(scope.whole):
+        return wholes.get(id(scope.whole), tree)
+    return tree
 
 
 def run_groups(

@@ -66,3 +66,16 @@ def test_the_finite_check_is_one_read_an_update_and_none_a_batch():
         reads.append(counts.to_host)
     assert reads[2] == 0
     assert reads[3] <= 1
+
+
+@pytest.mark.parametrize("fused", [True, False])
+def test_overrides_give_the_numbers_of_numpy(fused):
+    def train(convert, fused):
+        params = {name: convert(np.ones(19, np.float32)) for name in "abc"}
+        overrides = {"a": {"lr_scale": lambda step: step / 2}, "[ab]": {"momentum": 0.5}}
+        opt = oc.SGD(params, lr=0.1, momentum=0.9, overrides=overrides, fused=fused)
+        for grad in draws(3):
+            opt.step(dict.fromkeys(params, convert(grad.astype(np.float32))))
+        return list(map(cp.asnumpy, params.values()))
+
+    np.testing.assert_allclose(train(cp.asarray, fused), train(np.asarray, False), rtol=1e-6)

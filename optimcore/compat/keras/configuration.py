@@ -124,6 +124,10 @@ class Configurable(Optimizer):
     def lr(self, value: Any) -> None:
         self._set_hyper("learning_rate", value)
 
+    def _rates(self) -> dict[str, float]:
+        decay, rates = self._by_parameter("decay"), super()._rates()
+        return {name: rate / (1 + decay[name] * self.steps) for name, rate in rates.items()}
+
     @property
     def _initial_decay(self) -> Any:
         return self._get_hyper("decay")

@@ -188,6 +188,13 @@ class MuonAdamW(_MatrixOptimizer):
             base_lr = base_lr if is_real(base_lr) and base_lr > 0 else _USUAL_RATE
         super().__init__(locals())
 
+    def _rates(self) -> dict[str, float]:
+        adamw_lr, base_lr = map(self._by_parameter, ("adamw_lr", "base_lr"))
+        return {
+            name: rate / base_lr[name] * adamw_lr[name] if "exp_avg" in self.state[name] else rate
+            for name, rate in super()._rates().items()
+        }
+
     @staticmethod
     def rule(
         lr: float,

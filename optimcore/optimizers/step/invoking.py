@@ -26,7 +26,8 @@ def init(
     static_args: StaticArgs, dynamic_args: Sequence[float], params: list[Tree], is_probe: bool
 ) -> list[Any]:
     """Return each group's first state. Only a group's first call that is no probe leaves a mark."""
-    states = _init(static_args, dynamic_args, subgroups.split(static_args, params), is_probe)
+    with subgroups.shares_of(static_args, params) as shares:
+        states = _init(static_args, dynamic_args, shares, is_probe)
     return subgroups.joined_states(static_args, states)
 
 

@@ -3,8 +3,9 @@
 The state of a group with several subgroups is a dict of their states, by label.
 """
 
+import contextlib
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import optree
@@ -12,12 +13,22 @@ import optree
 from optimcore import tree
 from optimcore.optimizers.overrides import Subgroup
 from optimcore.optimizers.static_args import StaticArgs
-from optimcore.tree import Tree
+from optimcore.tree import Tree, groups
 
 
 def split(static_args: StaticArgs, trees: list[Tree]) -> list[Tree]:
     """Given a tree for each group, return one for each subgroup."""
     return [_share(static_args, x, trees[x.group]) for x in static_args.subgroups]
+
+
+@contextlib.contextmanager
+def shares_of(static_args: StaticArgs, params: list[Tree]) -> Iterator[list[Tree]]:
+    """Split the parameters for a block in which a mask's function still sees whole groups."""
+    shares = split(static_args, params)
+    pairs = zip(shares, static_args.subgroups, strict=True)
+    wholes = {id(x): params[group] for x, (group, _) in pairs if group in static_args.splits}
+    with groups.setting(groups.whole_groups, wholes):
+        yield shares
 
 
 def _share(static_args: StaticArgs, subgroup: Subgroup, whole: Tree) -> Tree:
@@ -64,14 +75,13 @@ def by_subgroup(update: Callable[..., list[Any]]) -> Callable[..., list[Any]]:
             is_alike = optree.tree_structure(value) == optree.tree_structure(params[subgroup.group])
             return _share(static_args, subgroup, value) if is_alike else value
 
-        results = update(
-            static_args,
-            dynamic_args,
-            split(static_args, grads),
-            [states[x.group][x.label] if x.group in splits else states[x.group] for x in subgroups],
-            split(static_args, params),
-            [{name: keyword(x, value) for name, value in extra.items()} for x in subgroups],
-        )
+        grads = split(static_args, grads)
+        states = [
+            states[x.group][x.label] if x.group in splits else states[x.group] for x in subgroups
+        ]
+        extras = [{name: keyword(x, value) for name, value in extra.items()} for x in subgroups]
+        with shares_of(static_args, params) as shares:
+            results = update(static_args, dynamic_args, grads, states, shares, extras)
         updates, states = (joined_states(static_args, x) for x in zip(*results, strict=True))
         for group, labels in splits.items():
             updates[group] = _joined_updates(labels, updates[group])

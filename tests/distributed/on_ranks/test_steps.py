@@ -251,3 +251,25 @@ def test_the_ranks_of_a_machine_share_its_cores(monkeypatch):
 def test_comm_must_be_a_communicator(comm):
     with pytest.raises(TypeError, match="must be an mpi4py communicator"):
         adam(parameters(), comm=comm)
+
+
+def test_overrides(spread, tmp_path):
+    def rule(lr):
+        return oc.chain(oc.clip_by_global_norm(0.5), oc.adam(lr))
+
+    def make(params, **options):
+        return oc.Optimizer(params, rule, {"lr": 0.05}, **options)
+
+    overrides = {"t*": {"lr_scale": lambda step: step / 3}, lambda _, x: x.ndim < 2: {"lr": 0.01}}
+    pair = Pair(make, spread, overrides=overrides)
+    pair.step(times=2)
+    path = COMM.bcast(tmp_path / "run")
+    oc.save(path, pair.optimizer)
+    pair.optimizer = make(pair.params, **spread, overrides=overrides)
+    oc.load(path, pair.optimizer)
+    pair.step(times=2)
+    pair.check()
+    if SIZE > 1:
+        for other in ({"bias": {"lr_scale": RANK}}, {"bias" if RANK else "gain": {"lr_scale": 2}}):
+            with pytest.raises(ValueError, match="override"):
+                make(parameters(), **spread, overrides=other)
