@@ -20,16 +20,21 @@ _clears_itself: dict[type, bool] = {}
 
 def clear_gradients(parameters: Parameters, set_to_none: bool, in_place: bool = True) -> None:
     """Clear every `.grad`. Zeros go into the old array if `in_place`, and if that is safe."""
-    to_zero = []
-    for parameter in parameters.objects or ():
-        if type(parameter) is not Param and _cleared_by_framework(parameter):
-            continue
-        if not set_to_none:
-            to_zero.append(parameter)
-        elif type(parameter) is Param or not _cleared_by_method(parameter):
-            parameter.grad = None
-    if to_zero:
-        _zero([p for p in to_zero if p.grad is not None], parameters.data(), in_place)
+    objects = parameters.objects or ()
+    if set_to_none:
+        for parameter in objects:
+            if type(parameter) is Param:
+                parameter.grad = None
+            else:
+                clear_gradient(parameter)
+    elif left := [p for p in objects if not _cleared_by_framework(p) and p.grad is not None]:
+        _zero(left, parameters.data(), in_place)
+
+
+def clear_gradient(parameter: Any) -> None:
+    """Set one `.grad` to `None`, unless its framework has a way of its own."""
+    if not (_cleared_by_framework(parameter) or _cleared_by_method(parameter)):
+        parameter.grad = None
 
 
 def _cleared_by_framework(parameter: Any) -> bool:

@@ -9,7 +9,7 @@ import numpy as np
 from optimcore import tree
 from optimcore.arrays.namespace import Array
 from optimcore.arrays.wording import brief
-from optimcore.params import checks, frameworks
+from optimcore.params import checks, clearing, frameworks
 from optimcore.params.forms import checked_tree
 from optimcore.params.parameters import Parameters
 
@@ -59,7 +59,7 @@ def differentiate(loss: Any, variables: list[Any]) -> Pairs:
             "parameters, or call apply_gradients(zip(grads, variables))"
         )
     for variable in variables:
-        frameworks.clear_gradient(variable, True)
+        clearing.clear_gradient(variable)
     loss.backward()
     return [(_gradient_of(variable), variable) for variable in variables]
 
