@@ -75,6 +75,9 @@ reductions_seen = ContextVar[list[Tree] | None]("reductions_seen", default=None)
 whole_groups = ContextVar[dict[int, Tree] | None]("whole_groups", default=None)
 """Under `overrides`, by the `id` of the share that a rule is given, its group's parameters."""
 
+unmarked = ContextVar[Callable[[Tree], Tree] | None]("unmarked", default=None)
+"""While `init` is probed with marker nodes around the parameters, what takes those off."""
+
 
 @contextlib.contextmanager
 def setting(variable: ContextVar[T], value: T) -> Iterator[None]:
@@ -94,11 +97,11 @@ def narrowed(whole: Tree, is_flat: bool = False) -> contextlib.AbstractContextMa
 
 
 def completed(tree: Tree) -> Tree:
-    """If `tree` is like a share of a group, return all its parameters, for a function of them."""
-    scope, wholes = _scope.get(), whole_groups.get()
+    """Return what a mask's function gets for `tree`: its whole group, and as plain arrays."""
+    scope, wholes, plain = _scope.get(), whole_groups.get(), unmarked.get()
     if scope and wholes and optree.tree_structure(tree) == optree.tree_structure(scope.whole):
-        return wholes.get(id(scope.whole), tree)
-    return tree
+        tree = wholes.get(id(scope.whole), tree)
+    return plain(tree) if plain else tree
 
 
 def run_groups(

@@ -7,6 +7,7 @@ import optree
 
 from optimcore.fusion.trace.graph import SHARED
 from optimcore.params.forms import Path
+from optimcore.tree import Tree, groups
 
 
 class _Owner(NamedTuple):
@@ -29,11 +30,18 @@ optree.register_pytree_node(
 )
 
 
+def _unmarked(tree: Tree) -> Tree:
+    return optree.tree_map(
+        lambda x: x.child if type(x) is _Marked else x, tree, is_leaf=lambda x: type(x) is _Marked
+    )
+
+
 def find_owners(init: Callable[[list[Any]], Any], arrays: list[Any]) -> dict[Path, int]:
     """Return the owner of each leaf of the state, as far as `init` shows it."""
     marked = [None if x is None else _Marked(_Owner(i), x) for i, x in enumerate(arrays)]
     try:
-        state: Any = init(marked)
+        with groups.setting(groups.unmarked, _unmarked):
+            state: Any = init(marked)
     except Exception:  # It reads the arrays without tree.map; the paths will have to tell.
         return {}
     owners = {}
