@@ -1,11 +1,8 @@
 """`overrides`, `lr_scale` and `rates`."""
 
-<<<<<<< HEAD
-=======
 import copy
 import pickle
 
->>>>>>> e5a0f7b (Let masks see whole groups under overrides, and document them)
 import numpy as np
 import pytest
 
