@@ -22,7 +22,7 @@ def get_num_threads() -> int:
     """Return the most threads that a fused step uses.
 
     The default is `OPTIMCORE_NUM_THREADS`, or else the number of CPUs this process may run on,
-    divided among the MPI ranks that run on them too.
+    divided among the MPI ranks that run on them too, and no more than `OMP_NUM_THREADS`.
     """
     if _chosen is not None:
         return _chosen
@@ -30,7 +30,10 @@ def get_num_threads() -> int:
         if not text.isdecimal() or int(text) < 1:
             raise ValueError(f"{_VARIABLE} must be a whole number, 1 or more, not {text!r}")
         return int(text)
-    return max(1, len(usable_cpus()) // _sharers)
+    count = max(1, len(usable_cpus()) // _sharers)
+    # OpenMP's variable may list a count for each level of nesting. A bad one is not ours to refuse.
+    limit = os.environ.get("OMP_NUM_THREADS", "").partition(",")[0].strip()
+    return min(count, int(limit) or count) if limit.isdecimal() else count
 
 
 def usable_cpus() -> set[int]:

@@ -47,7 +47,11 @@ def test_optimizers_on_several_python_threads():
 def test_the_thread_count_follows_affinity_then_the_environment_then_the_setting(monkeypatch):
     monkeypatch.delenv("OPTIMCORE_NUM_THREADS", raising=False)
     monkeypatch.setattr(os, "sched_getaffinity", lambda process: {1, 4, 5}, raising=False)
+    monkeypatch.delenv("OMP_NUM_THREADS", raising=False)
     assert oc.get_num_threads() == 3
+    for text, count in {"2": 2, " 2,1": 2, "64": 3, "": 3, "0": 3, "-1": 3, "x": 3, "1": 1}.items():
+        monkeypatch.setenv("OMP_NUM_THREADS", text)
+        assert oc.get_num_threads() == count
     monkeypatch.setenv("OPTIMCORE_NUM_THREADS", "5")
     assert oc.get_num_threads() == 5
     oc.set_num_threads(2)

@@ -242,6 +242,7 @@ def test_the_docs_run(folder, monkeypatch):
 
 def test_the_ranks_of_a_machine_share_its_cores(monkeypatch):
     monkeypatch.delenv("OPTIMCORE_NUM_THREADS", raising=False)
+    monkeypatch.delenv("OMP_NUM_THREADS", raising=False)
     monkeypatch.setattr(threads, "usable_cpus", lambda: set(range(12)))
     adam(parameters(), comm=COMM)
     assert oc.get_num_threads() == 12 // SIZE
