@@ -91,8 +91,10 @@ class Buckets:
         return len(self._buckets)
 
     @np.errstate(all="ignore")
-    def sum(self, gradients: list[Array], earlier: list[Array] | None, scale: float) -> list[Array]:
-        """Return the sums of `gradients + scale * earlier`, in which `None` counts as zero.
+    def sum(
+        self, gradients: list[Array], earlier: list[Array] | None, scale: float, weight: float = 1.0
+    ) -> list[Array]:
+        """Return the sums of `weight * gradients + scale * earlier`, in which `None` is zero.
 
         They are overwritten by the next call.
         """
@@ -101,8 +103,14 @@ class Buckets:
         for bucket in self._buckets:
             result, counts, starts = bucket.result, bucket.counts, bucket.starts_in_span
             with bucket.place.activated():
-                if earlier or (vector := bucket.within(gradients, result.dtype)) is None:
+                if (
+                    earlier
+                    or weight != 1
+                    or (vector := bucket.within(gradients, result.dtype)) is None
+                ):
                     vector, starts = self._packed(bucket, gradients, "packed"), bucket.starts
+                if weight != 1:
+                    vector *= weight
                 if earlier:
                     more = self._packed(bucket, earlier, "received")
                     vector += (

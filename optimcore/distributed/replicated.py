@@ -15,7 +15,8 @@ from optimcore.distributed.start import refuse_unmatched, take_first_ranks
 from optimcore.optimizers.hyperparameters import Hyperparameters
 from optimcore.optimizers.options import Options
 from optimcore.optimizers.rule import is_real
-from optimcore.optimizers.state.flat import PENDING, FlatState
+from optimcore.optimizers.state.flat import PENDING, SKIPPED, FlatState
+from optimcore.optimizers.step import weights
 from optimcore.optimizers.step.function import StepFunction
 from optimcore.optimizers.step.stepper import NO_GRADIENT, Stepper
 from optimcore.params import checks
@@ -116,40 +117,59 @@ class ReplicatedStepper(Stepper):
 
     def step(self, values: list[Any], extra: dict[str, Any] | None, is_batch: bool = True) -> None:
         """As `Stepper.step`."""
+        extra, data = dict(extra or {}), values[: len(values) // 2]
+        weight = extra.pop(weights.KEY, None)
         if is_batch and self.is_micro_batch():
             try:
-                super().step(values, None)
+                super().step(values, None if weight is None else {weights.KEY: weight})
             except Exception as error:
                 self.fail(error)
             return
 
         known: dict[str, Any] = {"the call": "step" if is_batch else "flush"}
-        extra, data = dict(extra or {}), values[: len(values) // 2]
         try:
             gradients = self._checked(data, values[len(data) :])
             if self.is_starting():
                 self.start_from(self.layout().arrays)
                 known |= invariants.of_start(self.state, self.layout().arrays)
             known |= self.invariants() | invariants.of_keywords(extra)
-            loss = [float(readable(extra["value"]))] if "value" in extra else []
+            loss = float(readable(extra.get("value", 0.0)))
         except Exception as error:
             self._agree(known, error)
         self._agree(known, None)
 
         earlier = self.state.window()
         held = zip(gradients, earlier or gradients, strict=True)
-        totals = self.ranks.total([x is not None or y is not None for x, y in held] + loss).tolist()
-        if loss:
-            extra["value"] = totals.pop() / self.ranks.size
+        seen = [x is not None or y is not None for x, y in held]
+        own = self._weights_and_loss(weight, loss, is_batch)
+        *totals, weighted, total, shares, loss = self.ranks.total(seen + own).tolist()
+        if weighted:
+            extra[weights.KEY] = total
+        if extra.pop("value", None) is not None and shares:
+            extra["value"] = loss / shares
         if not any(totals):
-            if is_batch:
+            if weighted and not total:
+                self.state.numbers[SKIPPED] = False
+            elif is_batch:
                 warnings.warn(NO_GRADIENT, RuntimeWarning, stacklevel=3)
             self.state.drop_window()
             return
-        sums = self.layout().buckets.sum(gradients, earlier, self.loss_scale)
+        sums = self.layout().buckets.sum(gradients, earlier, self.loss_scale, weight or 1.0)
         sums = [total if ranks else None for total, ranks in zip(sums, totals, strict=True)]
         with setting(call_watcher, functools.partial(self._call_together, {})):
             self._apply(data, sums, extra, is_batch)
+
+    def _weights_and_loss(self, weight: float | None, loss: float, is_batch: bool) -> list[float]:
+        """Return this rank's terms of four sums over the ranks.
+
+        They are whether it has used weights, its window's weight, the weight of its loss, and the
+        weighted loss. The loss of a flush weighs what the mean micro-batch does.
+        """
+        earlier, pending = self.state.window_weight(), float(self.state.numbers[PENDING])
+        now = float(is_batch) if weight is None else weight
+        share = now if is_batch else earlier / max(pending, 1)
+        is_weighted = weight is not None or earlier != pending
+        return [is_weighted, earlier + now, share, share and share * loss]
 
     def _call_together(self, made: dict[Any, Any], function: Callable[..., Any], *args: Any) -> Any:
         """Call a rule's schedule. If it raises or differs on one rank, raise on all."""

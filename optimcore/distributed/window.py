@@ -20,7 +20,9 @@ def averaged_over(ranks: Ranks, state: FlatState) -> FlatState:
     seen = ranks.total([total is not None for total in totals]) > 0
     means = map(functools.partial(_mean, ranks), parameters.from_trees(whole.accumulated), totals)
     whole = whole._replace(
-        accumulated=parameters.as_trees(list(means)), seen=parameters.as_trees(seen.tolist())
+        window_weight=float(ranks.total([whole.window_weight])[0]) / ranks.size,
+        accumulated=parameters.as_trees(list(means)),
+        seen=parameters.as_trees(seen.tolist()),
     )
     return state.holding(tree.leaves(whole))
 

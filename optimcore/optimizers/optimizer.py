@@ -23,6 +23,7 @@ from optimcore.optimizers.rule import Rule
 from optimcore.optimizers.spelling import unknown_argument
 from optimcore.optimizers.state import snapshot
 from optimcore.optimizers.state.flat import PENDING, SKIPPED, SKIPS_IN_A_ROW, FlatState
+from optimcore.optimizers.step import weights
 from optimcore.optimizers.step.stepper import NO_GRADIENT, Stepper
 from optimcore.params import buffers, checks, clearing
 from optimcore.params.forms import split_groups
@@ -165,6 +166,7 @@ class Optimizer(Picklable):
         closure: Callable[..., Any] | None = None,
         value: Any = None,
         extra: Mapping[str, Any] | None = None,
+        weight: Any = None,
     ) -> Any:
         """Apply one update. After an error, nothing has changed.
 
@@ -176,6 +178,8 @@ class Optimizer(Picklable):
                 plain arrays, `closure(params)` returns the loss and the gradients.
             value: The loss, for rules that take it. The default is the closure's.
             extra: More keywords for the rule's `update`.
+            weight: What these gradients count for in the mean of `update_every` and of `comm`,
+                such as their number of tokens. The default is 1. At 0 they and `value` are ignored.
 
         Returns:
             The closure's loss, or `None`.
@@ -201,12 +205,20 @@ class Optimizer(Picklable):
                     if value is not None or extra is not None or stepper.needs_keywords:
                         keywords = self._keywords(value, extra, closure)
                     values = stepper.parameters.read(grads)
+                    if weight is not None:
+                        weight = weights.checked(weight, stepper.options)
+                        values, keywords = weights.attach(weight, values, keywords, stepper.options)
                     if stepper.hyperparameters.schedules:
                         stepper.hyperparameters.follow_schedules(stepper.steps)
                 except Exception as error:
                     stepper.fail(error)
                     return loss
-                if values[-1] is None and _has_no_gradient(values) and stepper.options.comm is None:
+                if (
+                    values[-1] is None
+                    and _has_no_gradient(values)
+                    and stepper.options.comm is None
+                    and weight != 0
+                ):
                     warnings.warn(NO_GRADIENT, RuntimeWarning, stacklevel=2)
                 elif stepper.parameters.scalars or stepper.options.skips:
                     self._step_and_write_back(values, keywords, is_batch=True)

@@ -115,15 +115,19 @@ def restore_state(record: Record, rule: Rule) -> tuple[FlatState, Hyperparameter
     index = OptimizerState._fields.index
     owners = {(index(path[0]), *path[1:]): owner for path, owner in record["owners"].items()}
     whole = OptimizerState(**record["state"])
-    if lacks_bias := whole.average is not None and whole.average_bias is None:
+    added = {}
+    if whole.average is not None and whole.average_bias is None:
         # In 0.1.0 the initial weights made up the rest of the average, so it has no bias.
-        whole = whole._replace(average_bias=float(whole.steps == 0))
+        added["average_bias"] = float(whole.steps == 0)
+    if function.options.update_every > 1 and whole.window_weight is None:
+        added["window_weight"] = float(whole.pending)
+    whole = whole._replace(**added)
     state = FlatState(whole, function, specs, owners)
     state.arrays = [x if is_writable(x) else own_copy(x) for x in state.arrays]
     if record["shards"]:
         parts, state.cuts, state.are_parts = record["shards"]
-        if lacks_bias:
-            state.are_parts.insert(len(tree.leaves(whole[: index("average_bias")])), False)
+        for field in added:
+            state.are_parts.insert(len(tree.leaves(whole[: index(field)])), False)
         state.parts = {part[0]: Part(*part) for part in parts}
     return state, hyperparameters
 

@@ -79,3 +79,18 @@ def test_overrides_give_the_numbers_of_numpy(fused):
         return list(map(cp.asnumpy, params.values()))
 
     np.testing.assert_allclose(train(cp.asarray, fused), train(np.asarray, False), rtol=1e-6)
+
+
+def test_weighted_windows_and_reading_their_checkpoint(fused, tmp_path):
+    w, grad = (cp.asarray(np.full(19, value, np.float32)) for value in (0, 1))
+    opt = oc.SGD({"w": w}, lr=1.0, update_every=2, check_finite=False, fused=fused)
+    for factor, weight in [(1, 3), (5, cp.asarray(np.array(1))), (np.nan, 0), (np.nan, 0)]:
+        opt.step({"w": factor * grad}, weight=weight)
+    grads = {"w": 4 * grad}
+    with counted() as counts:
+        opt.step(grads, weight=2)
+        opt.step({"w": None}, weight=0)
+    assert not fused or (counts.to_host, counts.compilations) == (0, 0)
+    oc.save(tmp_path / "run", opt)
+    saved = oc.read(tmp_path / "run")
+    assert saved.steps == 2 and saved.params["w"].tolist() == [-6] * 19

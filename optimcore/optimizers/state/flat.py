@@ -43,10 +43,11 @@ class OptimizerState(NamedTuple):
         loss_scale: The dynamic loss scale.
         clean_steps: The number of updates since it changed.
         average_bias: The product of the average's decays so far; 1 before the first update.
+        window_weight: The sum of the weights of the window's micro-batches.
         grad_norm: The last norm of the gradients, or `NO_NORM`.
         rule: The state of the transformation.
         residual: What rounding took from the 16-bit parameters.
-        accumulated: The sum of the window's gradients.
+        accumulated: The sum of the window's gradients, each times its weight.
         seen: Whether the window has had a gradient, without which that sum is stale.
         average: The moving average of the parameters.
     """
@@ -58,6 +59,7 @@ class OptimizerState(NamedTuple):
     loss_scale: Any = None
     clean_steps: Any = None
     average_bias: Any = None
+    window_weight: Any = None
     grad_norm: Any = None
     rule: Any = None
     residual: Any = None
@@ -65,12 +67,21 @@ class OptimizerState(NamedTuple):
     seen: Any = None
     average: Any = None
 
+    def emptied(self) -> "OptimizerState":
+        """Return the state with no micro-batch in its window."""
+        weight = None if self.window_weight is None else 0.0
+        unseen = optree.tree_map(lambda _: False, self.seen)
+        return self._replace(pending=0, window_weight=weight, seen=unseen)
+
 
 KEYS_OF_OPTIONS = ("residual", "accumulated", "seen", "average")
 """What the options keep for each parameter, beside the keys of the rule."""
 
 STEPS, PENDING, SKIPPED, SKIPS_IN_A_ROW, LOSS_SCALE = range(5)
 """Where those are among a state's numbers, for the loops that read them at every step."""
+
+_WINDOW_WEIGHT = (OptimizerState._fields.index("window_weight"),)
+"""Its path. Only numbers come before it, so its place among the leaves is that among them too."""
 
 
 class Address(NamedTuple):
@@ -293,10 +304,15 @@ class FlatState:
         totals, seen = map(self.parameters.from_trees, (whole.accumulated, whole.seen))
         return [total if counts else None for total, counts in zip(totals, seen, strict=True)]
 
+    def window_weight(self) -> float:
+        """Return the sum of the weights of the window's micro-batches."""
+        if not self.numbers[PENDING]:
+            return 0.0
+        return float(self.numbers[self.paths.index(_WINDOW_WEIGHT)])
+
     def drop_window(self) -> None:
         """Forget the micro-batches since the last update."""
-        whole = self.whole()
-        emptied: Any = whole._replace(pending=0, seen=optree.tree_map(lambda _: False, whole.seen))
+        emptied: Any = self.whole().emptied()
         self.numbers[:] = self.split(optree.tree_leaves(emptied))[1]
 
     def keep_absent(

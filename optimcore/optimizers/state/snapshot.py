@@ -37,6 +37,7 @@ _COUNT = re.compile(r"(.*_)?(count|steps?|iterations)|pending|skips_in_a_row")
 _RANGES = {
     "loss_scale": (1 / precision._SCALE_LIMIT, precision._SCALE_LIMIT),
     "average_bias": (0, 1),
+    "window_weight": (0, sys.float_info.max),
     "skipped": (0, 1),
 }
 
@@ -144,6 +145,8 @@ def prepare_load(
     if (bias := Address(None, None, "average_bias")) in ours:
         # In format 1 the initial weights made up the rest of the average, so it has no bias.
         values.setdefault(bias, float(steps == 0))
+    if (weight := Address(None, None, "window_weight")) in ours:
+        values.setdefault(weight, float(pending))  # In format 1 each micro-batch weighs 1.
     if "shard" not in saved:
         values |= _own_parts(state, arrays, values)
     elif saved["shard"] != _extents(state):

@@ -17,7 +17,7 @@ from optimcore.arrays.namespace import (
 from optimcore.optimizers.options import Options
 from optimcore.optimizers.state.flat import NO_NORM, FlatState, OptimizerState
 from optimcore.optimizers.static_args import StaticArgs
-from optimcore.optimizers.step import invoking, nonfinite, precision
+from optimcore.optimizers.step import invoking, nonfinite, precision, weights
 from optimcore.params.parameters import Parameters
 from optimcore.transforms import missing
 from optimcore.transforms.clipping import clip, scale_to_norm
@@ -57,6 +57,7 @@ class StepFunction:
         if options.update_every > 1:
             unseen = as_trees(tree.map(lambda _: False, masters))
             state = state._replace(accumulated=as_trees(tree.zeros_like(masters)), seen=unseen)
+            state = state._replace(window_weight=0.0)
         if options.average_decay is not None:
             state = state._replace(average=as_trees(masters), average_bias=1.0)
         return state
@@ -76,27 +77,32 @@ class StepFunction:
         """Return the new parameters and state. Gradients that are not `present` are zeros.
 
         `is_batch` is false for a flush. With `comm`, the call that applies a window is given its
-        sum over all ranks.
+        weighted sum over all ranks, and the sum of the weights unless they were all left out.
         """
         options = self.options
         gradients = tree.map(lambda g, p: astype(g, precision.master_dtype(p)), gradients, arrays)
         if options.loss_scale is not None:
             scale: Any = state.loss_scale if options.scales_dynamically else options.loss_scale
-            unscale = 1 / scale
-            gradients = tree.map(lambda g: times(unscale, g), gradients)
+            gradients = _scaled(1 / scale, gradients)
 
-        count = 1
+        extra = dict(extra)
+        weight, count = extra.pop(weights.KEY, None), 1
         if options.update_every > 1:
             count = state.pending + is_batch
+            total = state.window_weight + (is_batch if weight is None else weight)
+            weighted = gradients if weight is None else _scaled(weight, gradients)
             if self.accumulates and is_batch & (count < options.update_every):
-                window = self._accumulate(state, gradients, present)
-                return arrays, window._replace(pending=count, skipped=False)
+                window = self._accumulate(state, weighted, present)
+                return arrays, window._replace(pending=count, window_weight=total, skipped=False)
             if options.comm is None:
-                gradients, present = self._totals(state, gradients), self._seen(state, present)
-            state = state._replace(pending=0, seen=tree.map(lambda _: False, state.seen))
-        if options.update_every > 1 or options.comm is not None:
-            weight = 1 / (count if options.comm is None else count * options.comm.Get_size())
-            gradients = tree.map(lambda g: times(weight, g), gradients)
+                if total == 0:
+                    return arrays, state.emptied()._replace(skipped=False)
+                gradients = _scaled(1 / total, self._totals(state, weighted))
+                present = self._seen(state, present)
+            state = state.emptied()
+        if options.comm is not None:
+            total = count * options.comm.Get_size() if weight is None else weight
+            gradients = _scaled(1 / total, gradients)
 
         limited = gradients
         if options.clip_value is not None:
@@ -199,13 +205,17 @@ class StepFunction:
         return arrays, state._replace(residual=parameters.as_trees(residuals))
 
 
+def _scaled(factor: Any, gradients: list[Array]) -> Any:
+    return tree.map(lambda g: times(factor, g), gradients)
+
+
 def _choose(present: Any, new: Any, old: Any) -> Any:
     if present is None or type(present) is bool:
         return new if present else old
     return select(present, new, old)
 
 
-def _averaged(state: OptimizerState, weights: Any, decay: Any) -> OptimizerState:
+def _averaged(state: OptimizerState, masters: Any, decay: Any) -> OptimizerState:
     """Move the average, which is kept with its bias already corrected."""
     bias, is_first = state.average_bias * decay, state.average_bias == 1
     share = (1 - decay) / (1 - bias)
@@ -215,7 +225,7 @@ def _averaged(state: OptimizerState, weights: Any, decay: Any) -> OptimizerState
         # average would drift away from a weight that stands still.
         return _choose(is_first, new, old + times(share, new - old))
 
-    return state._replace(average=tree.map(moved, state.average, weights), average_bias=bias)
+    return state._replace(average=tree.map(moved, state.average, masters), average_bias=bias)
 
 
 def _counted(state: OptimizerState) -> OptimizerState:
