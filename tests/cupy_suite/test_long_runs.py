@@ -81,6 +81,7 @@ def test_overrides_give_the_numbers_of_numpy(fused):
     np.testing.assert_allclose(train(cp.asarray, fused), train(np.asarray, False), rtol=1e-6)
 
 
+@pytest.mark.parametrize("fused", [True, False])
 def test_weighted_windows_and_reading_their_checkpoint(fused, tmp_path):
     w, grad = (cp.asarray(np.full(19, value, np.float32)) for value in (0, 1))
     opt = oc.SGD({"w": w}, lr=1.0, update_every=2, check_finite=False, fused=fused)
