@@ -57,6 +57,7 @@ bench-gpu: $(GPU_SETUP:.installed=.pytorch)
 clean:
 	rm -rf .venv .venv-demo .venv-cuda12 .venv-cuda13 build dist site benchmarks/results
 	rm -f char_gpt.safetensors data_parallel.safetensors digits.png paths_and_schedules.png
+	rm -f fine_tune.safetensors fine_tuned_model.safetensors
 
 .venv/bin/python .venv-demo/bin/python .venv-$(GPU_EXTRA)/bin/python:
 	$(PYTHON) -m venv $(@:/bin/python=)
@@ -67,7 +68,7 @@ clean:
 	touch $@
 
 .venv/.installed: pyproject.toml tests/requirements.txt | .venv/bin/python
-	.venv/bin/python -m pip install --quiet --editable ".[examples]" -r tests/requirements.txt
+	.venv/bin/python -m pip install --quiet --editable ".[examples,fine-tune]" -r tests/requirements.txt
 	touch $@
 
 # Only some of the tests' requirements: the rest would pin CuPy to the stand-in's CUDA version.

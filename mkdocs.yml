@@ -13,6 +13,7 @@ nav:
       - guide.md
       - choosing.md
       - long-runs.md
+      - fine-tuning.md
       - distributed.md
       - losses.md
       - constraints.md

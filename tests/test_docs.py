@@ -7,7 +7,7 @@ import types
 
 import pytest
 
-from tests.processes import CHECKOUT
+from tests.processes import CHECKOUT, output_of
 
 PYTHON_BLOCK = re.compile(r"^( *)```python\n(?P<code>.*?)^\1```$", re.MULTILINE | re.DOTALL)
 
@@ -29,6 +29,8 @@ BLOCKS = {
 GPU_PAGE = CHECKOUT / "docs/gpu.md"
 # And real ranks this one.
 MPI_PAGE = CHECKOUT / "docs/distributed.md"
+# This one starts joblib's workers, which need a real script and must not outlive the test.
+SCRIPT_PAGE = CHECKOUT / "docs/fine-tuning.md"
 
 
 def test_blocks_are_found_at_their_lines():
@@ -42,11 +44,16 @@ def test_the_readme_shows_code():
 
 @pytest.mark.parametrize(
     "page",
-    [page for page in BLOCKS if page not in (GPU_PAGE, MPI_PAGE)],
+    [page for page in BLOCKS if page not in (GPU_PAGE, MPI_PAGE, SCRIPT_PAGE)],
     ids=lambda page: page.relative_to(CHECKOUT).as_posix(),
 )
 def test_blocks_run(page, tmp_path, monkeypatch):
     run_page(page, tmp_path, monkeypatch)
+
+
+def test_blocks_run_as_a_script(tmp_path):
+    (tmp_path / "page.py").write_text("".join(BLOCKS[SCRIPT_PAGE]), encoding="utf-8")
+    output_of(sys.executable, "-W", "error::UserWarning", "page.py", cwd=tmp_path)
 
 
 def run_page(page, tmp_path, monkeypatch):

@@ -1,5 +1,6 @@
 """The examples run, draw their pictures, and resume."""
 
+import json
 import math
 import re
 import signal
@@ -8,8 +9,10 @@ import sys
 from collections import Counter
 from pydoc_data.topics import topics
 
-from safetensors.numpy import load_file
+import numpy as np
+from safetensors.numpy import load_file, save_file
 
+import optimcore as oc
 from tests.processes import CHECKOUT, output_of
 
 
@@ -90,3 +93,68 @@ def test_char_gpt_resumes_bit_for_bit_after_ctrl_c(tmp_path):
     assert found.keys() == expected.keys()
     assert any(name.startswith("params/") for name in expected)
     assert [name for name in expected if found[name].tobytes() != expected[name].tobytes()] == []
+
+
+def write_tiny_bert(folder, width=16):
+    """Write a random model with MiniLM's files and names, and return its tensors."""
+    from tokenizers import Tokenizer, models, pre_tokenizers
+
+    common = Counter(re.findall(r"\w+", "".join(topics.values()))).most_common(1999)
+    vocabulary = {"[UNK]": 0} | {word: i for i, (word, _) in enumerate(common, 1)}
+    tokenizer = Tokenizer(models.WordLevel(vocabulary, unk_token="[UNK]"))
+    tokenizer.pre_tokenizer = pre_tokenizers.Whitespace()
+    tokenizer.save(str(folder / "tokenizer.json"))
+    config = {"hidden_size": width, "num_attention_heads": 2, "num_hidden_layers": 2}
+    (folder / "config.json").write_text(json.dumps(config | {"layer_norm_eps": 1e-12}))
+
+    rng = np.random.default_rng(0)
+    tensors = {"embeddings.position_ids": np.arange(32)[None]}
+    for name, rows in {"word": 2000, "position": 32, "token_type": 2}.items():
+        table = rng.standard_normal((rows, width), np.float32)
+        tensors[f"embeddings.{name}_embeddings.weight"] = table * (1 if name == "word" else 0.1)
+    linears = [f"attention.self.{name}" for name in ("query", "key", "value")]
+    linears += ["attention.output.dense", "intermediate.dense", "output.dense"]
+    layers = ["encoder.layer.0", "encoder.layer.1"]
+    for name in ["pooler.dense", *(f"{layer}.{x}" for layer in layers for x in linears)]:
+        tensors[f"{name}.weight"] = 0.1 * rng.standard_normal((width, width), np.float32)
+        tensors[f"{name}.bias"] = np.zeros(width, np.float32)
+    norms = [f"{layer}.{x}" for layer in layers for x in ("attention.output", "output")]
+    for name in ["embeddings", *norms]:
+        tensors[f"{name}.LayerNorm.weight"] = np.ones(width, np.float32)
+        tensors[f"{name}.LayerNorm.bias"] = np.zeros(width, np.float32)
+    save_file(tensors, folder / "model.safetensors")
+    return tensors
+
+
+def fine_tune(run):
+    warnings = ["-W", "error::UserWarning", "-W", "error::RuntimeWarning"]
+    arguments = ["--model=.", "--steps=100", f"--checkpoint={run}", f"--export={run}.weights"]
+    return [sys.executable, *warnings, CHECKOUT / "examples/fine_tune.py", *arguments]
+
+
+def test_fine_tune_unfreezes_exports_and_resumes_bit_for_bit(tmp_path):
+    pretrained = write_tiny_bert(tmp_path)
+    whole = output_of(*fine_tune("whole"), cwd=tmp_path)
+    accuracy, guessing = map(float, re.findall(r"([\d.]+)%", whole))
+    assert accuracy > guessing
+
+    exported = load_file(tmp_path / "whole.weights")
+    assert exported.keys() == {*pretrained, "classifier.weight", "classifier.bias"}
+    changed = {name for name, x in pretrained.items() if not np.array_equal(x, exported[name])}
+    assert changed == {name for name in pretrained if name.startswith("encoder.")}
+
+    # The top layer thaws at step 25, and the other at 50.
+    interrupted(fine_tune("parts"), tmp_path, at=b" 27/100")
+    assert 27 <= oc.read(tmp_path / "parts").steps < 100
+    assert not (tmp_path / "parts.weights").exists()
+
+    command = [*fine_tune("parts"), "--resume"]
+    resumed = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
+    assert resumed.stdout == whole, resumed.stderr
+    assert " 1/100" not in resumed.stderr  # Starting again would reach the same weights too.
+    for suffix in ("", ".weights"):
+        expected, found = (load_file(tmp_path / (run + suffix)) for run in ("whole", "parts"))
+        assert found.keys() == expected.keys()
+        assert [
+            name for name in expected if found[name].tobytes() != expected[name].tobytes()
+        ] == []

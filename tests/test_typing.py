@@ -51,6 +51,7 @@ oc.AdamW(params, clip_norm="1")  # arg-type
 oc.AdamW(params, update_every=2.5)  # arg-type
 oc.AdamW(params, weight_decay="0.1")  # arg-type
 keras.Adam(clipnorm=1.0, global_clipnorm=None, decay=0.1, gradient_transformers=[])
+keras.Adam(overrides=overrides)
 keras.Adam(clip_norm=1.0)  # call-arg
 keras.OptimizerV2("mine", clipnrom=1.0)  # call-arg
 
@@ -65,7 +66,7 @@ Mine(params, update_evry=4)  # call-arg
 
 def test_the_keywords_are_the_options():
     keywords = typing.get_type_hints(oc.OptionKeywords)
-    assert keywords.keys() == {*NAMES, "overrides"}
+    assert keywords.keys() == set(NAMES)
     for field in dataclasses.fields(Options):
         assert keywords[field.name] == field.type, field.name
     assert not oc.OptionKeywords.__required_keys__
