@@ -67,10 +67,14 @@ class ReplicatedStepper(Stepper):
         super().reconfigure(hyperparameters, parameters, options)
 
     def _first_state(
-        self, function: StepFunction, dynamic_args: Sequence[float], arrays: list[Array]
+        self,
+        function: StepFunction,
+        dynamic_args: Sequence[float],
+        arrays: list[Array],
+        without: frozenset[int],
     ) -> FlatState:
         refuse_unmatched(function.parameters, arrays)
-        return super()._first_state(function, dynamic_args, arrays)
+        return super()._first_state(function, dynamic_args, arrays, without)
 
     def _vetted(self, state: FlatState, hyperparameters: Hyperparameters) -> dict[str, Any]:
         """Refuse a rule that cannot be spread over ranks, and return the invariants it brings."""
@@ -84,6 +88,7 @@ class ReplicatedStepper(Stepper):
         return {
             "the number of steps": self.steps,
             "the number of micro-batches": int(self.state.numbers[PENDING]),
+            "the number of frozen parameters": len(self.state.frozen),
             "the loss scale": self.loss_scale,
             "layout": layout.invariants,
             **invariants.of_dynamic_args(hyperparameters),

@@ -36,7 +36,11 @@ class ShardedStepper(ReplicatedStepper):
     """The parameters stay whole on every rank, and so does a window of its own micro-batches."""
 
     def _first_state(
-        self, function: StepFunction, dynamic_args: Sequence[float], arrays: list[Array]
+        self,
+        function: StepFunction,
+        dynamic_args: Sequence[float],
+        arrays: list[Array],
+        without: frozenset[int],
     ) -> FlatState:
         refuse_unmatched(function.parameters, arrays)
         for name, array in zip(function.parameters.names, arrays, strict=True):
@@ -97,7 +101,7 @@ class ShardedStepper(ReplicatedStepper):
             for vector, (_, start, stop) in zip(vectors, self.state.parts.values(), strict=True)
         ]
         given = [*own, *sums, *map(own_copy, extras.arrays)]
-        compiled = self.entry_for(_applying_key(self.state, extras.form))
+        compiled = self.entry_for(_applying_key(self.state, extras.form), self.state)
         assert isinstance(compiled, CompiledStep)  # A step that applies is never eager.
         numbers = compiled.numbers(self.hyperparameters.dynamic_args, extras, is_batch)
         with uninterrupted():
@@ -147,8 +151,8 @@ class ShardedStepper(ReplicatedStepper):
 
         return Stored(self.layout().specs[owner].shape, own.dtype, read)
 
-    def _usual_key(self, extras: Any) -> StepKey:
-        return _applying_key(self.state, extras)
+    def _usual_key(self, state: FlatState, extras: Any) -> StepKey:
+        return _applying_key(state, extras)
 
 
 def _exchange(ranks: Ranks, vector: Array) -> Array:

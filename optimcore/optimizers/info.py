@@ -63,7 +63,9 @@ def explain(stepper: Stepper, source: bool) -> str:
 
 
 def _elements_updated(stepper: Stepper) -> int:
-    held = stepper.state.parts.values() or filter(None, stepper.state.specs)
+    state = stepper.state
+    specs = state.trained_specs if any(state.trained_specs) else state.specs
+    held = state.parts.values() or filter(None, specs)
     return sum(math.prod(x.shape) for x in held)
 
 

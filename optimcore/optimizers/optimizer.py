@@ -21,7 +21,7 @@ from optimcore.optimizers.picklable import Picklable
 from optimcore.optimizers.read_only import STATE_ADVICE, Loan
 from optimcore.optimizers.rule import Rule
 from optimcore.optimizers.spelling import unknown_argument
-from optimcore.optimizers.state import snapshot
+from optimcore.optimizers.state import reset, snapshot
 from optimcore.optimizers.state.flat import PENDING, SKIPPED, SKIPS_IN_A_ROW, FlatState
 from optimcore.optimizers.step import weights
 from optimcore.optimizers.step.stepper import NO_GRADIENT, Stepper
@@ -269,6 +269,24 @@ class Optimizer(Picklable):
             finally:
                 self._busy = None
 
+    @synchronized
+    def reset(self, params: Any = None) -> None:
+        """Give parameters their first state again. The weights, `steps` and the loss scale stay.
+
+        Their averages start from the weights, and their micro-batches are dropped. State that the
+        rule shares within a group, such as a count, is reset only with the whole group.
+
+        Args:
+            params: A name, a glob over names, a parameter, or a collection of those. The default
+                is all. With `comm`, every rank must pass the same.
+        """
+        self._refuse_while_busy("reset")
+        stepper = self._stepper
+        positions = None if params is None else reset.selected(stepper.parameters, params)
+        commit = stepper.prepare_reset(positions)
+        with uninterrupted():
+            commit()
+
     def averaged(self) -> contextlib.AbstractContextManager[None]:
         """Put the moving average in place of the parameters, for the length of a `with` block."""
         return averaging.Averaged(self)
@@ -449,7 +467,8 @@ class Optimizer(Picklable):
 
         An edit of its dicts or lists raises at the next step.
         """
-        states = self._state_to_show().whole().rule
+        shown, dynamic_args = self._state_to_show(), self._hyperparameters.dynamic_args
+        states = self._stepper.first_values.of_rule(shown, dynamic_args)
         state = states if self._stepper.parameters.grouped else states[0]
         readings = [key for key in self._loans if isinstance(key, Loan)]
         if len(readings) >= _STATE_LOANS:

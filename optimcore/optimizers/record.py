@@ -75,6 +75,7 @@ def restore_hyperparameters(rule: Rule, saved: Record) -> Hyperparameters:
 
 def of_stepper(stepper: Stepper) -> Record:
     """Return all but the rule. The record shares the stepper's arrays."""
+    stepper.keep_written()
     state, parameters = stepper.state, stepper.parameters
     fields = OptimizerState._fields
     return {
@@ -84,6 +85,7 @@ def of_stepper(stepper: Stepper) -> Record:
         "names": parameters.names,
         "ambiguous": parameters.ambiguous,
         "specs": list(map(_described, state.specs)),
+        "frozen": sorted(state.frozen),
         "outdated": not stepper.is_up_to_date(),
         "hyperparameters": of_hyperparameters(stepper.hyperparameters),
         "options": stepper.options.changed(),
@@ -122,7 +124,7 @@ def restore_state(record: Record, rule: Rule) -> tuple[FlatState, Hyperparameter
     if function.options.update_every > 1 and whole.window_weight is None:
         added["window_weight"] = float(whole.pending)
     whole = whole._replace(**added)
-    state = FlatState(whole, function, specs, owners)
+    state = FlatState(whole, function, specs, owners, frozenset(record.get("frozen", ())))
     state.arrays = [x if is_writable(x) else own_copy(x) for x in state.arrays]
     if record["shards"]:
         parts, state.cuts, state.are_parts = record["shards"]

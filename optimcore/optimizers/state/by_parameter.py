@@ -48,7 +48,8 @@ class StateByParameter(ReadOnlyMapping, Mapping[Any, dict[str, Any]]):
         spec = spec_of(data) if is_array(data) else None
         if spec != stepper.state.specs[position] or not stepper.is_up_to_date():
             stepper.current_state()
-        return OwnState(stepper.state.of_parameter(position))
+        dynamic_args = stepper.hyperparameters.dynamic_args
+        return OwnState(stepper.first_values.of_parameter(stepper.state, dynamic_args, position))
 
     def __iter__(self) -> Iterator[str]:
         return iter(self._stepper.parameters.names)

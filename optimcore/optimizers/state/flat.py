@@ -132,6 +132,7 @@ class FlatState:
     Attributes:
         function: The step that it was made for.
         specs: The parameters that it was made for.
+        frozen: The positions of those that it leaves out, until their first gradient.
         owners: For each leaf, the position of the parameter whose own state it is, or `SHARED`.
         evaluates_loss: Whether the rule tries other points, and so needs the closure.
         handles_nonfinite: Whether the rule deals with a NaN in its gradients itself.
@@ -146,10 +147,11 @@ class FlatState:
         function: "StepFunction",
         specs: list[Spec | None],
         known_owners: dict[Path, int],
+        frozen: frozenset[int] = frozenset(),
     ) -> None:
         self.paths, leaves, self.structure = optree.tree_flatten_with_path(whole)
         self.function, self.specs, self.known_owners = function, specs, known_owners
-        self.parameters = function.parameters
+        self.parameters, self.frozen = function.parameters, frozen
         self.owners = [
             known_owners[path] if path in known_owners else self._guess_owner(i, leaves[i])
             for i, path in enumerate(self.paths)
@@ -181,7 +183,16 @@ class FlatState:
     def form(self) -> Any:
         """All about the state that a trace depends on."""
         others = [x if isinstance(x, str | int) else id(x) for x in self.others]
-        return self.structure, self.kinds, list(map(spec_of, self.arrays)), others
+        return self.structure, self.kinds, list(map(spec_of, self.arrays)), others, self.frozen
+
+    def trained(self, values: list[Any]) -> list[Any]:
+        """Return one value a parameter, with `None` in place of a frozen one's."""
+        return [None if i in self.frozen else value for i, value in enumerate(values)]
+
+    @property
+    def trained_specs(self) -> list[Spec | None]:
+        """The parameters that a step works on."""
+        return self.trained(self.specs)
 
     def without_arrays(self) -> "FlatState":
         """Return a state that can split and join leaves as this one does, and holds no memory."""

@@ -52,7 +52,7 @@ def restarted(
             position: path
             for position, path in enumerate(state.paths)
             if path[0] in _FIELDS and path[1] >= first_group and path in now
-            if not _equal(leaves[position], own_part(position))
+            if not equal(leaves[position], own_part(position))
         }
         if not stale:
             return state
@@ -62,8 +62,8 @@ def restarted(
             probes = [{}]
         again = cheaply(arrays)
     for position, path in stale.items():
-        is_random = not _equal(now[path], again.get(path))
-        if not is_random and not all(_equal(now[path], probe.get(path)) for probe in probes):
+        is_random = not equal(now[path], again.get(path))
+        if not is_random and not all(equal(now[path], probe.get(path)) for probe in probes):
             leaves[position] = own_copy(own_part(position), like=leaves[position])
     return state.holding(leaves)
 
@@ -75,7 +75,8 @@ def _filled(array: Array, value: float) -> Array:
     return place.xp.broadcast_to(place.copy(value, memory.native_dtype(array)), array.shape)
 
 
-def _equal(a: Any, b: Any) -> bool:
+def equal(a: Any, b: Any) -> bool:
+    """Whether two leaves hold the same values, NaN included."""
     if not (is_array(a) and is_array(b)):
         return not is_array(a) and not is_array(b) and bool(a == b or (a != a and b != b))
     return bool(a.shape == b.shape and array_namespace(a).all((a == b) | ((a != a) & (b != b))))

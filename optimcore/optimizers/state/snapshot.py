@@ -4,6 +4,7 @@ import collections
 import itertools
 import math
 import re
+import reprlib
 import sys
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -53,6 +54,8 @@ def state_dict(
     for (parameter, group, key), leaf in _by_address(state).items():
         part = own[parameter] if parameter is not None else optimizer
         (part if group is None else shared[group])[key] = keep(leaf)
+    if state.frozen:
+        optimizer["frozen"] = [state.parameters.names[i] for i in sorted(state.frozen)]
     return {
         "version": VERSION,
         "rule": hyperparameters.rule.name,
@@ -113,6 +116,7 @@ def prepare_load(
     if described is not None and not settings.is_well_formed(described, len(saved["groups"])):
         raise ValueError("the saved 'settings' are not as state_dict() gives them")
     values = {Address(None, None, key): value for key, value in saved["optimizer"].items()}
+    frozen = _frozen_positions(stepper, saved, values.pop(Address(None, None, "frozen"), []))
     for group, shared in enumerate(saved["shared"]):
         values |= {Address(None, group, key): value for key, value in shared.items()}
     for name, own in saved["state"].items():
@@ -132,7 +136,7 @@ def prepare_load(
     arrays = arrays or checks.checked_parameters(stepper.parameters)
     if described:
         refuse(list(settings.differences(described, hyperparameters, stepper, arrays)))
-    state = stepper.state_for(arrays, hyperparameters, options=options)
+    state = stepper.state_for(arrays, hyperparameters, options=options, without=frozen)
     # The last norm is a report, which optimizers with other options need not agree on.
     norm = Address(None, None, "grad_norm")
     ours = _by_address(state)
@@ -147,8 +151,10 @@ def prepare_load(
         values.setdefault(bias, float(steps == 0))
     if (weight := Address(None, None, "window_weight")) in ours:
         values.setdefault(weight, float(pending))  # In format 1 each micro-batch weighs 1.
+    # An optimizer that keeps state for all makes the first values, once it has the weights.
+    unsaved = {x: ours[x] for x, i in zip(ours, state.owners, strict=True) if i in frozen}
     if "shard" not in saved:
-        values |= _own_parts(state, arrays, values)
+        values |= _own_parts(state, arrays, values, frozen) | unsaved
     elif saved["shard"] != _extents(state):
         refuse(["it holds the shard of another rank; optimcore.save writes one file for all"])
     refuse(_differences_in_state(ours, values))
@@ -162,17 +168,28 @@ def prepare_load(
         writes.write()
         stepper.restore(loaded, hyperparameters)
         stepper.assigned_options = assigned_options
+        if unsaved:
+            stepper.prepare_reset(frozen, is_loading=True)()
 
     return commit
 
 
+def _frozen_positions(stepper: Stepper, saved: Mapping[str, Any], names: Any) -> frozenset[int]:
+    if not isinstance(names, list) or not all(
+        isinstance(name, str) and saved["state"].get(name) == {} for name in names
+    ):
+        refuse(["its 'frozen' is not a list of the parameters that have no state"])
+    return frozenset(map(stepper.parameters.position_of, names))
+
+
 def _own_parts(
-    state: FlatState, arrays: list[Array], saved: dict[Address, Any]
+    state: FlatState, arrays: list[Array], saved: dict[Address, Any], frozen: frozenset[int]
 ) -> dict[Address, Any]:
     """Return what a sharded state keeps of the whole tensors that were saved."""
     owners = dict(
         itertools.compress(zip(state.addresses, state.owners, strict=True), state.are_parts)
     )
+    owners = {address: owner for address, owner in owners.items() if owner not in frozen}
     whole = {address: saved[address] for address in owners if address in saved}
     refuse(_differences_in_state({address: arrays[i] for address, i in owners.items()}, whole))
     return {address: part_of(x, state.parts[owners[address]]) for address, x in whole.items()}
@@ -221,6 +238,11 @@ def _differences_in_names(stepper: Stepper, saved: Mapping[str, Any]) -> list[st
         found.append(f"it is for the rule {saved['rule']}, and this optimizer's is {rule}")
     if {len(saved[part]) for part in ("shared", "groups", "param_groups")} != {groups}:
         found.append(f"it has {len(saved['param_groups'])} groups, and this optimizer has {groups}")
+        if added := saved["groups"][groups:]:
+            found[-1] += (
+                ", so before loading, call add_param_group for each that the run added, in this "
+                f"order: {reprlib.repr(added)}"
+            )
     names = dict.fromkeys(stepper.parameters.names)
     found += [f"parameter {name!r} is missing" for name in names if name not in saved["state"]]
     found += [f"parameter {name!r} is extra" for name in saved["state"] if name not in names]

@@ -60,7 +60,7 @@ def compute_step(
     leaves, structure = optree.tree_flatten(whole)
     if structure == state.structure:
         return changed, state.holding(list(map(_successor, leaves, given_leaves, old_leaves)))
-    reshaped = FlatState(whole, state.function, state.specs, state.known_owners)
+    reshaped = FlatState(whole, state.function, state.specs, state.known_owners, state.frozen)
     return changed, reshaped.holding(list(map(own_copy, leaves)))
 
 

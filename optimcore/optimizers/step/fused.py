@@ -82,11 +82,14 @@ class CompiledStep:
     ) -> None:
         self.key, self.guards = key, guards
         self.fused = FusedStep(_signature(key, state, guards, exchange))
-        self._live = [position for position, spec in enumerate(key.params) if spec]
-        self._without_data = {i for i, spec in enumerate(key.params * 2) if spec is None}
+        self._live = [position for position, spec in enumerate(state.trained_specs) if spec]
+        # The values that the engine is given, and those that must be `None` for this step to hold.
+        count, left_out = len(key.params), set(range(len(key.params))).difference(self._live)
+        self._given = [*self._live, *(count + i for i in self._live)]
+        self._absent = [count + i for i in left_out] + [i for i in left_out if not key.params[i]]
         self._accumulates = key.function.options.update_every > 1
         # The engine can then be given a step's arguments as they are, which saves a call.
-        self.is_plain = not (key.extras or self._without_data or self._accumulates)
+        self.is_plain = not (key.extras or self._absent or self._accumulates)
 
     @property
     def traces(self) -> int:
@@ -111,10 +114,11 @@ class CompiledStep:
         extras = split_extras(extra) if extra else NO_EXTRAS
         if extras.form != self.key.extras or not self.guards.hold():
             return False
-        if self._without_data:
-            if any(values[i] is not None for i in self._without_data):
-                return False
-            values = [value for i, value in enumerate(values) if i not in self._without_data]
+        if self._absent:
+            for i in self._absent:
+                if values[i] is not None:
+                    return False
+            values = [values[i] for i in self._given]
         numbers = self.numbers(dynamic_args, extras, is_batch)
         return not self.fused.run(values + extras.arrays, numbers, state)
 
@@ -152,12 +156,12 @@ class CompiledStep:
 def _signature(
     key: StepKey, state: FlatState, guards: Guards, exchange: Exchange | None
 ) -> Signature:
-    """Describe the step over the parameters that have data, their gradients, and the extras.
+    """Describe the step over the parameters that have state, their gradients, and the extras.
 
     The arrays are those, in that order, and then the state's. The numbers are the state's, the
     dynamic arguments, `is_batch` if the step accumulates, and the extras.
     """
-    step, specs, layout = key.function, key.params, state.without_arrays()
+    step, specs, layout = key.function, state.trained_specs, state.without_arrays()
     live = {position: spec for position, spec in enumerate(specs) if spec is not None}
     structure, parts = key.extras or (optree.tree_structure({}), [])
     array_owners, number_owners, _ = state.split(state.owners)

@@ -1,8 +1,7 @@
 """Take a step: fused if it can be, eagerly if not, and with nothing changed if it fails."""
 
 import warnings
-from collections.abc import Sequence
-from typing import Any, NamedTuple, NoReturn
+from typing import Any, NoReturn
 
 from optimcore import tree
 from optimcore.arrays.control import CheckFailed
@@ -16,12 +15,11 @@ from optimcore.fusion.trace.journal import replaying
 from optimcore.fusion.trace.tracing import DoesNotFit
 from optimcore.optimizers.hyperparameters import Hyperparameters
 from optimcore.optimizers.options import Options
-from optimcore.optimizers.state import initial
-from optimcore.optimizers.state.flat import LOSS_SCALE, PENDING, STEPS, FlatState
-from optimcore.optimizers.state.restart import restarted
+from optimcore.optimizers.state import frozen
+from optimcore.optimizers.state.flat import LOSS_SCALE, PENDING, FlatState
+from optimcore.optimizers.state.keeper import StateKeeper
 from optimcore.optimizers.step import eager, fused, nonfinite
 from optimcore.optimizers.step.cache import EagerStep, Entry, StepCache, StepKey
-from optimcore.optimizers.step.function import StepFunction
 from optimcore.optimizers.step.fused import CompiledStep
 from optimcore.params import checks
 from optimcore.params.parameters import Parameters
@@ -32,25 +30,16 @@ _FIRST_RETRACES, _STEPS_A_RETRACE = 8, 100
 """How often a change in a rule's surroundings may cost a trace: at first, and in the long run."""
 
 
-class _Start(NamedTuple):
-    """The groups from `group` on get their first update at this step."""
-
-    group: int
-    step: int
-
-
-class Stepper:
+class Stepper(StateKeeper):
     """All of an optimizer that lives in one process. `distributed` extends it to several.
 
     Attributes:
-        state: The state. It records the step function and the parameters that it was made for.
         assigned_options: The options that were set during the run.
         cache: The steps that have been traced.
         slow_steps: The number of steps that left the fast path, and were validated in Python.
-        spoiled: With several ranks, the error that a micro-batch of this window met.
     """
 
-    spoiled: Exception | None = None
+    _fast_path: list[CompiledStep]
 
     def __init__(
         self,
@@ -64,18 +53,7 @@ class Stepper:
         self.slow_steps = self._misfits = self._retraces = 0
         self._changes = Changes()
         self._warned = False
-        # The cached steps whose keys hold but for the arguments of `step`, the last used first.
-        self._fast_path: list[CompiledStep] = []
-        if state is None:
-            function = StepFunction(parameters, hyperparameters.static_args, options)
-            arrays = checks.checked_parameters(parameters)
-            state = self._first_state(function, hyperparameters.dynamic_args, arrays)
-        self.restore(state, hyperparameters)
-
-    @property
-    def steps(self) -> int:
-        """The number of updates applied."""
-        return int(self.state.numbers[STEPS])
+        super().__init__(parameters, hyperparameters, options, state)
 
     @property
     def loss_scale(self) -> float:
@@ -114,14 +92,20 @@ class Stepper:
         gradients = list(map(checks.checked_gradient, names, values[len(names) :], state.specs))
         self.adopt(state)
         self.slow_steps += 1
+        if (staying := frozen.after(state, gradients)) != state.frozen:
+            self.adopt(self.state_for(arrays, without=staying))
         if applies := not (is_batch and self.is_micro_batch()):
             self.start_from(arrays)
         try:
             if failure is None or isinstance(failure, Untraceable):
                 self._step_checked(arrays, gradients, extra, is_batch, failure)
+                if staying != state.frozen:
+                    self.first_values.release(self.state)
                 return
             raise failure
         except Exception as error:
+            if staying != state.frozen:
+                self.adopt(state)
             # A library call may meet the NaN before the check does, and raise its own error.
             if isinstance(error, CheckFailed) or (applies and self._raises_on_nonfinite()):
                 # With `comm`, the gradients already include the window.
@@ -147,16 +131,6 @@ class Stepper:
         """Whether the next gradient will only be added to the window."""
         return bool(self.state.numbers[PENDING] + 1 < self.options.update_every)
 
-    def is_starting(self) -> bool:
-        """Whether some group has yet to get its first update."""
-        return self.steps == self._start.step
-
-    def start_from(self, arrays: list[Array]) -> None:
-        """Have such groups start from these weights."""
-        if self.is_starting():
-            dynamic_args = self.hyperparameters.dynamic_args
-            self.adopt(restarted(self.state, dynamic_args, arrays, self._start.group))
-
     def _step_checked(
         self,
         arrays: list[Array],
@@ -166,16 +140,17 @@ class Stepper:
         failure: Exception | None,
     ) -> None:
         state, dynamic_args = self.state, self.hyperparameters.dynamic_args
+        arrays = state.trained(arrays)
         entry: Entry | None = None
         if (reason := self.reason_not_to_fuse(state)) is None:
             extras = fused.split_extras(extra)
             if extra and any(map(callable, tree.leaves(extra))):
-                key = self.key_for(gradients, extras.form)
+                key = self.key_for(state, gradients, extras.form)
                 reason = "the rule was given a function to evaluate"
                 entry = self.cache.get(key) or EagerStep(key, Guards(self._changes), reason)
             else:
                 try:
-                    entry = self.entry_for(self.key_for(gradients, extras.form))
+                    entry = self.entry_for(self.key_for(state, gradients, extras.form), state)
                     if isinstance(entry, EagerStep):
                         reason = entry.reason
                     elif failure is None:
@@ -232,9 +207,8 @@ class Stepper:
             return str(error)
         return None
 
-    def key_for(self, gradients: list[Array], extras: Any) -> StepKey:
-        """Return the key of a step from the present state."""
-        state = self.state
+    def key_for(self, state: FlatState, gradients: list[Array], extras: Any) -> StepKey:
+        """Return the key of a step from `state`."""
         # Any plan takes a missing gradient, so it keeps its last dtype rather than ask for a trace.
         last = next((x.key for x in self.cache.entries if x.key.params == state.specs), None)
         usual = last.gradient_dtypes if last else [spec and spec.dtype for spec in state.specs]
@@ -244,12 +218,12 @@ class Stepper:
         ]
         return StepKey(state.function, state.specs, state.form, dtypes, extras)
 
-    def entry_for(self, key: StepKey) -> Entry:
+    def entry_for(self, key: StepKey, state: FlatState) -> Entry:
         """Return the step for `key`, from the cache if it is there. Its first run traces it."""
         if (entry := self.cache.get(key)) is None:
             if any(stale.key == key for stale in self.cache.entries):
                 self._spend_retrace()
-            entry = self._compile(key, self.state, Guards(self._changes))
+            entry = self._compile(key, state, Guards(self._changes))
         self.cache.put(entry)
         return entry
 
@@ -279,19 +253,20 @@ class Stepper:
 
     def next_plan(self) -> CompiledPlan | str:
         """Return the plan of a step like the last, or the reason why that step will be eager."""
-        state = self.current_state()
+        state, arrays = self.current_state(), checks.checked_parameters(self.parameters)
         if reason := self.reason_not_to_fuse(state):
             return reason
+        if not any(state.trained_specs):  # Before the first step, expect every gradient.
+            state = self.state_for(arrays, without=frozenset())
         last = self.cache.entries[0].key.extras if self.cache.entries else None
-        entry = self.cache.get(self._usual_key(last))
+        entry = self.cache.get(self._usual_key(state, last))
         if isinstance(entry, EagerStep):
             return entry.reason
         if isinstance(entry, CompiledStep) and entry.fused.current:
             return entry.fused.current
-        arrays = checks.checked_parameters(self.parameters)
-        live = [array for array in arrays if array is not None]
+        live = [array for array in state.trained(arrays) if array is not None]
         try:
-            compiled = self.entry_for(self._usual_key(None))
+            compiled = self.entry_for(self._usual_key(state, None), state)
             if isinstance(compiled, EagerStep):
                 return compiled.reason
             numbers = compiled.numbers(self.hyperparameters.dynamic_args)
@@ -301,8 +276,8 @@ class Stepper:
         except Untraceable as error:
             return f"the rule could not be traced: {error}"
 
-    def _usual_key(self, extras: Any) -> StepKey:
-        return self.key_for([None] * len(self.state.specs), extras)
+    def _usual_key(self, state: FlatState, extras: Any) -> StepKey:
+        return self.key_for(state, [None] * len(state.specs), extras)
 
     def remarks(self) -> list[str]:
         """Return the lines that `explain` adds to those about the plan."""
@@ -311,83 +286,3 @@ class Stepper:
     def fail(self, error: Exception) -> None:
         """Deal with an error that came before there were gradients to step with."""
         raise error
-
-    def current_state(self) -> FlatState:
-        """Return the state, brought in line with the parameters and hyperparameters of now."""
-        self.reconfigure()
-        return self.state
-
-    def is_up_to_date(self) -> bool:
-        """Whether the state was made for the present static arguments."""
-        made_for = self.state.function.static_args
-        return made_for is (now := self.hyperparameters.static_args) or made_for == now
-
-    def state_for(
-        self,
-        arrays: list[Array],
-        hyperparameters: Hyperparameters | None = None,
-        parameters: Parameters | None = None,
-        options: Options | None = None,
-    ) -> FlatState:
-        """Return the state that suits these checked arrays and any new parts. Nothing changes."""
-        hyperparameters, old = hyperparameters or self.hyperparameters, self.state
-        function = StepFunction(
-            parameters or self.parameters, hyperparameters.static_args, options or self.options
-        )
-        specs = checks.specs_of(arrays)
-        if specs == old.specs and function == old.function:
-            return old
-        for name, now, before in zip(function.parameters.names, specs, old.specs, strict=False):
-            if before is not None and (now is None or now.shape != before.shape):
-                raise ValueError(
-                    f"parameter {name!r} had shape {before.shape}, and now "
-                    f"{f'has shape {now.shape}' if now else 'is None'}; make a new optimizer for it"
-                )
-        fresh = self._first_state(function, hyperparameters.dynamic_args, arrays)
-        return initial.carry_over(old, fresh)
-
-    def _first_state(
-        self, function: StepFunction, dynamic_args: Sequence[float], arrays: list[Array]
-    ) -> FlatState:
-        return initial.first_state(function, dynamic_args, arrays)
-
-    def adopt(self, state: FlatState, hyperparameters: Hyperparameters | None = None) -> None:
-        """Go on from `state`, and with the parameters and options that it was made for."""
-        if hyperparameters is None and state is self.state:
-            return
-        hyperparameters = hyperparameters or self.hyperparameters
-        hyperparameters.on_static_change = self._fast_path.clear
-        self._fast_path.clear()
-        function = state.function
-        # With no call among these assignments, KeyboardInterrupt cannot leave a partial update.
-        self.state: FlatState = state
-        self.hyperparameters: Hyperparameters = hyperparameters
-        self.parameters: Parameters = function.parameters
-        self.options: Options = function.options
-        self.needs_keywords = state.evaluates_loss or function.options.comm is not None
-
-    def restore(self, state: FlatState, hyperparameters: Hyperparameters) -> None:
-        """Go on from what was loaded."""
-        self.spoiled = None
-        self._start = _Start(group=0, step=0)
-        self.adopt(state, hyperparameters)
-
-    def reconfigure(
-        self,
-        hyperparameters: Hyperparameters | None = None,
-        parameters: Parameters | None = None,
-        options: Options | None = None,
-    ) -> None:
-        """Replace the hyperparameters, the parameters or the options, unless that is refused."""
-        parameters = parameters or self.parameters
-        arrays = checks.checked_parameters(parameters)
-        state = self.state_for(arrays, hyperparameters, parameters, options)
-        if len(parameters.trees) > len(self.parameters.trees) and not self.is_starting():
-            self._start = _Start(len(self.parameters.trees), self.steps)
-        self.adopt(state, hyperparameters)
-
-    def whole_average(self) -> list[Array]:
-        """Return the moving average of each parameter."""
-        self.current_state()
-        self.start_from(checks.checked_parameters(self.parameters))
-        return self.parameters.from_trees(self.state.whole().average)
