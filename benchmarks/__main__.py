@@ -22,6 +22,7 @@ CASES = {
     "functions": "steps:functions",
     "transposed": "steps:transposed",
     "missing": "steps:missing",
+    "frozen": "steps:frozen",
     "new-rate": "steps:new_rate",
     "overrides": "steps:overrides",
     "16-bit": "steps:sixteen_bits",

@@ -145,6 +145,15 @@ def missing(effort):
         raise RuntimeError("missing gradients caused a new trace")
 
 
+def frozen(effort):
+    weights, gradient_sets = data("gpt-11m")
+    last_only = [[None] * (len(grads) - 1) + grads[-1:] for grads in gradient_sets]
+    ours, peer = Optimcore(weights, last_only), PyTorch(weights, last_only)
+    yield speed_up("All but one tensor frozen, gpt-11m", ours, [peer], effort, at_least=1)
+    if ours.optimizer.step_info().state_bytes != 2 * weights[-1].nbytes:
+        raise RuntimeError("frozen parameters have state")
+
+
 class SettingTheRate(Optimcore):
     def __init__(self, *given):
         super().__init__(*given)

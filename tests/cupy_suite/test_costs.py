@@ -73,3 +73,19 @@ def test_work_goes_to_the_current_stream(monkeypatch):
         assert weight.get().tolist() == [-1] * 4
     assert streams
     assert all(used is stream for used in streams)
+
+
+def test_a_frozen_parameter_takes_no_memory_and_reset_works_in_place():
+    params = [cp.asarray(np.ones(size, np.float32)) for size in (100_000, 5)]
+    grads = [cp.asarray(np.ones(x.shape, np.float32)) for x in params]
+    with counted() as counts:
+        optimizer = oc.Adam(params, lr=0.25, clip_norm=1.0, fused=True)
+        optimizer.step([None, grads[1]])
+    assert counts.largest_allocation < params[0].nbytes / 4
+    shown = optimizer.state[0]["exp_avg"]
+    optimizer.step(grads)
+    assert shown.get().all()
+    optimizer.reset(params[0])
+    assert not shown.get().any()
+    optimizer.step([grads[0], None])
+    np.testing.assert_allclose(params[0].get(), 0.5, rtol=1e-4)
