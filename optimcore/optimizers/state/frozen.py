@@ -37,20 +37,27 @@ def is_possible(function: "StepFunction", dynamic_args: Sequence[float]) -> bool
         return False
     if rule.is_ready:
         return _is_leafwise(rule.source)
-    if not static_args.is_ours or ".compat." in str(getattr(rule.source, "__module__", "")):
-        return False
     is_class = rule.state_keys is not None
+    home = "optimcore.optimizers.classes." if is_class else "optimcore.transforms."
+    if not (static_args.is_ours and _is_in(home, rule.source)):
+        return False
+    if is_class and not _is_in(home, rule.wrap):
+        return False
     # A class has one form for all its groups.
     groups = range(1 if is_class else len(static_args.templates))
     built = (rule.source(**static_args.arguments(group, dynamic_args)) for group in groups)
     return all(_is_leafwise(rule.wrap(tx) if is_class else tx, is_class) for tx in built)
 
 
+def _is_in(package: str, function: Any) -> bool:
+    return str(getattr(function, "__module__", "")).startswith(package)
+
+
 def _is_leafwise(tx: Any, is_class: bool = False, is_first: bool = True) -> bool:
     recipe = getattr(tx.update, "recipe", None)
     if recipe is None or getattr(tx.init, "recipe", None) is not recipe:
         return False
-    if not str(getattr(recipe.factory, "__module__", "")).startswith("optimcore.transforms."):
+    if not _is_in("optimcore.transforms.", recipe.factory):
         return False
     name = getattr(recipe.factory, "__name__", None)
     if name == "chain":

@@ -57,7 +57,7 @@ def prepare_reset(
         elif owner != SHARED:
             is_reset = owner in chosen and address.key != "residual"  # That is part of the weight.
         elif address.group is None:
-            is_reset = not going_on and address.key in ("pending", "average_bias")
+            is_reset = not going_on and address.key in ("pending", "window_weight", "average_bias")
         else:
             is_reset = address.group not in going_on
             if not is_reset and address.group in touched and getattr(now, "shape", ()):
