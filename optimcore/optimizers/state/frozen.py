@@ -54,8 +54,8 @@ def _is_in(package: str, function: Any) -> bool:
 
 
 def _is_leafwise(tx: Any, is_class: bool = False, is_first: bool = True) -> bool:
-    recipe = getattr(tx.update, "recipe", None)
-    if recipe is None or getattr(tx.init, "recipe", None) is not recipe:
+    recipe: Any = getattr(tx.update, "recipe", None)
+    if recipe is None or recipe != getattr(tx.init, "recipe", None):
         return False
     if not _is_in("optimcore.transforms.", recipe.factory):
         return False

@@ -51,7 +51,8 @@ def prepare_reset(
     filling = Filling()
 
     def next_leaf(address: Address, owner: int) -> Any:
-        now, new = before.get(address), first.get(address)
+        now: Any = before.get(address)
+        new = first.get(address)
         if is_loading:
             is_reset = owner in chosen
         elif owner != SHARED:
@@ -60,7 +61,7 @@ def prepare_reset(
             is_reset = not going_on and address.key in ("pending", "window_weight", "average_bias")
         else:
             is_reset = address.group not in going_on
-            if not is_reset and address.group in touched and getattr(now, "shape", ()):
+            if not is_reset and address.group in touched and is_array(now) and now.shape:
                 raise ValueError(
                     f"the rule's {address.key!r} spans the parameters, so it cannot be reset for "
                     "some; reset the whole group"
