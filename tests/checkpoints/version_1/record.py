@@ -73,6 +73,9 @@ def stored_names():
     optimizers.append(("LBFGS", oc.LBFGS(np.ones(2), history_size=2)))
     optimizers.append(("lbfgs", oc.Optimizer(np.ones(2), oc.lbfgs(memory_size=2))))
     for name, optimizer in optimizers:
+        if "frozen" in optimizer.state_dict()["optimizer"]:  # Its first gradients bring its state.
+            optimizer.fused = False
+            optimizer.step(oc.tree.ones_like(optimizer._stepper.parameters.trees[0]))
         saved = optimizer.state_dict()
         lines |= {f"{name} state {key}" for own in saved["state"].values() for key in own}
         lines |= {f"{name} shared {key}" for key in saved["shared"][0]}
