@@ -13,6 +13,7 @@ from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
 
 import optimcore as oc
+from optimcore.optimizers.state import snapshot
 from tests.long_runs.helpers import ALL_OPTIONS, average_of
 from tests.optimizer.helpers import refused
 from tests.rules import problem
@@ -38,8 +39,14 @@ seeds = st.integers(1, 50)
 
 
 def state_that_counts(opt):
-    """A sum counts only while `seen` is true, and a dropped window leaves its own behind."""
-    state = opt.state_dict()["state"]
+    """A sum counts only while `seen` is true, and a dropped window leaves its own behind.
+
+    Such a window may also have unfrozen a parameter, so the frozen ones count by first values.
+    """
+    stepper = opt._stepper
+    opt.state_dict()  # It brings the state up to date.
+    whole = stepper.state_for(stepper.parameters.data(), without=frozenset())
+    state = snapshot.state_dict(stepper, whole)["state"]
     for own in state.values():
         if not own.get("seen", True):
             del own["accumulated"]
