@@ -199,3 +199,14 @@ def test_reset_takes_names_globs_and_parameters():
     assert optimizer.state["c.w"]["step"]
     with pytest.raises(ValueError, match="spans the parameters"):
         oc.Optimizer(params, oc.flatten(oc.adam(0.1))).reset("c.w")
+
+
+def test_an_error_that_comes_after_an_unfreezing_step_keeps_its_state(monkeypatch):
+    def as_from_a_signal(state):
+        raise InterruptedError
+
+    optimizer = oc.Adam(weights(), fused=False)
+    monkeypatch.setattr(optimizer._stepper.first_values, "release", as_from_a_signal)
+    with pytest.raises(InterruptedError):
+        train(optimizer, [0])
+    assert (optimizer.steps, optimizer.state["c.w"]["step"]) == (1, 1)

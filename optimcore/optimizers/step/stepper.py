@@ -92,6 +92,7 @@ class Stepper(StateKeeper):
         gradients = list(map(checks.checked_gradient, names, values[len(names) :], state.specs))
         self.adopt(state)
         self.slow_steps += 1
+        counts = state.numbers[: PENDING + 1].tolist()  # Of updates, and of micro-batches.
         if (staying := frozen.after(state, gradients)) != state.frozen:
             self.adopt(self.state_for(arrays, without=staying))
         if applies := not (is_batch and self.is_micro_batch()):
@@ -104,7 +105,8 @@ class Stepper(StateKeeper):
                 return
             raise failure
         except Exception as error:
-            if staying != state.frozen:
+            # A signal handler's error may come after the step was taken, which must then stand.
+            if staying != state.frozen and self.state.numbers[: PENDING + 1].tolist() == counts:
                 self.adopt(state)
             # A library call may meet the NaN before the check does, and raise its own error.
             if isinstance(error, CheckFailed) or (applies and self._raises_on_nonfinite()):
