@@ -9,12 +9,24 @@ TYPES |= {"float64": "double", "float16": "unsigned short", "bfloat16": "unsigne
 
 _INFIX = {"add": "+", "subtract": "-", "multiply": "*", "divide": "/", "less": "<"}
 _INFIX |= {"less_equal": "<=", "equal": "==", "logical_and": "&&", "logical_or": "||"}
+_INFIX |= {"bitwise_and": "&", "bitwise_or": "|", "bitwise_xor": "^"}
 _TEMPLATES = {name: f"{{0}} {symbol} {{1}}" for name, symbol in _INFIX.items()} | {
     "negative": "-{0}",
     "logical_not": "!{0}",
     "where": "{0} ? {1} : {2}",
     "maximum": "larger({0}, {1})",
     "minimum": "smaller({0}, {1})",
+    "bitwise_invert": "~{0}",
+}
+# C leaves signed overflow undefined, and shifts by counts out of range. NumPy wraps and shifts out.
+_ON_INTEGERS = {
+    "add": "({u}){0} + ({u}){1}",
+    "subtract": "({u}){0} - ({u}){1}",
+    "multiply": "({u}){0} * ({u}){1}",
+    "negative": "0 - ({u}){0}",
+    "abs": "{0} < 0 ? 0 - ({u}){0} : ({u}){0}",
+    "bitwise_left_shift": "({u}){1} < {bits} ? ({u}){0} << {1} : 0",
+    "bitwise_right_shift": "{0} >> (({u}){1} < {bits} ? {1} : {bits} - 1)",
 }
 
 _PRELUDE = """
@@ -89,10 +101,13 @@ def statements(kernel: Kernel, element: Callable[[int], str]) -> list[str]:
             value = element(args[0])
         elif name == "astype":
             value = convert(operands[0], kernel.operations[args[0]].dtype, dtype)
+        elif name == "literal":
+            value = f"{args[0]}LL"
+        elif name in _ON_INTEGERS and dtype.startswith("int"):
+            unsigned = f"unsigned {TYPES[dtype]}"
+            value = _ON_INTEGERS[name].format(*operands, u=unsigned, bits=dtype[3:])
         elif name in _TEMPLATES:
             value = _TEMPLATES[name].format(*operands)
-        elif dtype.startswith("int"):
-            value = "{0} < 0 ? -{0} : {0}".format(*operands)  # Only `abs` is left.
         else:
             function = ("fabs" if name == "abs" else name) + ("f" if dtype == "float32" else "")
             value = f"{function}({', '.join(operands)})"

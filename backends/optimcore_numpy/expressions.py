@@ -1,7 +1,10 @@
 """The operations of a kernel, on one value or on a vector of them."""
 
+import math
 import operator
 from collections.abc import Callable
+
+import numpy as np
 
 from optimcore.fusion import Kernel
 from optimcore_numpy.ir import Value, vector
@@ -31,6 +34,44 @@ def _negative(x: Value) -> Value:
     return x.function.emit(x.type, f"fneg {x}") if x.is_float else x.like(0) - x
 
 
+def _is_within_width(count: Value) -> Value:
+    """Whether LLVM defines a shift by `count`. In NumPy, any other shifts all the bits out."""
+    return (count >= 0) & (count < int(count.element[1:]))
+
+
+def _right_shift(x: Value, count: Value) -> Value:
+    limited = _is_within_width(count).choose(count, int(count.element[1:]) - 1)
+    return x.function.emit(x.type, f"ashr {x}, {limited.name}")
+
+
+_ROOT_HALF_BITS = int(np.float32(math.sqrt(0.5)).view(np.int32))
+_LOG_2_HEAD = round(math.log(2) * 2**15) / 2**15  # Its product with any exponent is exact.
+
+
+def _log(x: Value) -> Value:
+    """In float32, all lanes at once and within one unit in the last place."""
+    if x.element != "float":
+        return _from_libm("log")(x)
+    # x = 2**exponent * (1 + f), with 1 + f between the roots of 1/2 and of 2.
+    bits = x.to("bitcast", "i32")
+    is_subnormal = bits < 1 << 23  # Then the bits, as an integer, are x * 2**149.
+    offset = is_subnormal.choose(bits.to("sitofp", "float").to("bitcast", "i32"), bits)
+    offset -= _ROOT_HALF_BITS
+    whole = _right_shift(offset, offset.like(23))
+    exponent = is_subnormal.choose(whole - 149, whole).to("sitofp", "float")
+    f = ((offset & (1 << 23) - 1) + _ROOT_HALF_BITS).to("bitcast", "float") - 1.0
+    # log(1 + f) = 2 atanh(s) = f - s * (f - series), and s * f = (1 - s) * f**2 / 2.
+    s, half_square = f / (f + 2.0), f * f * 0.5
+    square, series = s * s, None
+    for power in (9, 7, 5, 3):
+        term = x.like(np.float32(2 / power))
+        series = square * (term if series is None else series + term)
+    small = s * (half_square + series) + exponent * np.float32(math.log(2) - _LOG_2_HEAD)
+    result = exponent * _LOG_2_HEAD + (f - (half_square - small))
+    special = (bits << 1 == 0).choose(x.like(-math.inf), (bits < 0).choose(math.nan, x))
+    return ((bits > 0) & (x < math.inf)).choose(result, special)
+
+
 OPERATIONS: dict[str, Callable[..., Value]] = {
     "add": operator.add,
     "subtract": operator.sub,
@@ -41,6 +82,12 @@ OPERATIONS: dict[str, Callable[..., Value]] = {
     "logical_and": operator.and_,
     "logical_or": operator.or_,
     "logical_not": operator.invert,
+    "bitwise_and": operator.and_,
+    "bitwise_or": operator.or_,
+    "bitwise_xor": operator.xor,
+    "bitwise_invert": lambda x: x ^ -1,
+    "bitwise_left_shift": lambda x, count: _is_within_width(count).choose(x << count, 0),
+    "bitwise_right_shift": _right_shift,
     "negative": _negative,
     "where": Value.choose,
     "abs": lambda x: _intrinsic("fabs", x) if x.is_float else (x < 0).choose(_negative(x), x),
@@ -49,7 +96,8 @@ OPERATIONS: dict[str, Callable[..., Value]] = {
     # The processor's own instructions drop a NaN.
     "maximum": lambda x, y: (x != x).choose(x, (x > y).choose(x, y)),
     "minimum": lambda x, y: (x != x).choose(x, (x < y).choose(x, y)),
-    **{n: _from_libm(n) for n in ("exp", "expm1", "log", "log1p", "sin", "cos", "tanh", "pow")},
+    "log": _log,
+    **{n: _from_libm(n) for n in ("exp", "expm1", "log1p", "sin", "cos", "tanh", "pow")},
 }
 
 
@@ -71,6 +119,8 @@ def evaluate(
             value = divide(values[args[0]], values[args[1]], args[1])
         elif name == "astype":
             value = convert(values[args[0]], kernel.operations[args[0]].dtype, dtype, target)
+        elif name == "literal":
+            value = values[0].function.constant(args[0], vector(TYPES[dtype], values[0].lanes))
         else:
             value = OPERATIONS[name](*(values[arg] for arg in args))
         values.append(value)

@@ -30,7 +30,8 @@ class Operation(NamedTuple):
 
     Attributes:
         name: `load` (an element of stream `args[0]`), `scalar` (scalar operand `args[0]`, converted
-            from float64), `astype`, `where`, or an elementwise function of the array API.
+            from float64), `literal` (the integer `args[0]`), `astype`, `where`, or an elementwise
+            function of the array API.
         dtype: The name of the result's dtype. float16 and bfloat16 are only loaded, selected,
             converted and stored.
         args: Positions of earlier operations. Arithmetic operands all have one dtype.

@@ -8,6 +8,7 @@ import optimcore as oc
 from tests.cupy_suite.device import cp
 from tests.engine.formulas import BETWEEN_KERNELS, IN_KERNELS
 from tests.engine.helpers import TOLERANCES, assert_trees_close, leafwise, run, to_host
+from tests.engine.integers import assert_integers_are_numpys
 from tests.engine.strategies import LAYOUTS, laid_out
 
 FORMULAS = IN_KERNELS | {
@@ -36,6 +37,11 @@ def test_dtypes_and_sizes(dtype):
     shapes = [(), (0, 3), (1,), (1027,), (130, 131)]
     optimizer = assert_equals_numpy(oc.lamb(0.01), shapes, dtype, clip_norm=1.0)
     assert optimizer.state[0].mu[-1].dtype == np.promote_types(dtype, np.float32)
+
+
+@pytest.mark.parametrize("dtype", ["int32", "int64"])
+def test_integers_wrap_and_shift_as_numpys(dtype):
+    assert_integers_are_numpys(dtype, cp)
 
 
 def test_16_bit_arithmetic_is_done_in_float32():

@@ -41,9 +41,10 @@ INPUTS = {
 _CONSTANTS = "0 1 2 -1 -2 0.5 -0.5 0.0 2.5 True 2**40 np.float32(2) np.int64(3)"
 _UNARY = """abs sign sqrt exp log floor ceil square reciprocal negative positive isnan isinf
 isfinite logical_not real conj round sum mean max min any all count_nonzero zeros_like ones_like
-asarray copy linalg.norm linalg.vector_norm prod nan_to_num"""
+asarray copy linalg.norm linalg.vector_norm prod nan_to_num bitwise_invert"""
 _BINARY = """add subtract multiply divide maximum minimum floor_divide remainder less equal
-not_equal greater_equal logical_and logical_or logical_xor bitwise_and vdot full_like"""
+not_equal greater_equal logical_and logical_or logical_xor bitwise_and vdot full_like
+bitwise_or bitwise_xor bitwise_left_shift bitwise_right_shift"""
 _DTYPES = ["bool", "np.int32", "np.int64", "np.float32", "np.float64"]
 FORMS = [
     *(f"({sign}{{}})" for sign in ("-", "+", "~", "not ")),

@@ -141,7 +141,9 @@ def test_large_integers_stay_exact(kind, start):
     """wide*wide large+three i8.sum() i8.max() f4**-0.5 f8**0.5 low**0.5 (low+0)**0.5 n8//n0
     negative**rate three**minus i4+wide xp.add(yes,yes) np.clip(rate,0,1)*f4 xp.power(rate,2)*f4
     three*1j xp.asarray(infinite,dtype=int) (-large)%(large-1) xp.ceil(mask)
-    xp.vdot(mask,mask) f4**rate s8**rate""".split(),  # noqa: SIM905
+    xp.vdot(mask,mask) f4**rate s8**rate large<<three three>>minus minus>>70 yes^no True&yes
+    (large+1)|1 (-large)^(large+1) n8<<60 n4<<three n4>>wide i4&wide ~n8 yes<<yes
+    True^mask""".split(),  # noqa: SIM905
 )
 def test_corners_of_arithmetic(text):
     fuzzing.assert_same_outcome(text)

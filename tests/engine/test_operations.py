@@ -6,6 +6,7 @@ import pytest
 import optimcore as oc
 from tests.engine.formulas import BETWEEN_KERNELS, IN_KERNELS, LINEAR_ALGEBRA
 from tests.engine.helpers import assert_fuses_to_eager, leafwise
+from tests.engine.integers import assert_integers_are_numpys, fused_on
 
 DTYPES = pytest.mark.parametrize("dtype", ["float32", "float64"])
 
@@ -45,6 +46,22 @@ def test_nan_is_never_dropped(name):
         optimizer.step([gradient])
         assert np.isnan(params[0][position])
         assert np.isnan(optimizer.state["m"][0][position])
+
+
+@pytest.mark.parametrize("dtype", ["int32", "int64"])
+def test_integers_wrap_and_shift_as_numpys(dtype):
+    assert_integers_are_numpys(dtype)
+
+
+def test_float32_logarithms_are_within_one_unit_in_the_last_place():
+    every_scale = np.arange(1, 0x7F800000, 4099, dtype=np.int32)
+    around_one = np.arange(0x3F000000, 0x40000000, 37, dtype=np.int32)
+    x = np.concatenate([every_scale, around_one]).view(np.float32)
+    exact = np.log(x.astype(np.float64))
+    assert np.all(abs(fused_on(np.log, x) - exact) < abs(np.spacing(exact.astype(np.float32))))
+    special = np.array([0, -0.0, 1, -1, -1e-45, np.inf, -np.inf, np.nan, -np.nan] * 3, np.float32)
+    with np.errstate(all="ignore"):
+        np.testing.assert_array_equal(fused_on(np.log, special), np.log(special))
 
 
 def test_state_slots_may_swap_and_hold_the_inputs():

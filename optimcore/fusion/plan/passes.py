@@ -10,6 +10,7 @@ import numpy as np
 from optimcore.arrays.namespace import dtype_name
 from optimcore.fusion.protocol import ArrayPass, Kernel, Operation, Row, ScalarBatch
 from optimcore.fusion.trace.graph import Node, Untraceable, ancestors
+from optimcore.fusion.trace.operations import literal
 
 _MOST_STREAMS = 60
 
@@ -137,9 +138,15 @@ def _kernel(
                 position[node] = use(node.args[0])
         return position[node]
 
+    def argument(node: Node, arg: Node) -> int:
+        if (value := literal(node, arg)) is None:
+            return use(arg)
+        operations.append(Operation("literal", dtype_name(arg.dtype), (value,)))
+        return len(operations) - 1
+
     for node in ancestors([value for _, value in cluster], is_operand):
         if not is_operand(node) and node.op != "fill":
-            emit(node, node.op, tuple(map(use, node.args)))
+            emit(node, node.op, tuple(argument(node, arg) for arg in node.args))
     values = [use(value) for _, value in cluster]
     stores, reductions = [], []
     for (target, _), value in zip(cluster, values, strict=True):

@@ -171,6 +171,7 @@ LOWERINGS.update(
     isfinite=lambda x: abs(x) < math.inf,
     bitwise_and=lambda x, y: apply("logical_and", x, y) if _all_of(BOOL, x, y) else None,
     bitwise_or=lambda x, y: apply("logical_or", x, y) if _all_of(BOOL, x, y) else None,
+    bitwise_xor=lambda x, y: x != y if _all_of(BOOL, x, y) else None,
     bitwise_invert=lambda x: apply("logical_not", x) if x.dtype == BOOL else None,
     zeros_like=lambda x, dtype=None, device=None: _full_like(x, 0, dtype, device=device),
     ones_like=lambda x, dtype=None, device=None: _full_like(x, 1, dtype, device=device),

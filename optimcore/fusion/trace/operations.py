@@ -26,7 +26,9 @@ _ON_FLOATS = {
 _ON_INTEGERS = {"add", "subtract", "multiply", "negative", "abs", "maximum", "minimum"}
 _COMPARISONS = {"less", "less_equal", "equal"}
 _LOGICAL = {"logical_and", "logical_or", "logical_not"}
-PRIMITIVES = _ON_FLOATS | _ON_INTEGERS | _COMPARISONS | _LOGICAL | {"where"}
+SHIFTS = {"bitwise_left_shift", "bitwise_right_shift"}
+BITWISE = {"bitwise_and", "bitwise_or", "bitwise_xor", "bitwise_invert", *SHIFTS}
+PRIMITIVES = _ON_FLOATS | _ON_INTEGERS | _COMPARISONS | _LOGICAL | BITWISE | {"where"}
 
 _STORAGE_ONLY = ("float16", "bfloat16")
 _FLOATS = ("float32", "float64", *_STORAGE_ONLY)
@@ -49,6 +51,19 @@ def cast(graph: Graph, node: Node, dtype: np.dtype[Any], place: Place | None) ->
     if node.dtype == dtype and (node.place is None) == (place is None):
         return node
     return graph.node("astype", (node,), node.shape, dtype, place)
+
+
+def literal(user: Node, operand: Node) -> int | None:
+    """Return a shift's constant count, or a constant mask, which belong in a kernel's code.
+
+    A compiler can then make a rotation of them. Other constants are operands, so that tensors which
+    differ only in those share a kernel.
+    """
+    if (user.op in SHIFTS or user.op == "bitwise_and") and operand is not user.args[0]:
+        source = operand.args[0] if operand.op == "astype" else operand
+        if source.op == "constant" and source.dtype == INT:
+            return int(np.int64(source.detail).astype(operand.dtype))
+    return None
 
 
 def reduce(graph: Graph, name: str, node: Node) -> Node:
@@ -83,6 +98,8 @@ def _signature(name: str, *kinds: Any) -> tuple[np.dtype[Any], ...] | None:
         return None
     if name in _LOGICAL:
         return (BOOL,) * (len(kinds) + 1)
+    if name in BITWISE and all(np.dtype(kind) == BOOL for kind in kinds):
+        return None
     if name == "where":
         common = np.result_type(*(kind() if isinstance(kind, type) else kind for kind in kinds[1:]))
         return (BOOL, common, common, common) if in_kernels(common) else None

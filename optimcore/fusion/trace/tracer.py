@@ -257,7 +257,7 @@ _METHODS: dict[str, Callable[..., Any]] = {
 _OPERATOR_NAMES = """add:add sub:subtract mul:multiply truediv:divide floordiv:floor_divide
 mod:remainder pow:pow matmul:matmul and:bitwise_and or:bitwise_or xor:bitwise_xor neg:negative
 pos:positive abs:abs invert:bitwise_invert lt:less le:less_equal gt:greater ge:greater_equal
-eq:equal ne:not_equal lshift:left_shift rshift:right_shift"""
+eq:equal ne:not_equal lshift:bitwise_left_shift rshift:bitwise_right_shift"""
 _OPERATORS = dict(pair.split(":") for pair in _OPERATOR_NAMES.split())
 
 
@@ -283,7 +283,11 @@ def _operate(method: str, *args: Any) -> Any:
             return -1 - args[0] if not is_float else graph.refuse("a float cannot be inverted")
         if method == "pos" and not is_float:
             return args[0] + 0
-        if (result := _fused(name, args, {})) is not None:
+        # Python's integers do not wrap, and a negative shift raises.
+        is_exact = name not in operations.SHIFTS or (
+            method == "rshift" and type(args[1]) is int and args[1] >= 0
+        )
+        if is_exact and (result := _fused(name, args, {})) is not None:
             return result
     return call_python(getattr(operator, f"__{method}__"), *args)
 
@@ -427,7 +431,7 @@ def apply(name: str, *args: Any, **kwargs: Any) -> Any:
 
 
 _SYNONYMS = {"absolute": "abs", "power": "pow", "conjugate": "conj", "amax": "max", "amin": "min"}
-_SYNONYMS |= {"invert": "bitwise_invert"}
+_SYNONYMS |= {name: f"bitwise_{name}" for name in ("invert", "left_shift", "right_shift")}
 _MIRRORED = {"greater": "less", "greater_equal": "less_equal"}
 _SHAPED_BY_DATA = ("nonzero", "argwhere", "flatnonzero", "unique", "compress", "extract")
 _ARITHMETIC = {name for name in ELEMENTWISE if not name.startswith(("logical", "where", "is"))}
@@ -479,7 +483,8 @@ def _primitive(name: str, args: tuple[Any, ...]) -> Tracer | None:
     if made is None:
         return None
     if made.dtype == INT and made.shape is None:
-        if name == "multiply" or (name in ("add", "subtract") and callers.issued_by_user()):
+        may_grow = name in ("add", "subtract") or name in operations.BITWISE
+        if name == "multiply" or (may_grow and callers.issued_by_user()):
             exactness.fits_register(graph, made)
     elif made.args[-1].dtype == np.int32 and callers.issued_by_user():
         for node in nodes:
