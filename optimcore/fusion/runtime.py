@@ -14,12 +14,12 @@ from numpy.typing import NDArray
 from optimcore.arrays.control import CheckFailed, call_watcher
 from optimcore.arrays.interrupts import interruptible, uninterrupted
 from optimcore.arrays.memory import HOST
-from optimcore.fusion.plan.planner import Assignment, Launch, PythonCall, Step, Trace, make_plan
+from optimcore.fusion.plan.planner import Assignment, Launch, Plan, PythonCall, Step, make_plan
 from optimcore.fusion.plan.stages import IN_MEMORY
 from optimcore.fusion.registry import backend_for
-from optimcore.fusion.trace import tracing
+from optimcore.fusion.trace import repeating, tracing
 from optimcore.fusion.trace.dtypes import NUMBER_DTYPES, NUMBER_TYPES
-from optimcore.fusion.trace.graph import Node, Untraceable, fits_register
+from optimcore.fusion.trace.graph import Graph, Node, Untraceable, fits_register
 from optimcore.fusion.trace.journal import Journal
 
 MOST_PLANS = 16
@@ -39,10 +39,12 @@ class Memory(Protocol):
 class CompiledPlan:
     """A plan, and the code that its back ends made of it. It keeps no state's arrays alive."""
 
-    def __init__(self, traced: Trace, state_count: int, argument_count: int) -> None:
-        self.outcomes = tuple(traced.graph.outcomes)
-        self.has_effects = bool(traced.graph.effects)
-        self.plan = plan = make_plan(traced)
+    def __init__(
+        self, graph: Graph, plan: Plan, input_count: int, state_count: int, argument_count: int
+    ) -> None:
+        self.outcomes = tuple(graph.outcomes)
+        self.has_effects = bool(graph.effects)
+        self.plan = plan
         self.executables = {
             place: backend_for(place.library).compile(program)
             for place, program in plan.programs.items()
@@ -50,7 +52,7 @@ class CompiledPlan:
         self.binders = [
             self.executables[place].bind
             for place, program in plan.programs.items()
-            if any(program.buffers[: len(traced.inputs)])
+            if any(program.buffers[:input_count])
         ]
         self.registers = plan.programs[HOST].registers
         self.numbers = self.registers[:state_count]
@@ -162,10 +164,14 @@ def _tracing() -> Iterator[None]:
 
 
 class FusedStep:
-    """A pure function, run in place by plans that are traced as its branches are met."""
+    """A pure function, run in place by plans that are traced as its branches are met.
 
-    def __init__(self, signature: tracing.Signature) -> None:
-        self.signature = signature
+    With `kinds`, it traces one parameter of each, until it meets what cannot be repeated.
+    """
+
+    def __init__(self, signature: tracing.Signature, kinds: repeating.Kinds | None = None) -> None:
+        self.signature, self.kinds = signature, kinds
+        self.traces = 0
         self.plans: list[CompiledPlan] = []
         self.current: CompiledPlan | None = None
         self._unfinished: Journal | None = None  # That of a step whose arrays were refused.
@@ -187,14 +193,25 @@ class FusedStep:
                 f"its branches need more than {MOST_PLANS} plans; use optimcore.cond or xp.where "
                 "in place of an if on each parameter's own values"
             )
-        every_number = [*memory.numbers.tolist(), *numbers]
+        given = arrays + memory.arrays, [*memory.numbers.tolist(), *numbers]
+        counts = len(given[0]), len(memory.numbers), len(numbers)
         with interruptible(), _tracing():
-            traced = tracing.trace(
-                self.signature, arrays + memory.arrays, every_number, outcomes, journal
-            )
-            self.plans.append(CompiledPlan(traced, len(memory.numbers), len(numbers)))
-            del traced
-        return self.plans[-1]
+            kinds, plans, made = self.kinds, self.plans, None
+            if kinds:
+                with contextlib.suppress(Untraceable):
+                    made = repeating.plan(self.signature, kinds, *given, outcomes)
+            if made is None:
+                if kinds:  # A full trace numbers its guards in another way, so it starts afresh.
+                    kinds, plans, outcomes = None, [], ()
+                traced = tracing.trace(self.signature, *given, outcomes, journal)
+                made = traced.graph, make_plan(traced)
+                del traced
+            plan = CompiledPlan(*made, *counts)
+            del made
+            current = self.current if kinds is self.kinds else self.current and plan
+            self.kinds, self.plans, self.current = kinds, [*plans, plan], current
+            self.traces += 1
+        return plan
 
     def run(self, arrays: list[Any], numbers: "array[float]", memory: Memory) -> Sequence[int]:
         """Take the step, or change nothing and return the positions of the arrays in its way.

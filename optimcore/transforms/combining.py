@@ -2,7 +2,10 @@
 
 from __future__ import annotations  # Else each call of `chain` evaluates those of its closures.
 
+import functools
+import inspect
 from collections import OrderedDict
+from types import FunctionType
 from typing import Any
 
 import optree
@@ -122,3 +125,12 @@ def per_leaf(inner: base.GradientTransformation) -> base.GradientTransformationE
         )
 
     return base.GradientTransformationExtraArgs(init, update)
+
+
+def is_per_leaf(tx: base.GradientTransformation) -> bool:
+    """Whether `per_leaf` made the `update` of `tx`, with nothing around it."""
+    update: Any = tx.update
+    if issubclass(type(update), functools.partial) and not update.args:
+        update = update.func
+    made = inspect.unwrap(per_leaf).__code__.co_consts
+    return type(update) is FunctionType and any(update.__code__ is code for code in made)

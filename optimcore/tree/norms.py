@@ -2,6 +2,7 @@
 
 import operator
 from collections.abc import Callable
+from contextvars import ContextVar
 
 import numpy as np
 
@@ -23,6 +24,9 @@ from optimcore.tree.groups import spans_groups
 # These factors are powers of two, so they round nothing. Each brings the square of its dtype's
 # largest number into range, and loses only terms that are negligible in a sum that overflowed.
 _SHRINK = {"float32": 2.0**-90, "float64": 2.0**-600}
+
+folding = ContextVar[Callable[..., Scalar | None] | None]("folding", default=None)
+"""While one parameter is traced for its whole kind, what takes the place of `in_pairs`."""
 
 
 @spans_groups
@@ -87,6 +91,8 @@ def in_pairs(
     combine: Callable[[Scalar, Scalar], Scalar], terms: list[Scalar], empty: Scalar
 ) -> Scalar:
     """Combine in a balanced tree, which rounds less than a chain and keeps a graph shallow."""
+    if (fold := folding.get()) and (folded := fold(combine, terms)) is not None:
+        return folded
     while len(terms) > 1:
         unpaired = terms[-1:] if len(terms) % 2 else []
         terms = [combine(x, y) for x, y in zip(terms[::2], terms[1::2], strict=False)] + unpaired

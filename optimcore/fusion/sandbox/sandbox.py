@@ -263,7 +263,7 @@ class Sandbox:
             yield
         finally:
             try:
-                self._check_changes()
+                self.check_changes()
                 if stale:
                     what = f"it keeps {stale} outside its state"
                     self.refuse(what, KEEP_IN_STATE, self._mention(stale.strip("'")))
@@ -273,7 +273,8 @@ class Sandbox:
                 self.graph.original = lambda value: value
                 vars(self).clear()
 
-    def _check_changes(self) -> None:
+    def check_changes(self) -> None:
+        """Refuse a rule that has changed anything which outlives a step."""
         names = []
         for namespace in self._globals.values():
             for name, value in namespace.assigned().items():

@@ -28,7 +28,7 @@ def _require(graph: Graph, holds: Node, otherwise: str) -> None:
     for condition, _ in graph.branches:
         holds = _apply(graph, "logical_or", holds, _apply(graph, "logical_not", condition))
     before = len(graph.guards)
-    if not graph.decide(holds):
+    if not graph.decide(graph.for_all(holds)):
         graph.refuse(otherwise)
     graph.requirements += len(graph.guards) - before
 

@@ -186,6 +186,10 @@ class Graph:
             return holds
         return self._decided[predicate]
 
+    def for_all(self, holds: Node) -> Node:
+        """Return whether a condition holds for every parameter that its owner stands for."""
+        return holds
+
     def check(self, predicate: Node) -> None:
         """Record a guard whose failure is an error, and mark the reductions made only for it."""
         self.check_at = len(self.guards)

@@ -4,7 +4,7 @@ import functools
 import traceback
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 from optimcore.arrays.memory import Place
 from optimcore.fusion.plan.passes import Output
@@ -41,6 +41,9 @@ class Input(NamedTuple):
     part: Part | None = None
 
 
+Function: TypeAlias = Callable[[list[Any], list[Any], list[Any]], tuple[list[Any], list[Any]]]
+
+
 class Signature(NamedTuple):
     """A pure function, and what it is given.
 
@@ -53,7 +56,7 @@ class Signature(NamedTuple):
         may_retry: Called when a trace has failed. It says whether another could end differently.
     """
 
-    function: Callable[[list[Any], list[Any], list[Any]], tuple[list[Any], list[Any]]]
+    function: Function
     arrays: list[Input]
     numbers: list[tuple[type, int]]
     exchange: Exchange | None = None
@@ -70,11 +73,12 @@ def trace(
     numbers: list[float],
     outcomes: tuple[bool, ...],
     journal: Journal | None = None,
+    graph_type: type[Graph] = Graph,
 ) -> Trace:
     """Trace the step that these values take. Its first guards are known to give `outcomes`."""
     while True:
         try:
-            return _trace(signature, arrays, numbers, outcomes, journal)
+            return _trace(signature, arrays, numbers, outcomes, journal, graph_type)
         except Untraceable as error:
             is_final = isinstance(error, DoesNotFit) or isinstance(error.__cause__, Impure)
             if is_final or not signature.may_retry():
@@ -89,8 +93,9 @@ def _trace(
     numbers: list[float],
     outcomes: tuple[bool, ...],
     journal: Journal | None,
+    graph_type: type[Graph],
 ) -> Trace:
-    graph = (GuessingGraph if signature.exchange else Graph)(outcomes, LOWERINGS)
+    graph = (GuessingGraph if signature.exchange else graph_type)(outcomes, LOWERINGS)
     if journal and not signature.exchange:  # What is computed from guesses is not kept.
         graph.journal = journal
     registers: list[Node] = []

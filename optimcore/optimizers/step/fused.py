@@ -13,11 +13,15 @@ from optimcore.fusion.runtime import FusedStep
 from optimcore.fusion.sandbox.guards import Guards, root
 from optimcore.fusion.sandbox.sandbox import Sandbox
 from optimcore.fusion.trace.graph import SHARED, Untraceable
-from optimcore.fusion.trace.tracing import DoesNotFit, Input, Signature
+from optimcore.fusion.trace.repeating import Kinds
+from optimcore.fusion.trace.tracing import DoesNotFit, Function, Input, Signature
 from optimcore.optimizers.state.flat import FlatState, kind_of
 from optimcore.optimizers.step.cache import StepKey
+from optimcore.optimizers.step.kinds import by_kind
 from optimcore.optimizers.step.sandboxed import sandboxed
 from optimcore.params.checks import Spec, spec_of
+from optimcore.tree import groups
+from optimcore.tree.norms import folding
 
 _LOADABLE = ("float16", "bfloat16", "float32", "float64")
 
@@ -81,7 +85,10 @@ class CompiledStep:
         self, key: StepKey, state: FlatState, guards: Guards, exchange: Exchange | None = None
     ) -> None:
         self.key, self.guards = key, guards
-        self.fused = FusedStep(_signature(key, state, guards, exchange))
+        layout = state.without_arrays()
+        signature = _signature(key, state, layout, guards, exchange)
+        kinds = None if exchange else _kinds(key, layout, guards, signature.arrays)
+        self.fused = FusedStep(signature, kinds)
         self._live = [position for position, spec in enumerate(state.trained_specs) if spec]
         # The values that the engine is given, and those that must be `None` for this step to hold.
         count, left_out = len(key.params), set(range(len(key.params))).difference(self._live)
@@ -94,7 +101,7 @@ class CompiledStep:
     @property
     def traces(self) -> int:
         """The number of plans that it has traced."""
-        return len(self.fused.plans)
+        return self.fused.traces
 
     def numbers(
         self, dynamic_args: "array[float]", extras: Extras = NO_EXTRAS, is_batch: bool = True
@@ -154,21 +161,20 @@ class CompiledStep:
 
 
 def _signature(
-    key: StepKey, state: FlatState, guards: Guards, exchange: Exchange | None
+    key: StepKey, state: FlatState, layout: FlatState, guards: Guards, exchange: Exchange | None
 ) -> Signature:
     """Describe the step over the parameters that have state, their gradients, and the extras.
 
     The arrays are those, in that order, and then the state's. The numbers are the state's, the
     dynamic arguments, `is_batch` if the step accumulates, and the extras.
     """
-    step, specs, layout = key.function, state.trained_specs, state.without_arrays()
+    step, specs, is_trusted = key.function, state.trained_specs, bool(key.function.options.fused)
     live = {position: spec for position, spec in enumerate(specs) if spec is not None}
-    structure, parts = key.extras or (optree.tree_structure({}), [])
+    _, parts = key.extras or (None, [])
     array_owners, number_owners, _ = state.split(state.owners)
     are_parts, _, _ = state.split(state.are_parts)
     _, number_kinds, _ = state.split(state.kinds)
     accumulates, dynamic_count = step.options.update_every > 1, step.static_args.dynamic_count
-    is_trusted = bool(step.options.fused)
     own = state.parts if exchange else {}
     inputs = [Input(*spec, i, writable=True, part=own.get(i)) for i, spec in live.items()]
     inputs += [
@@ -176,7 +182,6 @@ def _signature(
         for given in inputs
     ]
     inputs += [Input(*spec) for kind, spec in parts if kind is np.ndarray]
-    state_start = len(inputs)
     for leaf, owner, is_part in zip(state.arrays, array_owners, are_parts, strict=True):
         held = Input(*spec_of(leaf), owner, writable=True)
         inputs.append(
@@ -186,14 +191,43 @@ def _signature(
     numbers += [(float, SHARED)] * dynamic_count + [(bool, SHARED)] * accumulates
     numbers += [(kind, SHARED) for kind, _ in parts if kind not in (np.ndarray, None)]
 
+    if foreign := [spec for spec in inputs if not isinstance(spec.dtype, np.dtype)]:
+        raise Untraceable(f"{foreign[0].place} arrays have no NumPy dtype")
+    function = _function(key, layout, guards)
+    return Signature(function, inputs, numbers, exchange, lambda: guards.relax(is_trusted))
+
+
+def _kinds(key: StepKey, layout: FlatState, guards: Guards, inputs: list[Input]) -> Kinds | None:
+    # Subgroups divide a keyword that is like the parameters, which a few of them would not be.
+    if key.extras and not all(child.is_leaf() for child in key.extras[0].children()):
+        return None
+    found = by_kind(layout, inputs)
+    return found and Kinds(found[0], _function(key, found[1], guards, repeats=True))
+
+
+def _function(key: StepKey, layout: FlatState, guards: Guards, repeats: bool = False) -> Function:
+    """Return the step over the parameters of `layout`. If it `repeats`, each stands for a kind."""
+    step, specs = key.function, layout.trained_specs
+    live = [position for position, spec in enumerate(specs) if spec is not None]
+    structure, parts = key.extras or (optree.tree_structure({}), [])
+    accumulates, dynamic_count = step.options.update_every > 1, step.static_args.dynamic_count
+    state_start = 2 * len(live) + sum(kind is np.ndarray for kind, _ in parts)
+    number_count = len(layout.kinds) - layout.kinds.count(np.ndarray) - len(layout.others)
+
     def spread(values: list[Any]) -> list[Any]:
         by_position = dict(zip(live, values, strict=False))
         return [by_position.get(position) for position in range(len(specs))]
 
     def function(arrays: list[Any], present: list[Any], numbers: list[Any]) -> Any:
-        sandbox = Sandbox(numbers[0].graph, guards, is_trusted)
+        graph = numbers[0].graph
+        sandbox = Sandbox(graph, guards, bool(step.options.fused) and not repeats)
+        if repeats and guards.is_bypassed:
+            graph.refuse("the rule is out of the sandbox's sight")
         unlike_new = step.static_args.rule.instances.unlike_new()
-        with sandbox.checking([layout.structure, structure], unlike_new):
+        with (
+            sandbox.checking([layout.structure, structure], unlike_new),
+            groups.setting(folding, graph.fold if repeats else None),
+        ):
             return run_in(sandbox, arrays, present, numbers)
 
     def run_in(sandbox: Sandbox, arrays: list[Any], present: list[Any], numbers: list[Any]) -> Any:
@@ -201,14 +235,14 @@ def _signature(
             return sandbox.enter(root(leaf, f"{name}'s {type(leaf).__name__}"))
 
         old_others = [entered(leaf, "the state") for leaf in layout.others]
-        extra_arrays, rest = iter(arrays[2 * len(live) :]), iter(numbers[len(number_kinds) :])
+        extra_arrays, rest = iter(arrays[2 * len(live) :]), iter(numbers[number_count:])
         dynamic_args = [next(rest) for _ in range(dynamic_count)]
         is_batch = next(rest) if accumulates else True
         extra = structure.unflatten(
             next(extra_arrays if kind is np.ndarray else rest) if kind else entered(leaf, "extra")
             for kind, leaf in parts
         )
-        new_arrays, new_state = sandboxed(step, sandbox).apply(
+        new_arrays, new_state = sandboxed(step, sandbox, repeats).apply(
             layout,
             layout.whole(layout.join(arrays[state_start:], numbers, old_others)),
             spread(arrays),
@@ -226,9 +260,7 @@ def _signature(
             raise DoesNotFit
         return (
             [*(new_arrays[i] for i in live), *arrays[len(live) : state_start], *state_arrays],
-            [*state_numbers, *numbers[len(number_kinds) :]],
+            [*state_numbers, *numbers[number_count:]],
         )
 
-    if foreign := [spec for spec in inputs if not isinstance(spec.dtype, np.dtype)]:
-        raise Untraceable(f"{foreign[0].place} arrays have no NumPy dtype")
-    return Signature(function, inputs, numbers, exchange, lambda: guards.relax(is_trusted))
+    return function

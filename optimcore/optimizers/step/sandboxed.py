@@ -5,16 +5,21 @@ import dataclasses
 from collections.abc import Sequence
 from typing import Any
 
+from optimcore.arrays.randomness import first_position
 from optimcore.fusion.sandbox.guards import root
 from optimcore.fusion.sandbox.sandbox import Sandbox
 from optimcore.optimizers.static_args import StaticArgs
 from optimcore.optimizers.step.function import StepFunction
-from optimcore.transforms.base import GradientTransformation
+from optimcore.transforms.base import GradientTransformation, GradientTransformationExtraArgs
+from optimcore.transforms.combining import is_per_leaf, per_leaf
+from optimcore.tree import groups
+from optimcore.tree.norms import folding
 
 
 @dataclasses.dataclass(frozen=True)
 class _SandboxedArgs(StaticArgs):
     sandbox: Sandbox
+    repeats: bool
 
     def build(self, group: int, dynamic_args: Sequence[Any]) -> GradientTransformation:
         sandbox, rule = self.sandbox, copy.copy(self.rule)
@@ -24,10 +29,33 @@ class _SandboxedArgs(StaticArgs):
         built = rule.build({name: sandbox.enter(root(x, name)) for name, x in arguments.items()})
         if sandbox.has_run_user_code and not rule.is_ready:
             sandbox.watch.all_within(built.update, "what the factory made")
-        return built
+        return _repeatable(built, sandbox) if self.repeats else built
 
 
-def sandboxed(step: StepFunction, sandbox: Sandbox) -> StepFunction:
-    """Return `step`, with rules that are built in `sandbox`."""
+class _AnyPosition:
+    """The position of a leaf that stands for many. It can be counted on, but used for nothing."""
+
+    def __add__(self, other: int) -> "_AnyPosition":
+        return self
+
+
+def _repeatable(tx: GradientTransformation, sandbox: Sandbox) -> GradientTransformation:
+    """Return `tx`, in a form that refuses all by which it could tell two leaves of a kind apart."""
+    if not is_per_leaf(tx):
+        sandbox.graph.refuse("the rule may tie one parameter to another")
+
+    def update(*args: Any, **extra_args: Any) -> Any:
+        position: Any = _AnyPosition()
+        with groups.setting(first_position, position), groups.setting(folding, None):
+            result = tx.update(*args, **extra_args)
+        sandbox.check_changes()  # The next leaf might undo a change.
+        return result
+
+    return per_leaf(GradientTransformationExtraArgs(tx.init, update))
+
+
+def sandboxed(step: StepFunction, sandbox: Sandbox, repeats: bool) -> StepFunction:
+    """Return `step`, with rules that are built in `sandbox`, for a trace that `repeats` or not."""
     fields = (getattr(step.static_args, field.name) for field in dataclasses.fields(StaticArgs))
-    return dataclasses.replace(step, static_args=_SandboxedArgs(*fields, sandbox))  # type: ignore[call-arg]
+    static_args = _SandboxedArgs(*fields, sandbox, repeats)  # type: ignore[call-arg]
+    return dataclasses.replace(step, static_args=static_args)

@@ -40,16 +40,17 @@ def _share(static_args: StaticArgs, subgroup: Subgroup, whole: Tree) -> Tree:
 
 def joined_states(static_args: StaticArgs, states: Sequence[Any]) -> list[Any]:
     """Given a state for each subgroup, return one for each group."""
-    joined: dict[int, Any] = {}
+    by_group: dict[int, Any] = {}
     for subgroup, state in zip(static_args.subgroups, states, strict=True):
         if subgroup.group in static_args.splits:
-            joined.setdefault(subgroup.group, {})[subgroup.label] = state
+            by_group.setdefault(subgroup.group, {})[subgroup.label] = state
         else:
-            joined[subgroup.group] = state
-    return list(joined.values())
+            by_group[subgroup.group] = state
+    return list(by_group.values())
 
 
-def _joined_updates(labels: Tree, shares: dict[str, Tree]) -> Tree:
+def joined(labels: Tree, shares: dict[str, Tree]) -> Tree:
+    """Return one tree like a group's parameters, given such a tree for each of its labels."""
     own, structure = optree.tree_flatten(labels)
     leaves = {label: structure.flatten_up_to(share) for label, share in shares.items()}
     return structure.unflatten([leaves[label][i] for i, label in enumerate(own)])
@@ -84,7 +85,7 @@ def by_subgroup(update: Callable[..., list[Any]]) -> Callable[..., list[Any]]:
             results = update(static_args, dynamic_args, grads, states, shares, extras)
         updates, states = (joined_states(static_args, x) for x in zip(*results, strict=True))
         for group, labels in splits.items():
-            updates[group] = _joined_updates(labels, updates[group])
+            updates[group] = joined(labels, updates[group])
         return list(zip(updates, states, strict=True))
 
     return by_group
