@@ -16,7 +16,7 @@ from numpy.typing import NDArray
 
 from optimcore.arrays.memory import HOST
 from optimcore.fusion.plan.passes import scalar_kernel
-from optimcore.fusion.plan.planner import Launch, Plan
+from optimcore.fusion.plan.planner import Launch, Plan, Step
 from optimcore.fusion.protocol import ArrayPass, Buffer, Row, ScalarBatch, ScalarPass
 from optimcore.fusion.trace.graph import SHARED, Untraceable
 
@@ -71,7 +71,7 @@ class Expansion:
     def of(self, plan: Plan) -> Plan:
         """Return the whole plan."""
         done: dict[Any, list[Any]] = {}
-        steps = []
+        steps: list[Step] = []
         for step in (*plan.decide, *plan.commit):
             if not isinstance(step, Launch) or step.temporaries:
                 raise Untraceable("the plan has work for Python")

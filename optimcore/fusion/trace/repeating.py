@@ -33,7 +33,7 @@ class RepeatingGraph(Graph):
         super().__init__(outcomes, lowerings)
         self._guesses: dict[Node, Node] = {}
 
-    def node(self, op: str, *description: Any) -> Node:  # type: ignore[override]
+    def node(self, op: str, *description: Any) -> Node:
         """As `Graph.node`."""
         if op in ("call", "captured"):
             self.refuse("each parameter might get another value from Python")
