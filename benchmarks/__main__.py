@@ -20,6 +20,7 @@ CASES = {
     "own-rule": "steps:own_rule",
     "classes": "steps:classes",
     "functions": "steps:functions",
+    "axes": "steps:axes",
     "transposed": "steps:transposed",
     "missing": "steps:missing",
     "frozen": "steps:frozen",

@@ -111,12 +111,24 @@ def functions(effort):
     import optax
 
     given = data("gpt-11m")
-    for name, target in (("lamb", 1.3), ("lion", 1.3), ("adafactor", 1.0)):
+    for name, target in (("lamb", 1.3), ("lion", 1.3), ("adafactor", 3)):
         # Lion's sign turns a rounding difference into a whole step, so its steps are kept small.
         rate = LR / 1000 if name == "lion" else LR
         ours = Optimcore(*given, make=with_rule(getattr(oc, name)(rate)))
         peer = Optax(*given, tx=getattr(optax, name)(rate))
         yield speed_up(f"{name}, gpt-11m", ours, [peer], effort, at_least=target)
+
+
+def axes(effort):
+    """Rules that reduce along axes and broadcast, against one that does neither."""
+    given = data("gpt-11m")
+    for name, make in (
+        ("Adafactor", oc.Adafactor),
+        ("sm3", with_rule(oc.sm3(LR))),
+        ("Unit-wise clipping", with_rule(oc.chain(oc.adaptive_grad_clip(0.01), oc.adamw(LR)))),
+    ):
+        ours, adamw = Optimcore(*given, make=make), named("our AdamW", Optimcore(*given))
+        yield speed_up(f"{name}, gpt-11m", ours, [adamw], effort, at_least=0.6, same_weights=False)
 
 
 def transposed(effort):

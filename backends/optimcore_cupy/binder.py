@@ -146,7 +146,7 @@ class Binder:
         return np.concatenate([heads.ravel(), tail, np.array(layouts, np.int64)])
 
     def view(self, index: int, dtype: str) -> Any:
-        """Return a bound buffer as an array of `dtype`, which has the same size."""
+        """Return a bound buffer as an array of `dtype`, of the same size, and squeezed."""
         buffer, address = self._buffers[index], int(self.addresses[index])
         assert buffer is not None
         if not address:
@@ -155,4 +155,4 @@ class Binder:
         low, high = layout.extent()
         memory = cupy.cuda.UnownedMemory(low, high - low, None, self._device.id)
         pointer = cupy.cuda.MemoryPointer(memory, address - low)
-        return cupy.ndarray(buffer.shape, dtype, pointer, layout.strides)
+        return cupy.ndarray(buffer.shape, dtype, pointer, layout.strides).squeeze()

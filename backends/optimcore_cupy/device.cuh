@@ -34,13 +34,15 @@ template <class T> struct Stream {
     return total + index * layout[2 * layout[0]];
   }
 
+  __device__ T at(Word index) const { return address ? data[offset(index)] : T(0); }
+
   __device__ Pack<T>& wide(Word index) const { return *(Pack<T>*)(data + index); }
 
   __device__ Pack<T> read(Word index, int count) const {
     if (count == LANES && is_wide()) return wide(index);
     Pack<T> pack;
 #pragma unroll
-    for (int k = 0; k < LANES; k++) pack.lane[k] = address && k < count ? data[offset(index + k)] : T(0);
+    for (int k = 0; k < LANES; k++) pack.lane[k] = k < count ? at(index + k) : T(0);
     return pack;
   }
 

@@ -55,7 +55,8 @@ class CupyExecutable:
 
     def source(self) -> str:
         """As `Executable.source`."""
-        storing = [kernel for source in self._code for kernel in source.kernels if kernel.stores]
+        used = (kernel for source in self._code for kernel in source.kernels)
+        storing = [kernel for kernel in used if kernel.stores and not kernel.spans]
         return "\n\n".join(
             [
                 f"// RawKernels, over tables of tensors\n{kernels.module_text(list(self._code))}",

@@ -90,7 +90,7 @@ def scalar_statements(kernel: Kernel, indices: str) -> list[str]:
     ]
 
 
-def statements(kernel: Kernel, element: Callable[[int], str]) -> list[str]:
+def statements(kernel: Kernel, element: Callable[[int], str], index: str = "i") -> list[str]:
     """Compute and store one element. `element(stream)` is where that stream has it."""
     lines = []
     for position, (name, dtype, args) in enumerate(kernel.operations):
@@ -99,6 +99,8 @@ def statements(kernel: Kernel, element: Callable[[int], str]) -> list[str]:
             continue
         if name == "load":
             value = element(args[0])
+        elif name == "index":
+            value = f"({TYPES[dtype]})({index})"
         elif name == "astype":
             value = convert(operands[0], kernel.operations[args[0]].dtype, dtype)
         elif name == "literal":

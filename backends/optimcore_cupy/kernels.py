@@ -30,53 +30,69 @@ class Source(NamedTuple):
     kernels: tuple[Kernel, ...] = ()
 
 
-def _block(lines: Iterable[str], depth: int) -> str:
+def block(lines: Iterable[str], depth: int) -> str:
+    """Return lines to be put at this depth of a template."""
     return textwrap.indent("\n".join(lines), "  " * depth).strip()
 
 
-@functools.cache
-def table_source(kernel: Kernel) -> Source:
-    """Each block takes a stretch of one row.
-
-    A row is its first block, its size, its condition, its buffers and its scalars. A thread has the
-    same elements whatever the layout, so the layout changes no sum.
-    """
-    streams = range(len(kernel.streams))
-    types = [TYPES[dtype] for dtype in kernel.streams]
-    reductions = [(name.upper(), position) for name, position in kernel.reductions]
-    element = statements(kernel, lambda stream: f"p{stream}.lane[k]")
+def element_statements(kernel: Kernel, index: str) -> list[str]:
+    """Compute lane `k` of the packs, and take it into the reductions of the whole row."""
     anys = kernel.anys  # Most cards are slow in double precision.
-    element += [
-        f"r{j} |= x{anys[j]};" if j in anys else f"r{j} = combine({op}, r{j}, x{x});"
-        for j, (op, x) in enumerate(reductions)
+    return statements(kernel, lambda stream: f"p{stream}.lane[k]", index) + [
+        f"r{j} |= x{anys[j]};" if j in anys else f"r{j} = combine({op.upper()}, r{j}, x{x});"
+        for j, (op, x) in enumerate(kernel.reductions)
     ]
 
-    def stretch(count: str, read: str, write: str) -> str:
-        packs = [
-            f"Pack<{types[s]}> p{s}" + (f" = s{s}.{read};" if s in kernel.loaded else ";")
-            for s in streams
-        ]
-        lanes = ["#pragma unroll", f"for (int k = 0; k < LANES; k++) if (k < {count}) {{"]
-        stores = [f"s{s}.{write.format(f'p{s}')};" for s in kernel.stored]
-        return _block([*packs, *lanes, *(f"  {line}" for line in element), "}", *stores], 2)
 
-    opening = [f"const Stream<{types[s]}> s{s}(step, row[{3 + s}]);" for s in streams]
-    opening += scalar_statements(kernel, f"(row + {3 + len(streams)})")
+def over_table(kernel: Kernel, body: str) -> Source:
+    """Return a kernel in which each block finds its row, and then runs `body`.
+
+    A row is its first block, its size, its condition, its buffers and its scalars.
+    """
+    reductions = [name.upper() for name, _ in kernel.reductions]
+    opening = [
+        f"const Stream<{TYPES[dtype]}> s{s}(step, row[{3 + s}]);"
+        for s, dtype in enumerate(kernel.streams)
+    ]
+    opening += scalar_statements(kernel, f"(row + {3 + len(kernel.streams)})")
     opening += [
-        f"bool r{j} = false;" if j in anys else f"double r{j} = neutral({op});"
-        for j, (op, _) in enumerate(reductions)
+        f"bool r{j} = false;" if j in kernel.anys else f"double r{j} = neutral({op});"
+        for j, op in enumerate(reductions)
     ]
     closing = [
         f"reduce_block({op}, r{j}, partials + (Word)blockIdx.x * {len(reductions)} + {j});"
-        for j, (op, _) in enumerate(reductions)
+        for j, op in enumerate(reductions)
     ]
     text = f"""(
     const Word* rows, const Word* row_of_block, const Word* step, const double* own,
     double* partials) {{
   const Word* row = rows + row_of_block[blockIdx.x];
   if (scalar(row[2], step, own) == 0) return;
-  {_block(opening, 1)}
-  const Word begin = (blockIdx.x - row[0]) * {BLOCK_ELEMENTS};
+  {block(opening, 1)}
+  {body}
+  {block(closing, 1)}
+}}"""
+    return Source(text, (kernel,))
+
+
+@functools.cache
+def table_source(kernel: Kernel) -> Source:
+    """Each block takes a stretch of one row.
+
+    A thread has the same elements whatever the layout, so the layout changes no sum.
+    """
+    streams, element = range(len(kernel.streams)), element_statements(kernel, "i + k")
+
+    def stretch(count: str, read: str, write: str) -> str:
+        packs = [
+            f"Pack<{TYPES[dtype]}> p{s}" + (f" = s{s}.{read};" if s in kernel.loaded else ";")
+            for s, dtype in enumerate(kernel.streams)
+        ]
+        lanes = ["#pragma unroll", f"for (int k = 0; k < LANES; k++) if (k < {count}) {{"]
+        stores = [f"s{s}.{write.format(f'p{s}')};" for s in kernel.stored]
+        return block([*packs, *lanes, *(f"  {line}" for line in element), "}", *stores], 2)
+
+    body = f"""const Word begin = (blockIdx.x - row[0]) * {BLOCK_ELEMENTS};
   const Word end = smaller<Word>(begin + {BLOCK_ELEMENTS}, row[1]);
   const bool is_wide = {" && ".join(f"s{s}.is_wide()" for s in streams) or "true"};
   Word i = begin + threadIdx.x * LANES;
@@ -86,16 +102,23 @@ def table_source(kernel: Kernel) -> Source:
   for (; i < end; i += THREADS * LANES) {{
     const int count = smaller<Word>(LANES, end - i);
     {stretch("count", "read(i, count)", "write(i, count, {})")}
-  }}
-  {_block(closing, 1)}
-}}"""
-    return Source(text, (kernel,))
+  }}"""
+    return over_table(kernel, body)
 
 
-FOLD = Source("""(const Word* folds, const double* partials, double* own) {
-  // Each block finishes one reduction: its kind, its result, and its first, end and stride.
-  const Word* fold = folds + 5 * (Word)blockIdx.x;
+FOLD = Source("""(const Word* folds, const double* partials, const Word* step, double* own) {
+  // A block has a kind, a result, and the first, end and stride of its partial results.
+  const Word* fold = folds + 7 * (Word)blockIdx.x;
   double total = neutral(fold[0]);
+  if (fold[6]) {
+    // They are vectors, and the result is a buffer: each thread finishes one element of a range.
+    const Word element = fold[5] + threadIdx.x;
+    if (element >= fold[6]) return;
+    for (Word i = fold[2] + element; i < fold[3]; i += fold[4])
+      total = combine(fold[0], total, partials[i]);
+    Stream<double>(step, fold[1]).data[element] = total;
+    return;
+  }
   for (Word i = fold[2] + threadIdx.x * fold[4]; i < fold[3]; i += THREADS * fold[4])
     total = combine(fold[0], total, partials[i]);
   reduce_block(fold[0], total, own + ~fold[1]);
@@ -116,7 +139,7 @@ def scalar_source(kernels: tuple[Kernel, ...]) -> Source:
     for (Word i = threadIdx.x; i < batch[2]; i += THREADS) {{
       const Word* line = batch + 3 + i * batch[1];
       switch (batch[0]) {{
-        {_block(cases, 4)}
+        {block(cases, 4)}
       }}
     }}
     __syncthreads();
@@ -127,7 +150,7 @@ def scalar_source(kernels: tuple[Kernel, ...]) -> Source:
 
 def module_text(sources: list[Source]) -> str:
     """Return a whole program, whose kernels are `kernel0`, `kernel1` and so on."""
-    headers = ["device.cuh"] + ["reduce.cuh"] * any("reduce_block" in s.text for s in sources)
+    headers = ["device.cuh"] + ["reduce.cuh"] * any("reduce_" in s.text for s in sources)
     return "\n".join(
         [
             prelude(kernel for source in sources for kernel in source.kernels),
@@ -166,7 +189,7 @@ def elementwise_operation(kernel: Kernel) -> str:
     return f"""const Word *row = (const Word*)row_at, *step = (const Word*)step_at;
 const double* own = (const double*)own_at;
 if (scalar(row[2], step, own) != 0) {{
-  {_block(body, 1)}
+  {block(body, 1)}
 }}"""
 
 

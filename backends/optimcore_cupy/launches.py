@@ -8,10 +8,11 @@ import cupy
 import numpy as np
 
 from optimcore.arrays import upload
-from optimcore.fusion import ArrayPass, Kernel, Row, ScalarPass
+from optimcore.fusion import OUTER, ArrayPass, Kernel, Row, ScalarPass
 from optimcore_cupy import kernels
 from optimcore_cupy.binder import Binder
 from optimcore_cupy.kernels import BLOCK_ELEMENTS, THREADS, Source
+from optimcore_cupy.tiles import Tiling, tile_source
 
 Locate = Callable[[int | None], int]
 """Gives the index by which `scalar` finds a register. `None` is one that always holds 1."""
@@ -41,26 +42,44 @@ class _Table:
     """All rows of one kernel."""
 
     def __init__(self, kernel: Kernel, rows: list[Row], locate: Locate, partials: int) -> None:
-        self.kernel, self.rows, self.source = kernel, rows, kernels.table_source(kernel)
+        self.kernel, self.rows = kernel, rows
+        self.source = (tile_source if kernel.spans else kernels.table_source)(kernel)
         self.folds: list[tuple[int, ...]] = []
-        words: list[int] = []
-        self.starts, self.blocks = [], []
+        self.blocks = [
+            Tiling.of(row).blocks if kernel.spans else -(-math.prod(row.shape) // BLOCK_ELEMENTS)
+            for row in rows
+        ]
+        self.starts: list[int] = []
+        self._words: list[int] = []
         total, width = 0, len(kernel.reductions)
-        for row in rows:
-            size = math.prod(row.shape)
-            blocks = -(-size // BLOCK_ELEMENTS)
-            self.starts.append(len(words))
-            self.blocks.append(blocks)
-            words += [total, size, locate(row.when), *row.buffers, *map(locate, row.scalars)]
+        self.partials = slice(partials, partials + sum(self.blocks) * width)
+        for row, blocks in zip(rows, self.blocks, strict=True):
+            self.starts.append(len(self._words))
+            self._words += [total, math.prod(row.shape), locate(row.when), *row.buffers]
+            self._words += map(locate, row.scalars)
             first, end = partials + total * width, partials + (total + blocks) * width
             for position, (name, _) in enumerate(kernel.reductions):
                 kind, result = kernels.REDUCTIONS.index(name), locate(row.results[position])
-                self.folds.append((kind, result, first + position, end, width))
+                self.folds.append((kind, result, first + position, end, width, 0, 0))
+            if kernel.spans:
+                self._add_lines(row)
             total += blocks
-        self.partials = slice(partials, partials + total * width)
-        self._words = words
-        self._stored = {row.buffers[s]: i for i, row in enumerate(rows) for s in kernel.stored}
+        stored = () if kernel.spans else kernel.stored  # Tiles have no other form.
+        self._stored = {row.buffers[s]: i for i, row in enumerate(rows) for s in stored}
         self._lay_out(set())
+
+    def _add_lines(self, row: Row) -> None:
+        """Finish a row's words, and make room for the partial results of its axis reductions."""
+        self._words.append(row.inner)
+        tiling = Tiling.of(row)
+        for name, _, stream in self.kernel.axis_reductions:
+            is_outer = self.kernel.spans[stream] == OUTER
+            count, length = (tiling.across, row.outer) if is_outer else (tiling.down, row.inner)
+            first, end = self.partials.stop, self.partials.stop + count * length
+            self._words.append(first - self.partials.start)
+            self.partials = slice(self.partials.start, end)
+            fold = kernels.REDUCTIONS.index(name), row.buffers[stream], first, end, length
+            self.folds += [(*fold, start, length) for start in range(0, length, THREADS)]
 
     def _lay_out(self, apart: set[int]) -> None:
         """Leave out the rows `apart`. They never reduce, so no partial result moves."""
@@ -110,4 +129,5 @@ class ArrayLaunches:
         for table, partials in zip(self.tables, self._own_partials, strict=True):
             table.run(code[table.source], binder, step, own, partials)
         if self._folds is not None:
-            code[kernels.FOLD]((len(self._folds),), (THREADS,), (self._folds, self._partials, own))
+            arguments = self._folds, self._partials, step, own
+            code[kernels.FOLD]((len(self._folds),), (THREADS,), arguments)

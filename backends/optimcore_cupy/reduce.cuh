@@ -1,8 +1,14 @@
+// Combine one value from each thread of the warp. Its first thread gets the result.
+__device__ inline double reduce_warp(int reduction, double value) {
+  for (int distance = 16; distance; distance /= 2)
+    value = combine(reduction, value, __shfl_down_sync(~0u, value, distance));
+  return value;
+}
+
 // Combine one value from each thread of the block into *result. No atomics: the order is fixed.
 __device__ inline void reduce_block(int reduction, double value, double* result) {
   __shared__ double warps[THREADS / 32];
-  for (int distance = 16; distance; distance /= 2)
-    value = combine(reduction, value, __shfl_down_sync(~0u, value, distance));
+  value = reduce_warp(reduction, value);
   if (threadIdx.x % 32 == 0) warps[threadIdx.x / 32] = value;
   __syncthreads();
   if (threadIdx.x == 0) {

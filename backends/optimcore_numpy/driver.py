@@ -151,7 +151,8 @@ def _write_task(module: Module) -> Function:
     is_staged = f.variable(0)
     for stream in f.range(0, row.stream_count):
         view = tables.View(f.load(row.views + stream * 8))
-        in_place = view.address + start * view.itemsize
+        is_spanned = (row.spanned >> stream) & 1 != 0
+        in_place = view.address + is_spanned.choose(0, start) * view.itemsize
         f.store(streams + stream * 8, (view.layout == ABSENT).choose(sweep.zeros, in_place))
         with f.when(view.layout == STRIDED):
             buffer = staging + stream * sweep.staging_per_stream
@@ -159,7 +160,7 @@ def _write_task(module: Module) -> Function:
             is_staged.set(is_staged | (f.constant(1) << stream))
             with f.when((row.loaded >> stream) & 1 != 0):
                 f.call(view.mover, view.at, buffer, start, count, 0)
-    f.call(row.kernel, streams, row.scalars, count, task.results)
+    f.call(row.kernel, streams, task.at)
     with f.when(is_staged & row.stored != 0):
         for stream in f.range(0, row.stream_count):
             with f.when(((is_staged & row.stored) >> stream) & 1 != 0):

@@ -25,7 +25,8 @@ def recipes(program: Program) -> Iterator[Recipe]:
                 yield (driver.write_sweep,)
                 for kernel in work.rows:
                     yield kernels.write_array_kernel, kernel
-                    yield from ((kernels.write_fold, name) for name, _ in kernel.reductions)
+                    for name, *_ in (*kernel.reductions, *kernel.axis_reductions):
+                        yield kernels.write_fold, name
             else:
                 yield from ((kernels.write_scalar_kernel, batch.kernel) for batch in work.batches)
                 if work.guards:

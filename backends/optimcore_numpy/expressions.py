@@ -107,6 +107,7 @@ def evaluate(
     load: Callable[[int], Value],
     scalars: dict[int, Value],
     divide: Callable[[Value, Value, int], Value] = lambda x, y, divisor: x / y,
+    index: Callable[[str], Value] | None = None,
 ) -> list[Value]:
     """Write a kernel's operations. `scalars` has the value of each `scalar` one, by position."""
     values: list[Value] = []
@@ -115,6 +116,9 @@ def evaluate(
             value = load(args[0])
         elif name == "scalar":
             value = scalars[position]
+        elif name == "index":
+            assert index is not None
+            value = index(TYPES[dtype])
         elif name == "divide":
             value = divide(values[args[0]], values[args[1]], args[1])
         elif name == "astype":

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from optimcore.fusion import ArrayPass, Program
+from optimcore.fusion import INNER, ArrayPass, Program
 from optimcore_numpy import tables
 from optimcore_numpy.expressions import SIZES
 from optimcore_numpy.jit import Recipe
@@ -34,6 +34,11 @@ def _task_size(shape: tuple[int, ...]) -> int:
     return max(rows - rows % BLOCK, BLOCK) * shape[1]
 
 
+def _whole_lines(inner: int) -> int:
+    """Return the size of a task of whole lines: so many that its partial vectors are small."""
+    return max(_STRIP_ROWS, _TASK // inner // BLOCK * BLOCK) * inner
+
+
 class Sweep:
     """The tables of one array pass.
 
@@ -58,14 +63,15 @@ class Sweep:
         folds = defaultdict(list)
         partials = largest = 0
         for kernel, group in work.rows.items():
-            masks = [sum(1 << stream for stream in used) for used in (kernel.loaded, kernel.stored)]
+            spanned = [stream for stream, span in enumerate(kernel.spans) if span]
+            masks = [sum(1 << s for s in used) for used in (kernel.loaded, kernel.stored, spanned)]
+            columns = [(x, s) for x, _, s in kernel.axis_reductions if kernel.spans[s] == INNER]
             common = (code[write_array_kernel, kernel], len(kernel.streams), *masks)
-            itemsize, stride = (
-                max(map(SIZES.__getitem__, kernel.streams), default=0),
-                8 * len(kernel.reductions),
-            )
+            itemsize = max(map(SIZES.__getitem__, kernel.streams), default=0)
             for row in group:
-                size, step = math.prod(row.shape), _task_size(row.shape)
+                size, inner = math.prod(row.shape), row.inner if spanned else 0
+                step = _whole_lines(inner) if spanned else _task_size(row.shape)
+                stride = 8 * (len(kernel.reductions) + len(columns) * inner)
                 largest = max(largest, min(size, step) * itemsize)
                 first, at = partials, rows_at + len(records) * tables.Row.size
                 for start in range(0, size, step):
@@ -73,10 +79,14 @@ class Sweep:
                     partials += stride
                 for position, (name, _) in enumerate(kernel.reductions):
                     result = registers + 8 * row.results[position]
-                    folds[name].append((result, first + 8 * position, partials, stride))
+                    folds[name].append((result, first + 8 * position, partials, stride, 0))
+                for position, (name, stream) in enumerate(columns):
+                    view = views + row.buffers[stream] * tables.View.size
+                    offset = 8 * (len(kernel.reductions) + position * inner)
+                    folds[name].append((view, first + offset, partials, stride, inner))
                 own = operands_at + 8 * len(operands)
                 when = always if row.when is None else registers + 8 * row.when
-                records.append((*common, own, own + 8 * len(row.buffers), when))
+                records.append((*common, own, own + 8 * len(row.buffers), when, inner))
                 operands += [views + buffer * tables.View.size for buffer in row.buffers]
                 operands += [registers + 8 * register for register in row.scalars]
         self._rows[:], self._operands[:] = records, operands

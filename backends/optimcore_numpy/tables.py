@@ -32,13 +32,17 @@ Command = Struct("function", "table", "count")
 
 Row = Struct(
     *("kernel", "stream_count"),
-    *("loaded", "stored"),  # A bit for each stream.
+    *("loaded", "stored", "spanned"),  # A bit for each stream.
     *("views", "scalars"),  # Arrays of addresses.
     "when",  # The address of a register.
+    "inner",  # The length of a line.
 )
 
 Task = Struct("row", "start", "count", "results")
-"""Consecutive elements of a row, counted in C order."""
+"""Consecutive elements of a row, counted in C order: whole lines, if the kernel has spans.
+
+Its results are a word for each reduction, and then a vector for each reduction over the lines.
+"""
 
 Sweep = Struct(
     "tasks",
@@ -50,7 +54,8 @@ Sweep = Struct(
 )
 """An array pass."""
 
-Fold = Struct("result", "first", "end", "stride")
+Fold = Struct("result", "first", "end", "stride", "length")
+"""Partial results to combine. With a length they are vectors, and the result is a view."""
 
 Pool = Struct("busy", "sweep", "inside", "workers")
 

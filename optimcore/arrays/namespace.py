@@ -37,6 +37,10 @@ class Symbolic:
         """Record `cond` with this value as the predicate."""
         raise NotImplementedError
 
+    def trace_index(self, dtype: Any) -> Any:
+        """Record `flat_index` of this array."""
+        raise NotImplementedError
+
     def trace_check(self) -> None:
         """Record `check` with this value as the condition."""
         raise NotImplementedError
@@ -149,6 +153,24 @@ def widest_float(array: Array) -> Any:
         return xp.result_type(xp.float64)  # float32, unless its 64-bit mode is on.
     floats = xp.__array_namespace_info__().dtypes(device=device_of(array), kind="real floating")
     return floats.get("float64", xp.float32)
+
+
+def flat_index(like: Array, dtype: Any = "int32") -> Array:
+    """Return each element's position in C order, in an array of the shape and device of `like`.
+
+    In a fused step it takes no memory. `dtype` is int64, or int32, which wraps round past 2**31.
+    """
+    if dtype_name(dtype) not in ("int32", "int64"):
+        raise ValueError(f"dtype must be int32 or int64, not {dtype_name(dtype)}")
+    if not is_array(like):
+        raise TypeError(f"like must be an array, not {type(like).__name__}")
+    if isinstance(like, Symbolic):
+        return like.trace_index(np.dtype(dtype_name(dtype)))
+    xp, size, dtype = library_of(like), math.prod(like.shape), dtype_beside(like, dtype)
+    wide = dtype if size <= 2**31 else xp.int64
+    return xp.reshape(
+        astype(xp.arange(size, dtype=wide, device=device_of(like)), dtype), like.shape
+    )
 
 
 def _keeping_nan(choose: Callable[[float, float], float]) -> Callable[[float, float], float]:

@@ -1,3 +1,5 @@
+from .protocol import INNER as INNER
+from .protocol import OUTER as OUTER
 from .protocol import ArrayPass as ArrayPass
 from .protocol import Backend as Backend
 from .protocol import Buffer as Buffer

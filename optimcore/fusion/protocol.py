@@ -1,10 +1,14 @@
 """What a back end is given, and what it must do."""
 
+import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
+
+OUTER, INNER = "outer", "inner"
+"""The spans of a stream that has one element for each line of a row, and for each column."""
 
 
 class Buffer(NamedTuple):
@@ -30,8 +34,8 @@ class Operation(NamedTuple):
 
     Attributes:
         name: `load` (an element of stream `args[0]`), `scalar` (scalar operand `args[0]`, converted
-            from float64), `literal` (the integer `args[0]`), `astype`, `where`, or an elementwise
-            function of the array API.
+            from float64), `literal` (the integer `args[0]`), `index` (the element's position in C
+            order), `astype`, `where`, or an elementwise function of the array API.
         dtype: The name of the result's dtype. float16 and bfloat16 are only loaded, selected,
             converted and stored.
         args: Positions of earlier operations. Arithmetic operands all have one dtype.
@@ -50,17 +54,24 @@ class Kernel(NamedTuple):
         streams: The dtype of each array operand.
         stores: `(stream, operation)` pairs, to be written after all of an element's loads.
         reductions: `("sum" | "max" | "min", operation)` pairs, over float64 values. NaN propagates.
+        spans: If the kernel needs a row's lines: for each stream, `OUTER`, `INNER`, or `""` for
+            one that has all elements. The first two are contiguous, and are never stored to.
+        axis_reductions: `(name, operation, stream)`: as `reductions`, but into each element of a
+            float64 stream whose span is `OUTER` or `INNER`.
     """
 
     operations: tuple[Operation, ...]
     streams: tuple[str, ...] = ()
     stores: tuple[tuple[int, int], ...] = ()
     reductions: tuple[tuple[str, int], ...] = ()
+    spans: tuple[str, ...] = ()
+    axis_reductions: tuple[tuple[str, int, int], ...] = ()
 
     @property
     def loaded(self) -> list[int]:
         """The streams that are read."""
-        return [operation.args[0] for operation in self.operations if operation.name == "load"]
+        loads = (operation.args[0] for operation in self.operations if operation.name == "load")
+        return list(dict.fromkeys(loads))
 
     @property
     def stored(self) -> list[int]:
@@ -82,7 +93,7 @@ class Kernel(NamedTuple):
 
 
 class Row(NamedTuple):
-    """One use of a kernel, on arrays of one shape.
+    """One use of a kernel, on arrays of one shape, but for axes of length 1 and for spans.
 
     Attributes:
         shape: That shape.
@@ -97,6 +108,16 @@ class Row(NamedTuple):
     scalars: tuple[int, ...]
     results: tuple[int, ...]
     when: int | None
+
+    @property
+    def inner(self) -> int:
+        """The length of a line: that of the last axis whose length is not 1."""
+        return next((length for length in reversed(self.shape) if length != 1), 1)
+
+    @property
+    def outer(self) -> int:
+        """The number of lines."""
+        return math.prod(self.shape) // self.inner
 
 
 class ArrayPass(NamedTuple):
@@ -173,7 +194,7 @@ class Executable(Protocol):
 
 
 class Backend(Protocol):
-    """What an entry point in the group `optimcore.backends` names, under its library's name."""
+    """What an entry point in the group `optimcore.backends.v2` names, under its library's name."""
 
     def describe(self) -> str:
         """Return one line for `explain`."""

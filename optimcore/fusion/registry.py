@@ -30,4 +30,4 @@ def backend_for(library: str) -> Backend:
 def _registered() -> dict[str, str]:
     from importlib.metadata import entry_points
 
-    return {entry.name: entry.value for entry in entry_points(group="optimcore.backends")}
+    return {entry.name: entry.value for entry in entry_points(group="optimcore.backends.v2")}

@@ -53,7 +53,11 @@ def cost(plan: Plan, elements: int) -> Cost:
 def _without(results: set[int], work: ArrayPass) -> ArrayPass:
     """Drop the rows that only reduce into these registers."""
     rows = {
-        kernel: [row for row in rows if kernel.stores or not results.issuperset(row.results)]
+        kernel: [
+            row
+            for row in rows
+            if kernel.stores or kernel.spans or not results.issuperset(row.results)
+        ]
         for kernel, rows in work.rows.items()
     }
     return ArrayPass({kernel: kept for kernel, kept in rows.items() if kept})
@@ -94,7 +98,7 @@ def _bytes_moved(work: ArrayPass, program: Program) -> int:
 
 def _summary(work: ArrayPass) -> str:
     verbs = []
-    if any(kernel.reductions for kernel in work.rows):
+    if any(kernel.reductions or kernel.axis_reductions for kernel in work.rows):
         verbs.append("reduces")
     if any(kernel.stores for kernel in work.rows):
         verbs.append("writes")

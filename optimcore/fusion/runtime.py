@@ -15,7 +15,7 @@ from optimcore.arrays.control import CheckFailed, call_watcher
 from optimcore.arrays.interrupts import interruptible, uninterrupted
 from optimcore.arrays.memory import HOST
 from optimcore.fusion.plan.planner import Assignment, Launch, Plan, PythonCall, Step, make_plan
-from optimcore.fusion.plan.stages import IN_MEMORY
+from optimcore.fusion.plan.planner import Assignment, Launch, PythonCall, Step, Trace, make_plan
 from optimcore.fusion.registry import backend_for
 from optimcore.fusion.trace import repeating, tracing
 from optimcore.fusion.trace.dtypes import NUMBER_DTYPES, NUMBER_TYPES
@@ -60,6 +60,11 @@ class CompiledPlan:
         self.bound_to: Callable[[], Memory | None] = lambda: None
 
         steps = (*plan.decide, *plan.commit)
+        self._vectors = {x: (x.place or HOST).empty(x.shape or (), x.dtype) for x in plan.vectors}
+        for step in steps:
+            if isinstance(step, Launch) and plan.vectors.issuperset(step.temporaries):
+                self._bind(step, {})
+                step.temporaries = []
         last_use = {node: position for position, step in enumerate(steps) for node in _uses(step)}
         self._expiring: list[list[Node]] = [[] for _ in steps]
         for node, position in last_use.items():
@@ -103,7 +108,9 @@ class CompiledPlan:
         if not launch.temporaries:
             return []
         for node in launch.temporaries:
-            if node.op not in IN_MEMORY and node not in values:
+            if node in self._vectors:
+                values[node] = self._vectors[node]
+            elif node not in values:
                 values[node] = launch.place.empty(node.shape or (), node.dtype)
         arrays = [values[node] for node in launch.temporaries]
         bind = self.executables[launch.place].bind

@@ -48,7 +48,7 @@ def _floored(x: Array, floor: Scalar | None) -> Array:
 
 
 def _factored_root(row: Array, column: Array, axis: int, floor: Scalar | None) -> Array:
-    """Return `sqrt(row * column / mean(row))`. Broadcasting does not fuse, so it is one call."""
+    """Return `sqrt(row * column / mean(row))`."""
     xp = array_namespace(row)
     mean = _floored(xp.mean(row, axis=axis, keepdims=True), floor)
     # Roots first: in float32, epsilon times epsilon, or over a large mean, underflows.
@@ -158,7 +158,7 @@ def scale_by_factored_rms(
             if not last_axes:
                 row = xp.expand_dims(row, axis=axes[0])
                 column = xp.expand_dims(column, axis=axes[1])
-            return g / call(_factored_root, row, column, axes[1], floor)
+            return g / _factored_root(row, column, axes[1], floor)
 
         moment = tree.map(
             lambda g, row, v: row if averaged_axes(g) else v, updates, state.v_row, state.v

@@ -90,7 +90,7 @@ def _clusters(outputs: list[Output], is_operand: Callable[[Node], bool]) -> list
         while pending:
             node = pending.pop()
             # What many tensors may have in common, and none writes, is no reason to join them.
-            if node.shape is None or node.op in ("fill", "captured"):
+            if node.shape is None or node.op in ("fill", "captured", "broadcast"):
                 continue
             if node in first_user:
                 parent[root(position)] = root(first_user[node])
@@ -119,12 +119,18 @@ def _kernel(
 ) -> tuple[Kernel, list[Node], list[Node]]:
     operations: list[Operation] = []
     position: dict[Node, int] = {}
-    streams: dict[Node, int] = {}
+    streams: dict[tuple[Node, str], int] = {}
     scalars: list[Node] = []
 
     def emit(node: Node, name: str, args: tuple[int, ...]) -> None:
         position[node] = len(operations)
         operations.append(Operation(name, dtype_name(node.dtype), args))
+
+    def stream(node: Node, span: str = "") -> int:
+        return streams.setdefault((node, span), len(streams))
+
+    def is_leaf(node: Node) -> bool:
+        return is_operand(node) or node.op == "broadcast"
 
     def use(node: Node) -> int:
         # Number operands by first use, not node index, so equal formulas give equal kernels.
@@ -133,7 +139,9 @@ def _kernel(
                 emit(node, "scalar", (len(scalars),))
                 scalars.append(node)
             elif is_operand(node):
-                emit(node, "load", (streams.setdefault(node, len(streams)),))
+                emit(node, "load", (stream(node),))
+            elif node.op == "broadcast":
+                emit(node, "load", (stream(node.args[0], node.detail),))
             else:
                 position[node] = use(node.args[0])
         return position[node]
@@ -144,15 +152,23 @@ def _kernel(
         operations.append(Operation("literal", dtype_name(arg.dtype), (value,)))
         return len(operations) - 1
 
-    for node in ancestors([value for _, value in cluster], is_operand):
-        if not is_operand(node) and node.op != "fill":
+    for node in ancestors([value for _, value in cluster], is_leaf):
+        if not is_leaf(node) and node.op not in ("fill", "reshape"):
             emit(node, node.op, tuple(argument(node, arg) for arg in node.args))
     values = [use(value) for _, value in cluster]
-    stores, reductions = [], []
+    stores, reductions, along = [], [], []
     for (target, _), value in zip(cluster, values, strict=True):
         if target.shape is None:
             reductions.append((target.op, value))
+        elif target.op == "reduce":
+            along.append((target.detail[0], value, stream(target, target.detail[1])))
         else:
-            stores.append((streams.setdefault(target, len(streams)), value))
-    dtypes = tuple(dtype_name(node.dtype) for node in streams)
-    return Kernel(tuple(operations), dtypes, tuple(stores), tuple(reductions)), [*streams], scalars
+            stores.append((stream(target), value))
+    nodes, spans = [node for node, _ in streams], tuple(span for _, span in streams)
+    dtypes = tuple(dtype_name(node.dtype) for node in nodes)
+    lines = (spans, tuple(along)) if any(spans) else ()
+    return (
+        Kernel(tuple(operations), dtypes, tuple(stores), tuple(reductions), *lines),
+        nodes,
+        scalars,
+    )

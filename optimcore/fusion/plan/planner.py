@@ -10,11 +10,11 @@ import numpy as np
 from optimcore.arrays.memory import HOST, Place
 from optimcore.fusion.plan import passes
 from optimcore.fusion.plan.passes import Output
-from optimcore.fusion.plan.stages import ARRAYS, IN_MEMORY, Stages, Time
+from optimcore.fusion.plan.stages import ARRAYS, Stages, Time
 from optimcore.fusion.protocol import ArrayPass, Buffer, Program, ScalarBatch, ScalarPass, Segment
 from optimcore.fusion.trace import operations
 from optimcore.fusion.trace.dtypes import FLOAT
-from optimcore.fusion.trace.graph import FOR_CHECK, REDUCTIONS, Graph, Node, ancestors
+from optimcore.fusion.trace.graph import FOR_CHECK, IN_MEMORY, REDUCTIONS, Graph, Node, ancestors
 
 
 class Trace(NamedTuple):
@@ -73,6 +73,8 @@ class Plan(NamedTuple):
         branches: How many of them are branches of the step.
         check: The register of the guard that is a check, if there is one.
         for_check: The registers of the reductions that only the check needs.
+        vectors: The temporaries that only broadcasts and reductions along axes use. They are
+            small, so a plan may keep them.
     """
 
     decide: list[Step]
@@ -84,6 +86,7 @@ class Plan(NamedTuple):
     branches: int
     check: int | None
     for_check: set[int]
+    vectors: set[Node]
 
 
 def make_plan(trace: Trace) -> Plan:
@@ -159,7 +162,13 @@ class _Planner:
             len(guards) - graph.requirements - (graph.check_at is not None),
             None if graph.check_at is None else guards[graph.check_at],
             {register for node, register in self.registers.items() if node.detail is FOR_CHECK},
+            self._vectors(),
         )
+
+    def _vectors(self) -> set[Node]:
+        vectors = {node for node in self.nodes if node.op == "reduce"}
+        vectors |= {node.args[0] for node in self.nodes if node.op == "broadcast"}
+        return vectors - {arg for node in self.nodes if node.op == "call" for arg in node.args}
 
     def _work_by_time(self, last_round: int) -> dict[tuple[Time, Place], list[Any]]:
         work: dict[tuple[Time, Place], list[Any]] = defaultdict(list)
@@ -169,7 +178,7 @@ class _Planner:
             time = stages.ready[node]
             if node.op == "result":
                 self.results[node.args[0]].append(node)
-            elif node.op in REDUCTIONS:
+            elif node.op in REDUCTIONS or node.op == "reduce":
                 work[(time[0] - 1, ARRAYS), stages.site[node]].append(Output(node, node.args[0]))
             elif node in stages.stored_in:
                 work[(time[0], ARRAYS), node.place or HOST].append(Output(node, node))

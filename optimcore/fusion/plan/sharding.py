@@ -16,10 +16,9 @@ from numpy.typing import NDArray
 from optimcore.arrays import control
 from optimcore.fusion.plan.passes import Output
 from optimcore.fusion.plan.planner import Trace
-from optimcore.fusion.plan.stages import IN_MEMORY
 from optimcore.fusion.trace import calls
-from optimcore.fusion.trace.dtypes import BOOL, FLOAT
-from optimcore.fusion.trace.graph import REDUCTIONS, Graph, Node, Untraceable, ancestors
+from optimcore.fusion.trace.dtypes import BOOL, FLOAT, INT
+from optimcore.fusion.trace.graph import IN_MEMORY, REDUCTIONS, Graph, Node, Untraceable, ancestors
 
 Exchange = Callable[[NDArray[np.float64]], NDArray[np.float64]]
 """Takes a vector from each process, and gives all of them, as rows."""
@@ -50,6 +49,8 @@ class NeedsWhole(Untraceable):
 
 class GuessingGraph(Graph):
     """Has no whole tensors to reduce, so it guesses. A wrong guess fails its guard, like any."""
+
+    has_lines = False
 
     def evaluate(self, target: Node) -> Any:
         """As `Graph.evaluate`, with 1 for every reduction."""
@@ -189,6 +190,11 @@ class _Narrowing:
             cut = calls.Call.of(part.of)
             call = graph.node("call", (self._local(node, None),), None, BOOL, None, cut)
             return graph.node("result", (call,), part.shape, node.dtype, node.place, 0)
+        if part is not None and node.op == "index":
+            own = graph.node("index", (), part.shape, INT, node.place, node.detail)
+            start = graph.node("astype", (graph.constant(part.start),), None, INT, node.place)
+            whole = graph.node("add", (own, start), part.shape, INT, node.place)
+            return graph.node("astype", (whole,), part.shape, node.dtype, node.place)
         if node.op == "constant":
             return graph.constant(self.trace.graph.evaluate(node))
         # Beside the tensors of a call, a 0-d array is a number.

@@ -7,7 +7,7 @@ are recomputed wherever they are needed, unless that would repeat the work of ma
 """
 
 from optimcore.arrays.memory import HOST, Place
-from optimcore.fusion.trace.graph import FOR_CHECK, REDUCTIONS, Node
+from optimcore.fusion.trace.graph import FOR_CHECK, IN_MEMORY, REDUCTIONS, Node
 
 Time = tuple[int, int]
 """A round, and a turn in it."""
@@ -15,8 +15,6 @@ Time = tuple[int, int]
 HOST_SCALARS, CALLS, DEVICE_SCALARS = range(3)
 ARRAYS = 3 * 10**9
 """The last turn of a round."""
-
-IN_MEMORY = ("buffer", "captured", "result")
 
 _MOST_ROUNDS_REPEATED = 16
 """Without a limit, a chain of n reductions would need n kernels of up to n operations."""
@@ -57,9 +55,11 @@ class Stages:
                 # Calls do not wait for a check, or it could not share a pass that follows them.
                 last_guard = last_guard if node.detail is FOR_CHECK else time
                 site[node] = HOST
-            elif node.op in REDUCTIONS:
+            elif node.op in REDUCTIONS or node.op == "reduce":
                 time = (time[0] + 1, 0)
                 site[node] = node.place or HOST
+            elif node.op == "broadcast":
+                time = self._in_memory(node.args[0])
             elif node.op == "result" or not node.args:
                 site[node] = HOST
             elif node.shape is None:

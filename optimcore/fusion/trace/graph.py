@@ -10,7 +10,7 @@ import numpy as np
 
 from optimcore.arrays.cuda import readable
 from optimcore.arrays.memory import HOST, Place, to_numpy
-from optimcore.arrays.namespace import on_numbers
+from optimcore.arrays.namespace import flat_index, on_numbers
 from optimcore.fusion.trace.dtypes import BOOL, NUMBER_DTYPES, NUMBER_TYPES
 from optimcore.fusion.trace.journal import Journal
 
@@ -18,6 +18,7 @@ LARGEST_EXACT_INTEGER = 2**53
 """Scalars are kept as float64."""
 
 REDUCTIONS = ("sum", "max", "min")
+IN_MEMORY = ("buffer", "captured", "result", "reduce")
 FOR_CHECK = "check"
 SHARED, SEVERAL = -1, -2
 """Owners other than one parameter's position: the value depends on none, or on more than one."""
@@ -44,8 +45,9 @@ class Node:
 
     Attributes:
         op: What makes it. Arrays come from `buffer` (an input), `captured` (from a closure),
-            `result` (of a `call` to Python) and `fill`; scalars from `register` (an input),
-            `constant`, `result`, `guard` and the reductions; both from elementwise operations.
+            `result` (of a `call` to Python), `fill`, `index`, and what `axes.py` makes: `reshape`,
+            `broadcast` and `reduce`; scalars from `register` (an input), `constant`,
+            `result`, `guard` and the reductions; both from elementwise operations.
         args: The nodes that it is made from.
         detail: The position of an input or a result, a constant's value, or what to call: for a
             captured array that may be replaced, to get the present one.
@@ -89,6 +91,9 @@ class Graph:
         outcomes: What the first guards are known to give. Later ones are evaluated.
         lowerings: By name, the array functions that are recorded in terms of simpler ones.
     """
+
+    has_lines = True
+    """Whether kernels will see whole arrays, and so can broadcast and reduce along axes."""
 
     def __init__(self, outcomes: tuple[bool, ...], lowerings: dict[str, Any]) -> None:
         self.lowerings = lowerings
@@ -235,6 +240,14 @@ def _compute(node: Node, args: list[Any]) -> Any:
     place = node.place or HOST
     if node.op in REDUCTIONS:
         return float(readable(getattr(place.xp, node.op)(args[0])))
+    if node.op == "reduce":
+        pairs = zip(args[0].shape, node.shape or (), strict=True)
+        axes = tuple(axis for axis, (old, new) in enumerate(pairs) if old != new)
+        return getattr(place.xp, node.detail[0])(args[0], axis=axes, keepdims=True)
+    if node.op == "index":
+        return flat_index(place.xp.broadcast_to(place.zeros((), BOOL), node.shape), node.dtype)
+    if node.op == "reshape":
+        return place.xp.reshape(args[0], node.shape)
     if node.shape is None:
         value = args[0] if node.op == "astype" else on_numbers(node.op, *args)
         return np.asarray(value).astype(node.dtype).item()
@@ -242,7 +255,7 @@ def _compute(node: Node, args: list[Any]) -> Any:
         place.copy(value, arg.dtype) if arg.shape is None else value
         for arg, value in zip(node.args, args, strict=True)
     ]
-    if node.op == "fill":
+    if node.op in ("fill", "broadcast"):
         return place.xp.broadcast_to(operands[0], node.shape)
     if node.op == "astype":
         return operands[0].astype(node.dtype)

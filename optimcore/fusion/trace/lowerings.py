@@ -1,16 +1,17 @@
 """Array functions that fuse because they can be written with the primitives."""
 
 import math
+import operator
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
-from optimcore.arrays.memory import HOST
-from optimcore.arrays.namespace import is_array, is_number
-from optimcore.fusion.trace import callers, exactness, operations
-from optimcore.fusion.trace.dtypes import BOOL, FLOAT, FLOAT32, INT
-from optimcore.fusion.trace.tracer import Tracer, apply, call_python, to_node
+from optimcore.arrays.namespace import is_array
+from optimcore.fusion.trace import axes, callers, exactness, operations
+from optimcore.fusion.trace.dtypes import BOOL, FLOAT, INT
+from optimcore.fusion.trace.graph import Node
+from optimcore.fusion.trace.tracer import Tracer, apply, to_node
 
 LOWERINGS: dict[str, Callable[..., Any]] = {}
 """By the function's name. Each returns `None` for a use that it leaves to the library."""
@@ -62,14 +63,25 @@ def _same(x: Tracer) -> Any:
     return Tracer(x.graph, x.node)
 
 
+def _traced(like: Tracer, node: Node | None) -> Any:
+    return node and Tracer(like.graph, node)
+
+
+def _form(x: Tracer) -> Any:
+    """Return an array of the shape of `x` with no memory, on which NumPy checks the arguments."""
+    return np.broadcast_to(False, x.shape)
+
+
+def _as_shape(shape: Any) -> tuple[int, ...]:
+    return tuple(map(operator.index, shape if isinstance(shape, tuple | list) else (shape,)))
+
+
 @_lowers("broadcast_to")
 def _broadcast_to(x: Tracer, shape: Any) -> Any:
-    shape = tuple(shape) if isinstance(shape, tuple | list) else (shape,)
-    if shape == x.shape:
+    if (shape := _as_shape(shape)) == x.shape:
         return _astype(x)
-    if x.node.shape is None:
-        return Tracer(x.graph, x.graph.node("fill", (x.node,), shape, x.dtype, x.place))
-    return None
+    np.broadcast_to(_form(x), shape)
+    return _traced(x, axes.broadcast(x.graph, _astype(x).node, shape))
 
 
 @_lowers("full_like")
@@ -88,7 +100,14 @@ def _full_like(x: Tracer, fill_value: Any, dtype: Any = None, *, device: Any = N
 
 @_lowers("reshape")
 def _reshape(x: Tracer, shape: Any) -> Any:
-    return _astype(x) if shape == x.shape else None
+    shape = np.reshape(_form(x), _as_shape(shape)).shape
+    return _traced(x, axes.reshape(x.graph, _astype(x).node, shape))
+
+
+LOWERINGS.update(
+    expand_dims=lambda x, axis: _reshape(x, np.expand_dims(_form(x), axis).shape),
+    squeeze=lambda x, axis=None: _reshape(x, np.squeeze(_form(x), axis).shape),
+)
 
 
 @_lowers("pow")
@@ -182,92 +201,61 @@ LOWERINGS.update(
 )
 
 
-def _whole(reduction: Callable[..., Any]) -> Callable[..., Any]:
-    """Lower a reduction where it leaves a scalar. One along some axes goes to the library."""
+def _along(reduction: Callable[..., Any]) -> Callable[..., Any]:
+    """Lower a reduction, which is given its axes and returns what `_reduced` does."""
 
     def lowered(x: Tracer, axis: Any = None, *, keepdims: bool = False, **options: Any) -> Any:
-        axes = axis if isinstance(axis, tuple) else (axis,)
-        if axis is not None and not all(type(a) is int and -x.ndim <= a < x.ndim for a in axes):
+        given = range(x.ndim) if axis is None else axis if isinstance(axis, tuple) else (axis,)
+        if not all(type(a) is int and -x.ndim <= a < x.ndim for a in given):
             return None
-        covers_all = axis is None or sorted(a % x.ndim for a in axes) == [*range(x.ndim)]
+        over = tuple({a % x.ndim for a in given})
         options = {k: v for k, v in options.items() if v is not None or k not in ("dtype", "out")}
-        if not covers_all or options.keys() - {"dtype", "ord"}:
+        if len(over) < len(given) or options.keys() - {"dtype", "ord"}:
             return None
         # Kernels reduce in float64, which would round large integers, and truncate no terms.
         dtype = np.dtype(options.get("dtype", FLOAT))
         is_exact = x.dtype == BOOL or (
             x.dtype.kind != "i" and dtype.kind == "f" and dtype.itemsize >= x.dtype.itemsize
         )
+        if not axes.can_reduce(x.graph, x.shape, over):
+            return None
         if not is_exact and callers.issued_by_user():
             return None
-        result = reduction(x, **options)
-        if result is None or is_number(result) or not keepdims:
-            return result
-        return _broadcast_to(result, (1,) * x.ndim)
+        result = reduction(x, over, **options)
+        shape = tuple(
+            1 if a in over else n for a, n in enumerate(x.shape) if keepdims or a not in over
+        )
+        return _reshape(result, shape) if result is not None and shape else result
 
     return lowered
 
 
-def _reduced(name: str, x: Tracer) -> Any:
-    return Tracer(x.graph, operations.reduce(x.graph, name, x.node))
+def _reduced(name: str, x: Tracer, over: tuple[int, ...] | None = None) -> Any:
+    over = tuple(range(x.ndim)) if over is None else over
+    return Tracer(x.graph, axes.reduce(x.graph, name, x.node, over))
 
 
-def _sum(x: Tracer, dtype: Any = None) -> Any:
+def _sum(x: Tracer, over: Any = None, dtype: Any = None) -> Any:
     if dtype is None:
         dtype = x.dtype if operations.is_float(x.node) else INT
-    total = _reduced("sum", x)
+    total = _reduced("sum", x, over)
     return _astype(_converted(total, dtype)) if operations.in_kernels(np.dtype(dtype)) else None
 
 
-def _mean(x: Tracer, dtype: Any = None) -> Any:
+def _mean(x: Tracer, over: Any, dtype: Any = None) -> Any:
     if dtype is None:
         dtype = x.dtype if operations.is_float(x.node) else FLOAT
-    return _astype(apply("divide", _astype(_reduced("sum", x)), x.size), dtype)
+    count = math.prod(x.shape[axis] for axis in over)
+    return _astype(apply("divide", _astype(_reduced("sum", x, over)), count), dtype)
 
 
-def _along_an_axis(name: str, whole: Callable[..., Any]) -> Callable[..., Any]:
-    """Lower a sum or a mean of products so that the library is not handed all the products."""
-
-    def lowered(x: Tracer, axis: Any = None, *, keepdims: bool = False, **options: Any) -> Any:
-        result = whole(x, axis, keepdims=keepdims, **options)
-        is_plain = type(axis) is int and -x.ndim <= axis < x.ndim and not options and x.size
-        if (
-            result is not None
-            or not is_plain
-            or x.place is not HOST
-            or x.dtype not in (FLOAT32, FLOAT)
-        ):
-            return result
-        if x.node.op not in ("add", "multiply"):
-            return None
-        # The array comes first.
-        a, b = (Tracer(x.graph, arg) for arg in sorted(x.node.args, key=lambda n: n.shape is None))
-        if b.node.shape is None:
-            inner = apply(name, a, axis=axis, keepdims=keepdims)
-            if x.node.op == "multiply":
-                return inner * b
-            return inner + (b if name == "mean" else b * x.shape[axis])
-        if x.node.op == "add":
-            return None
-        total = call_python(_sum_of_products, a, b, axis % x.ndim, keepdims)
-        return total / x.shape[axis] if name == "mean" else total
-
-    return lowered
+def _extreme(name: str) -> Callable[[Tracer, Any], Any]:
+    return lambda x, over: _astype(_converted(_reduced(name, x, over), x.dtype)) if x.size else None
 
 
-def _sum_of_products(a: Any, b: Any, axis: int, keepdims: bool) -> Any:
-    axes = list(range(a.ndim))
-    total = np.einsum(a, axes, b, axes, axes[:axis] + axes[axis + 1 :])
-    return np.expand_dims(total, axis) if keepdims else total
-
-
-def _extreme(name: str) -> Callable[[Tracer], Any]:
-    return lambda x: _astype(_converted(_reduced(name, x), x.dtype)) if x.size else None
-
-
-def _any(x: Tracer) -> Any:
+def _any(x: Tracer, over: Any) -> Any:
     truth = _converted(x, BOOL)
-    return truth if x.node.shape is None else _reduced("max" if x.size else "sum", truth) > 0
+    return truth if x.node.shape is None else _reduced("max" if x.size else "sum", truth, over) > 0
 
 
 def _vdot(x: Tracer, y: Any) -> Any:
@@ -275,25 +263,32 @@ def _vdot(x: Tracer, y: Any) -> Any:
     return _sum(x * y) if is_plain and not x.is_number and operations.is_float(x.node) else None
 
 
-def _vector_norm(x: Any, ord: Any = 2) -> Any:
+def _vector_norm(x: Any, over: Any = None, ord: Any = 2) -> Any:
     if not operations.is_float(x.node):
         return None
     if ord == 2:
-        return _astype(apply("sqrt", _reduced("sum", x * x)), x.dtype)
-    return _sum(abs(x)) if ord == 1 else _extreme("max")(abs(x)) if ord == math.inf else None
+        return _astype(apply("sqrt", _reduced("sum", x * x, over)), x.dtype)
+    if ord == 1:
+        return _sum(abs(x), over)
+    return _extreme("max")(abs(x), over) if ord == math.inf else None
+
+
+def _norm(x: Tracer, ord: None = None, axis: Any = None, keepdims: bool = False) -> Any:
+    is_plain = ord is None and (axis is None or type(axis) is int)
+    return LOWERINGS["linalg.vector_norm"](x, axis, keepdims=keepdims) if is_plain else None
 
 
 LOWERINGS.update(
     {
-        "sum": _along_an_axis("sum", _whole(_sum)),
-        "mean": _along_an_axis("mean", _whole(_mean)),
-        "max": _whole(_extreme("max")),
-        "min": _whole(_extreme("min")),
-        "any": _whole(_any),
-        "all": _whole(lambda x: apply("logical_not", _any(apply("logical_not", x)))),
-        "count_nonzero": _whole(lambda x: _sum(_converted(x, BOOL))),
-        "linalg.vector_norm": _whole(_vector_norm),
-        "linalg.norm": lambda x, *rest, **options: None if rest or options else _vector_norm(x),
+        "sum": _along(_sum),
+        "mean": _along(_mean),
+        "max": _along(_extreme("max")),
+        "min": _along(_extreme("min")),
+        "any": _along(_any),
+        "all": _along(lambda x, over: apply("logical_not", _any(apply("logical_not", x), over))),
+        "count_nonzero": _along(lambda x, over: _sum(_converted(x, BOOL), over)),
+        "linalg.vector_norm": _along(_vector_norm),
+        "linalg.norm": _norm,
         "vdot": _vdot,
     }
 )

@@ -50,6 +50,8 @@ def cast(graph: Graph, node: Node, dtype: np.dtype[Any], place: Place | None) ->
     """Convert `node`. A Python number given a `place` becomes a 0-d array."""
     if node.dtype == dtype and (node.place is None) == (place is None):
         return node
+    if node.op == "fill" and node.shape and dtype.kind == "f":
+        return fill(graph, scalar := cast(graph, node.args[0], dtype, place), node.shape, scalar)
     return graph.node("astype", (node,), node.shape, dtype, place)
 
 
@@ -64,6 +66,11 @@ def literal(user: Node, operand: Node) -> int | None:
         if source.op == "constant" and source.dtype == INT:
             return int(np.int64(source.detail).astype(operand.dtype))
     return None
+
+
+def fill(graph: Graph, scalar: Node, shape: tuple[int, ...], like: Node) -> Node:
+    """Return an array whose elements are all `scalar`, in the dtype and place of `like`."""
+    return graph.node("fill", (scalar,), shape, like.dtype, like.place or HOST)
 
 
 def reduce(graph: Graph, name: str, node: Node) -> Node:
@@ -137,4 +144,13 @@ def primitive(graph: Graph, name: str, args: list[Node]) -> Node | None:
         # As NumPy does it: each operation runs in float32 and is rounded.
         wide = primitive(graph, name, [cast(graph, arg, FLOAT32, arg.place) for arg in operands])
         return wide and cast(graph, wide, dtypes[-1], place)
+    if (
+        shape
+        and dtypes[-1].kind == "f"
+        and all(x.shape is None or x.op == "fill" for x in operands)
+    ):
+        # The result of a reduction with `keepdims` then stays a scalar, and needs no pass.
+        scalars = tuple(x if x.shape is None else x.args[0] for x in operands)
+        scalar = graph.node(name, scalars, None, dtypes[-1], place)
+        return fill(graph, scalar, shape, scalar)
     return graph.node(name, tuple(operands), shape, dtypes[-1], place)

@@ -122,6 +122,10 @@ class Tracer(Symbolic):
         parts = index if isinstance(index, tuple) else (index,)
         if any(isinstance(part, Tracer) and part.dtype == BOOL for part in parts):
             self.graph.refuse("the shape that a boolean index gives depends on the data")
+        if any(part is None for part in parts) and all(map(_takes_all, parts)):
+            shape = np.broadcast_to(False, self.shape)[index].shape
+            if (added := _fused("reshape", (self, shape), {})) is not None:
+                return _sharing(added, self)
         result = call_python(operator.getitem, self, index)
         if result.shape or self.place is not HOST or any(part is ... for part in parts):
             return _sharing(result, self)
@@ -190,6 +194,13 @@ class Tracer(Symbolic):
             lambda a, b: a if a is b else _sharing(control.select(self, a, b), a, b), *sides
         )
 
+    def trace_index(self, dtype: Any) -> Any:
+        graph, node = self.graph, self.node
+        if not node.shape:
+            return Tracer(graph, operations.cast(graph, graph.constant(0), dtype, self.place))
+        # Each array has its own, or all that share one would be joined into a single kernel.
+        return Tracer(graph, graph.node("index", (), node.shape, dtype, node.place, node.index))
+
     def trace_check(self) -> None:
         self.graph.check(self.node)
 
@@ -217,6 +228,12 @@ class Tracer(Symbolic):
                 del sharer.node
         changed.node = node
         return changed
+
+
+def _takes_all(part: Any) -> bool:
+    if type(part) is slice:
+        return part.start is None and part.stop is None and part.step is None
+    return part is None or part is ...
 
 
 def _sharing(result: Any, *sources: Any) -> Any:
