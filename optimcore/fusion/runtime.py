@@ -15,7 +15,6 @@ from optimcore.arrays.control import CheckFailed, call_watcher
 from optimcore.arrays.interrupts import interruptible, uninterrupted
 from optimcore.arrays.memory import HOST
 from optimcore.fusion.plan.planner import Assignment, Launch, Plan, PythonCall, Step, make_plan
-from optimcore.fusion.plan.planner import Assignment, Launch, PythonCall, Step, Trace, make_plan
 from optimcore.fusion.registry import backend_for
 from optimcore.fusion.trace import repeating, tracing
 from optimcore.fusion.trace.dtypes import NUMBER_DTYPES, NUMBER_TYPES
