@@ -14,6 +14,10 @@ def test_options_that_span_the_parameters():
     check(oc.SGD, EVEN, xp=cp, **options)
 
 
+def test_reductions_along_an_axis():
+    check(own_class(lambda g, count: g - g.mean(axis=0)), FORMS, xp=cp)
+
+
 def test_guards_on_each_members_own_values():
     with pytest.raises(ValueError, match="the gradient of 'p19' holds a NaN"):
         check(own_class(lambda g, count: g / (count + 1)), FORMS, xp=cp, poison=float("nan"))

@@ -109,10 +109,12 @@ def test_every_option(options):
     "make",
     [
         in_groups,
+        oc.Adafactor,
+        own_class(lambda g, count: g - g.mean(axis=-1, keepdims=True) + g.max(axis=0)),
         own_class(lambda g, count: g / (count + 1)),
         ready(oc.per_leaf(oc.chain(oc.clip_by_global_norm(0.5), oc.sgd(0.1)))),
     ],
-    ids=["groups", "a user's class", "each leaf's own norm"],
+    ids=["groups", "factored", "axes", "a user's class", "each leaf's own norm"],
 )
 def test_rules_that_are_repeated(make):
     check(make, clip_norm=3.0)

@@ -5,10 +5,10 @@ from a representative's is its own too, and is repeated for each member of its k
 makes a shared value of these; anything else that would is refused.
 """
 
+import copy
 import itertools
 import operator
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import replace
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
@@ -18,7 +18,7 @@ from optimcore.arrays.memory import HOST
 from optimcore.fusion.plan.passes import scalar_kernel
 from optimcore.fusion.plan.planner import Launch, Plan, Step
 from optimcore.fusion.protocol import ArrayPass, Buffer, Row, ScalarBatch, ScalarPass
-from optimcore.fusion.trace.graph import SHARED, Untraceable
+from optimcore.fusion.trace.graph import SHARED, Node, Untraceable
 
 FOLD = "fold "
 """Starts the name of a scalar operation that joins the operands of all members, in pairs."""
@@ -67,22 +67,29 @@ class Expansion:
         self.registers, self.buffers = dict(enumerate(registers)), dict(enumerate(buffers))
         self.register_count = sum(len(copies.indices) for copies in registers)
         self.constants: list[int] = []
+        self.twins: dict[Node, tuple[int, list[Node]]] = {}  # Each temporary's owner and copies.
+        self.origins: list[int] = []  # For each temporary's buffer, that of the small plan.
 
     def of(self, plan: Plan) -> Plan:
         """Return the whole plan."""
         done: dict[Any, list[Any]] = {}
         steps: list[Step] = []
         for step in (*plan.decide, *plan.commit):
-            if not isinstance(step, Launch) or step.temporaries:
+            if not isinstance(step, Launch):
                 raise Untraceable("the plan has work for Python")
             work = plan.programs[step.place].segments[step.segment].passes
+            self.unbound = dict(enumerate(step.temporaries, step.first_buffer))
+            self.launch = Launch(step.place, step.segment, len(self.inputs) + len(self.origins))
             done[step.place, step.segment] = list(map(self._pass, work))
-            steps.append(replace(step, first_buffer=len(self.inputs)))
+            steps.append(self.launch)
         registers = np.zeros(self.register_count)
         registers[self._all(self.constants)] = plan.programs[HOST].registers[self.constants]
         programs = {
             place: program._replace(
-                buffers=[*self.inputs] if any(program.buffers) else [None] * len(self.inputs),
+                buffers=[
+                    *(self.inputs if program.buffers[0] else [None] * len(self.inputs)),
+                    *(program.buffers[origin] for origin in self.origins),
+                ],
                 registers=registers,
                 segments=[
                     segment._replace(
@@ -102,6 +109,7 @@ class Expansion:
             guards=self._all(plan.guards),
             check=None if plan.check is None else self._all([plan.check])[0],
             for_check=set(self._all(plan.for_check)),
+            vectors={x for node in plan.vectors & self.twins.keys() for x in self.twins[node][1]},
         )
 
     def _all(self, registers: Iterable[int]) -> list[int]:
@@ -124,6 +132,19 @@ class Expansion:
             raise Untraceable("a parameter's value is stored in the shared state")
         return self.registers[register]
 
+    def _buffer(self, buffer: int, writer: int = SHARED) -> Copies:
+        """Return what a buffer becomes. A temporary belongs to the owner of its first row."""
+        if buffer not in self.buffers:
+            node = self.unbound[buffer]
+            if node not in self.twins:
+                self.twins[node] = writer, [copy.copy(node) for _ in self.members[writer]]
+            owner, twins = self.twins[node]
+            first = len(self.inputs) + len(self.origins)
+            self.buffers[buffer] = Copies(owner, np.arange(first, first + len(twins)))
+            self.launch.temporaries += twins
+            self.origins += [buffer] * len(twins)
+        return self.buffers[buffer]
+
     def _table(self, owner: int, columns: Sequence[Copies]) -> Indices:
         table = np.empty((len(self.members[owner]), len(columns)), np.int64)
         for position, column in enumerate(columns):
@@ -138,17 +159,20 @@ class Expansion:
             return ScalarPass(batches, tuple(self._all(work.guards)))
         rows = {}
         for kernel, few in work.rows.items():
+            written = kernel.stored + [stream for _, _, stream in kernel.axis_reductions]
             # In the order of the parameters, which is mostly that of their memory.
-            found = [pair for row in few for pair in self._rows(row, kernel.stored)]
+            found = [pair for row in few for pair in self._rows(row, written)]
             rows[kernel] = [row for _, row in sorted(found, key=operator.itemgetter(0))]
         return ArrayPass(rows)
 
-    def _rows(self, row: Row, stored: list[int]) -> Iterator[tuple[int, Row]]:
-        buffers = [self.buffers[buffer] for buffer in row.buffers]
+    def _rows(self, row: Row, written: list[int]) -> Iterator[tuple[int, Row]]:
+        known = (x for x in row.buffers if x in self.buffers or self.unbound[x] in self.twins)
+        read = list(map(self._buffer, known))
         scalars = list(map(self._read, row.scalars))
         when = [] if row.when is None else [self._read(row.when)]
-        owner = _owner([*buffers, *scalars, *when])
-        if any(buffers[stream].owner != owner for stream in stored):
+        owner = _owner([*read, *scalars, *when])
+        buffers = [self._buffer(buffer, owner) for buffer in row.buffers]
+        if any(buffers[stream].owner != owner for stream in written):
             raise Untraceable("a parameter's value is stored in the shared state")
         results = [self._write(register, owner) for register in row.results]
         lines = (map(tuple, self._table(owner, x).tolist()) for x in (buffers, scalars, results))
