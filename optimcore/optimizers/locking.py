@@ -9,13 +9,14 @@ from typing import Any, TypeVar, cast
 
 _Method = TypeVar("_Method", bound=Callable[..., Any])
 
-_locks: "weakref.WeakSet[Any]" = weakref.WeakSet()
+_locks: set[weakref.ref[Any]] = set()
+"""A `WeakSet` would run Python when a lock dies, and what a signal handler raises there is lost."""
 
 
 def new_lock() -> "threading.RLock":
     """Return a lock that a closure or a signal handler can take again, as to save."""
     lock = threading.RLock()
-    _locks.add(lock)
+    _locks.add(weakref.ref(lock, _locks.discard))
     return lock
 
 
@@ -32,7 +33,7 @@ def synchronized(method: _Method) -> _Method:
 
 def _free_locks_of_other_threads() -> None:
     """A forked child has none of those threads, so it would wait for them for ever."""
-    for lock in list(_locks):
+    for lock in filter(None, [reference() for reference in list(_locks)]):
         if lock.acquire(blocking=False):
             lock.release()
         else:

@@ -32,6 +32,19 @@ def test_no_signal_handler_tears_a_call_or_is_lost(tmp_path):
     assert python("-m", "tests.long_runs.signalled", tmp_path) == "whole"
 
 
+def test_freeing_an_optimizer_runs_no_python_in_which_a_signals_error_would_be_lost():
+    opt, called = oc.SGD([np.zeros(2)], lr=1.0, fused=True), []
+    opt.step([np.ones(2)])
+    gc.collect()
+    sys.setprofile(lambda frame, event, _: event == "call" and called.append(frame.f_code))
+    try:
+        del opt
+        gc.collect()
+    finally:
+        sys.setprofile(None)
+    assert [code for code in called if "hypothesis" not in code.co_filename] == []
+
+
 @pytest.mark.skipif(sys.platform != "linux", reason="only Linux enforces RLIMIT_AS")
 def test_a_lack_of_memory_tears_no_step():
     assert python("-m", "tests.long_runs.short_of_memory") == "whole"
