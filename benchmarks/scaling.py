@@ -47,11 +47,15 @@ def in_new_processes(shapes, effort):
 
 
 def start_up(effort):
-    for name, limit in (("gpt-11m", 0.6), ("many", 1.2)):
+    for name in ("gpt-11m", "many"):
         imports, first, _ = in_new_processes(WORKLOADS[name].shapes, effort)
         detail = f"imports {duration(imports)}, the rest {duration(first)}"
         case = f"Import, construction and first step, {name}"
-        yield Measurement(case, detail, imports + first, " s", at_most=limit)
+        yield Measurement(case, detail, imports + first, " s", at_most=0.6)
+    few, many = (in_new_processes([(16, 16)] * count, effort)[1] for count in (50, 5000))
+    case = "Construction and first step, 5,000 equal tensors against 50"
+    detail = f"{duration(many)}; 50 tensors {duration(few)}"
+    yield Measurement(case, detail, many / few, "x the time", at_most=3)
 
 
 def growth(effort):
