@@ -2,9 +2,11 @@
 
 import contextlib
 import contextvars
-from collections.abc import Iterator
+import functools
+import gc
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, TypeVar, cast
 
 import array_api_compat
 import numpy as np
@@ -13,6 +15,8 @@ from optimcore.arrays import arena, cuda
 from optimcore.arrays.namespace import Array, device_of, dtype_name, is_array, library_of
 from optimcore.arrays.namespace import numpy_dtype as numpy_dtype
 from optimcore.arrays.overlap import Layout, overlapping
+
+_Function = TypeVar("_Function", bound=Callable[..., Any])
 
 _broadcast_zeros = contextvars.ContextVar[dict[int, Array] | None]("broadcast_zeros", default=None)
 
@@ -29,6 +33,28 @@ def broadcasting_zeros() -> Iterator[dict[int, Array]]:
         yield made
     finally:
         _broadcast_zeros.reset(token)
+
+
+def is_broadcast_zeros(value: Any) -> bool:
+    """Whether `value` is among the zeros of the present `broadcasting_zeros` block."""
+    return id(value) in (_broadcast_zeros.get() or ())
+
+
+def collector_paused(function: _Function) -> _Function:
+    """For work that makes many objects and no cycles, which would be walked again and again."""
+
+    # A signal could leave a context manager unfinished, and so the collector off for good.
+    @functools.wraps(function)
+    def paused(*args: Any, **kwargs: Any) -> Any:
+        if not gc.isenabled():
+            return function(*args, **kwargs)
+        try:
+            gc.disable()
+            return function(*args, **kwargs)
+        finally:
+            gc.enable()
+
+    return cast(_Function, paused)
 
 
 @dataclass(frozen=True)
@@ -115,6 +141,8 @@ def native_dtype(array: Array) -> Any:
 
 def is_writable(array: Array) -> bool:
     """Whether `array` can be changed in place."""
+    if type(array) is np.ndarray:
+        return array.flags.writeable
     if not is_array(array) or isinstance(array, np.generic):
         return False
     return bool(array_api_compat.is_writeable_array(array))
@@ -164,6 +192,10 @@ def extent(array: Array) -> tuple[int, int] | None:
 
 def overlaps(arrays: list[Array]) -> Iterator[tuple[int, int]]:
     """Yield the positions of each two arrays that share memory."""
+    present = [array for array in arrays if array is not None]
+    are_owners = all(type(x) is np.ndarray and x.flags.owndata for x in present)
+    if are_owners and len(set(map(id, present))) == len(present):
+        return
     layouts = {i: layout for i, array in enumerate(arrays) if (layout := _layout(array))}
     for first, second in overlapping(layouts):
         if place_of(arrays[first]) == place_of(arrays[second]):

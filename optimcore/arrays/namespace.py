@@ -81,7 +81,7 @@ def library_of(value: Any) -> Any:
 
 def is_array(value: Any) -> bool:
     """Whether `value` is an array of some array-API library. NumPy's scalars count."""
-    return library_of(value) is not None and not is_number(value)
+    return type(value) is np.ndarray or (library_of(value) is not None and not is_number(value))
 
 
 def device_of(array: Array) -> Any:

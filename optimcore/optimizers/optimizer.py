@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from optimcore.arrays import validation
 from optimcore.arrays.interrupts import uninterrupted
+from optimcore.arrays.memory import collector_paused
 from optimcore.arrays.wording import brief
 from optimcore.optimizers import attributes, averaging, closures, info
 from optimcore.optimizers.attributes import Option
@@ -82,6 +83,7 @@ class Optimizer(Picklable):
     _loans: Mapping[Any, Loan] = {}
     """The containers handed out since the last step, which must come to it unedited."""
 
+    @collector_paused
     def __init__(
         self,
         params: Any,

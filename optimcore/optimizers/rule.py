@@ -129,6 +129,8 @@ class Rule:
         """Whether `value` is to be called with the step, rather than passed on as a function."""
         if not callable(value):
             return False
+        if self._is_built_in and self.state_keys is not None and self._types.get(name) == {"int"}:
+            return False
         is_float = self._types.get(name) == {"float"}
         return name == self.rate or is_float or is_real(self.default(name))
 

@@ -67,6 +67,12 @@ class StaticArgs:
         """Whether the rule runs no code of a user's."""
         return self.rule.is_ours(self.templates)
 
+    @property
+    def is_our_class(self) -> bool:
+        """Whether it is also the rule of a built-in class, wrapped as that class wraps it."""
+        is_our_wrap = str(getattr(self.rule.wrap, "__module__", "")).startswith("optimcore.")
+        return self.rule.state_keys is not None and is_our_wrap and self.is_ours
+
     def build(self, group: int, dynamic_args: Sequence[Any]) -> GradientTransformation:
         """Return a subgroup's transformation. The dynamic arguments may be tracers."""
         return self.rule.build(self.arguments(group, dynamic_args))

@@ -7,12 +7,14 @@ model, which stands for the entries of its `state_dict()` that are not parameter
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
+import numpy as np
 import optree
 
 from optimcore.arrays.memory import extent, is_writable
 from optimcore.arrays.namespace import is_array
 from optimcore.params import frameworks, records
 from optimcore.params.forms import Path, dotted, path_of
+from optimcore.params.param import Param
 from optimcore.tree import Tree
 
 
@@ -71,8 +73,10 @@ def _is_pair(value: Any) -> bool:
 
 
 def _is_model(value: Any) -> bool:
-    return not is_array(value) and all(
-        callable(getattr(value, name, None)) for name in ("state_dict", "load_state_dict")
+    return (
+        not is_array(value)
+        and callable(getattr(value, "state_dict", None))
+        and callable(getattr(value, "load_state_dict", None))
     )
 
 
@@ -89,6 +93,8 @@ def _leaves(tree: Tree) -> Iterator[tuple[Path, Any]]:
 
 def _models_in(params: Any) -> dict[str, Any]:
     try:
+        if all(type(x) in (np.ndarray, Param) for x in optree.tree_leaves(params, _is_model)):
+            return {}  # Their paths are slow to make.
         return {dotted(path): leaf for path, leaf in _leaves(params) if _is_model(leaf)}
     except RecursionError:
         return {}  # The check of the parameters says what is wrong with them.

@@ -1,5 +1,6 @@
 """Check parameters and gradients, and say what is wrong with them."""
 
+import functools
 import numbers
 import sys
 from typing import Any, NamedTuple
@@ -23,7 +24,14 @@ class Spec(NamedTuple):
 
 def spec_of(array: Array) -> Spec:
     """Describe an array."""
+    if type(array) is np.ndarray:
+        return _host_spec(array.shape, array.dtype)
     return Spec(tuple(array.shape), memory.native_dtype(array), memory.place_of(array))
+
+
+@functools.lru_cache(maxsize=1024)
+def _host_spec(shape: tuple[int, ...], dtype: np.dtype[Any]) -> Spec:
+    return Spec(shape, dtype if dtype.isnative else dtype.newbyteorder("="), memory.HOST)
 
 
 def specs_of(arrays: list[Array]) -> list[Spec | None]:
@@ -72,6 +80,9 @@ def refuse_capture(arrays: list[Array]) -> None:
 
 
 def _parameter(name: str, value: Any, can_rebind: bool) -> Array:
+    is_usual = type(value) is np.ndarray and value.dtype.kind == "f"
+    if is_usual and value.flags.writeable and 0 not in value.strides:
+        return value
     what = f"parameter {name!r}"
     if can_rebind and isinstance(value, int | float | complex | np.generic):
         value = np.array(float(value) if type(value) is int else value)
@@ -100,8 +111,8 @@ def _parameter(name: str, value: Any, can_rebind: bool) -> Array:
 
 def checked_gradient(name: str, value: Any, parameter: Spec | None) -> Array:
     """Return a gradient as an array beside its parameter, in whatever dtype it has."""
-    if value is None:
-        return None
+    if value is None or (type(value) is np.ndarray and spec_of(value) == parameter):
+        return value
     what = f"the gradient of {name!r}"
     if parameter is None:
         raise ValueError(f"{what} was given, but that parameter's data is None")

@@ -5,17 +5,22 @@ from __future__ import annotations  # Else each call of `chain` evaluates those 
 import functools
 import inspect
 from collections import OrderedDict
+from contextvars import ContextVar
 from types import FunctionType
 from typing import Any
 
 import optree
 
 from optimcore import tree
-from optimcore.arrays import randomness
+from optimcore.arrays import memory, randomness
+from optimcore.arrays.namespace import is_array
 from optimcore.arrays.wording import brief
 from optimcore.transforms import base, missing, mistakes
 from optimcore.tree import Tree, groups
 from optimcore.tree.differences import flatten_up_to
+
+init_is_plain = ContextVar("init_is_plain", default=False)
+"""Whether `init` is known to be pure, and to get nothing but arrays from the weights' values."""
 
 
 def wrapped(name: str, inner: Any) -> base.GradientTransformationExtraArgs:
@@ -100,8 +105,18 @@ def per_leaf(inner: base.GradientTransformation) -> base.GradientTransformationE
     inner = wrapped("inner", inner)
 
     def init(params: Tree) -> Tree:
+        by_kind: dict[Any, Any] = {}
+
+        def once_a_kind(param: Any) -> Any:
+            kind = param.shape, param.dtype, memory.place_of(param)
+            if (state := by_kind.get(kind)) is None:
+                state = inner.init(param)
+                if all(map(memory.is_broadcast_zeros, filter(is_array, tree.leaves(state)))):
+                    by_kind[kind] = state
+            return state
+
         with groups.narrowed(None):
-            return tree.map(inner.init, params)
+            return tree.map(once_a_kind if init_is_plain.get() else inner.init, params)
 
     def update(
         updates: Tree, state: Tree, params: Tree = None, **extra_args: Any

@@ -20,10 +20,6 @@ from optimcore.params.forms import Path, dotted, path_of
 if TYPE_CHECKING:
     from optimcore.optimizers.step.function import StepFunction
 
-_MARKS = ("functional_only", "evaluates_loss", "handles_nonfinite")
-"""Class attributes by which a rule's state tells what it needs, through any wrappers."""
-
-
 NO_NORM = -1.0
 
 _IN_SUBGROUP = " @ "
@@ -118,8 +114,14 @@ def kind_of(leaf: Any) -> Any:
 
 
 def _marked_nodes(state: Any) -> Iterator[Any]:
+    """Yield the parts of a rule's state that tell what it needs, through any wrappers."""
+
     def is_marked(node: Any) -> bool:
-        return node is not state and any(hasattr(node, mark) for mark in _MARKS)
+        return node is not state and (
+            hasattr(node, "functional_only")
+            or hasattr(node, "evaluates_loss")
+            or hasattr(node, "handles_nonfinite")
+        )
 
     for node in filter(is_marked, optree.tree_leaves(state, is_marked)):
         yield node

@@ -1,5 +1,6 @@
 """Make the state for a step function: a first one, or one that keeps what it can of another."""
 
+import contextlib
 import functools
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
@@ -45,21 +46,32 @@ def first_state(
     specs = specs_of(arrays)
     arrays = [None if i in frozen else read_only(array) for i, array in enumerate(arrays)]
     init = functools.partial(function.init, dynamic_args)
-    with interruptible(), Arena(arrays).in_use():
+    # Our classes never write to their zeros, so tensors of one kind can share them until the end.
+    deferred: Any = broadcasting_zeros if function.static_args.is_our_class else _no_zeros
+    with interruptible(), Arena(arrays).in_use(), deferred():
         owners = find_owners(init, arrays)
     arena = Arena(arrays)
-    with arena.in_use():
+    with arena.in_use(), deferred() as zeros:
         state = FlatState(init(arrays, is_probe=False), function, specs, owners, frozen)
-    leaves = state.leaves()
-    state.arrays = []
-    for position, leaf in enumerate(leaves):
-        # All but new zeros are copied: a leaf may be a parameter, or stand in two places.
-        leaves[position] = leaf if arena.claim(leaf) else own_copy(leaf)
-    return state.holding(leaves)
+    for position, leaf in enumerate(state.arrays):
+        if id(leaf) in zeros and type(leaf) is np.ndarray:
+            state.arrays[position] = arena.zeros(leaf.shape, leaf.dtype)
+        elif not arena.claim(leaf):  # It may be a parameter, or stand in two places.
+            state.arrays[position] = own_copy(leaf)
+    return state
+
+
+def _no_zeros() -> contextlib.AbstractContextManager[tuple[()]]:
+    return contextlib.nullcontext(())
 
 
 def carry_over(old: FlatState, fresh: FlatState, shown: Mapping[Address, Any]) -> FlatState:
     """Return `fresh`, with each leaf of `old` or `shown` that has a place in it."""
+    if fresh.function == old.function and not shown:  # Paths suffice, and names are slow to make.
+        by_path = dict(zip(old.paths, old.leaves(), strict=True))
+        if by_path.keys() <= set(fresh.paths):
+            placed = zip(fresh.paths, fresh.leaves(), strict=True)
+            return fresh.holding([_carried_over(by_path.get(path, x), x) for path, x in placed])
     kept = shared_out(dict(zip(old.addresses, old.leaves(), strict=True)), fresh.addresses)
     kept |= shown
     pairs = zip(fresh.addresses, fresh.leaves(), strict=True)
@@ -67,7 +79,7 @@ def carry_over(old: FlatState, fresh: FlatState, shown: Mapping[Address, Any]) -
 
 
 def _carried_over(old: Any, fresh: Any) -> Any:
-    if np.shape(old) != np.shape(fresh):
+    if old is fresh or np.shape(old) != np.shape(fresh):
         return fresh
     is_ready = is_array(old) and is_array(fresh) and spec_of(old) == spec_of(fresh)
     return old if is_ready else own_copy(old, like=fresh)

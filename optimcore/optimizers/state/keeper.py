@@ -3,6 +3,7 @@
 from collections.abc import Callable, Collection, Sequence
 from typing import Any, NamedTuple
 
+from optimcore.arrays.memory import collector_paused
 from optimcore.arrays.namespace import Array
 from optimcore.optimizers.hyperparameters import Hyperparameters
 from optimcore.optimizers.options import Options
@@ -82,6 +83,7 @@ class StateKeeper:
         made_for = self.state.function.static_args
         return made_for is (now := self.hyperparameters.static_args) or made_for == now
 
+    @collector_paused
     def state_for(
         self,
         arrays: list[Array],

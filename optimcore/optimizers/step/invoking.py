@@ -15,7 +15,7 @@ from optimcore.arrays.namespace import Array, at_least_float32, is_array
 from optimcore.optimizers import side_effects
 from optimcore.optimizers.static_args import StaticArgs
 from optimcore.optimizers.step import subgroups
-from optimcore.transforms import mistakes
+from optimcore.transforms import combining, mistakes
 from optimcore.tree import Tree, groups
 
 if TYPE_CHECKING:
@@ -37,7 +37,8 @@ def _init(
     rule, instances = static_args.rule, static_args.rule.instances
     if static_args.is_ours:
         rules = [static_args.build(group, dynamic_args) for group in range(len(params))]
-        return groups.run_groups(lambda group: rules[group].init(params[group]), params)
+        with groups.setting(combining.init_is_plain, static_args.is_our_class):
+            return groups.run_groups(lambda group: rules[group].init(params[group]), params)
 
     def first_state(group: int) -> Any:
         arguments = static_args.arguments(group, dynamic_args)

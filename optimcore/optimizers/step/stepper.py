@@ -95,7 +95,8 @@ class Stepper(StateKeeper):
         counts = state.numbers[: PENDING + 1].tolist()  # Of updates, and of micro-batches.
         if (staying := frozen.after(state, gradients)) != state.frozen:
             self.adopt(self.state_for(arrays, without=staying))
-        if applies := not (is_batch and self.is_micro_batch()):
+        is_new = staying != state.frozen and not any(state.trained_specs)  # From these weights.
+        if (applies := not (is_batch and self.is_micro_batch())) and not is_new:
             self.start_from(arrays)
         try:
             if failure is None or isinstance(failure, Untraceable):
