@@ -89,3 +89,23 @@ def test_a_frozen_parameter_takes_no_memory_and_reset_works_in_place():
     assert not shown.get().any()
     optimizer.step([grads[0], None])
     np.testing.assert_allclose(params[0].get(), 0.5, rtol=1e-4)
+
+
+@pytest.mark.parametrize("max_norm", [1.0, 1e6])
+def test_clipping_gradients_takes_five_launches_and_one_read(max_norm):
+    shapes = [(6, 5), (5, 6), (8, 8), (3, 20)] * 12
+    params = [oc.Param(cp.asarray(np.zeros(shape, np.float32))) for shape in shapes]
+    norm = sum(p.data.size for p in params) ** 0.5
+    for limit in (2.0, max_norm):
+        for p in params:
+            p.grad = cp.asarray(np.ones(p.data.shape, np.float32))
+        with counted() as counts:
+            found = oc.clip_grad_norm_(params, limit, error_if_nonfinite=True)
+    assert found == pytest.approx(norm)
+    assert counts.launches <= 5
+    assert (counts.to_host, counts.compilations) == (1, 0)
+    np.testing.assert_allclose(params[-1].grad.get(), min(1, max_norm / norm), rtol=1e-6)
+    with counted() as counts:
+        oc.clip_grad_value_(params, 2.0**-10)
+    assert (counts.launches, counts.to_host) == (1, 0)
+    assert (params[0].grad.get() == 2.0**-10).all()
