@@ -27,6 +27,9 @@ CASES = {
     "new-rate": "steps:new_rate",
     "overrides": "steps:overrides",
     "16-bit": "steps:sixteen_bits",
+    "cross-entropy": "toolbox:cross_entropy",
+    "clipping": "toolbox:clipping",
+    "population": "toolbox:population",
     "ranks": "ranks:on_two_ranks",
     "training": "training:whole_steps",
 }

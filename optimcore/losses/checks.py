@@ -7,15 +7,20 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from optimcore.arrays import namespace, validation
-from optimcore.arrays.namespace import Array, array_namespace, astype, device_of, dtype_name
+from optimcore.arrays.namespace import Array, astype, device_of, dtype_name
 from optimcore.arrays.wording import brief
+from optimcore.losses.namespace import is_known_to_be, namespace_of
 
 Axis: TypeAlias = int | tuple[int, ...] | None
 """One axis, several, or `None` for all."""
 
+_INDEX = np.dtype(np.intp)
+
 
 def floating(name: str, value: Any) -> Array:
     """Check predictions, and widen 16-bit ones. A list becomes a NumPy array."""
+    if type(value) is np.ndarray and value.dtype.char in "fd":
+        return value
     array = _as_array(name, value)
     if not dtype_name(array.dtype).startswith(("float", "bfloat")):
         raise TypeError(
@@ -27,6 +32,8 @@ def floating(name: str, value: Any) -> Array:
 
 def beside(name: str, value: Any, predictions: Array) -> Array:
     """Return real numbers of any dtype, in the library and on the device of `predictions`."""
+    if type(value) is type(predictions) is np.ndarray and value.dtype.kind in "biuf":
+        return value
     array = _as_array(name, value)
     if not namespace.holds_reals(array):
         raise TypeError(f"{name} must hold real numbers, not {dtype_name(array.dtype)}")
@@ -57,6 +64,8 @@ def _as_array(name: str, value: Any) -> Array:
 
 def axes(axis: Axis, array: Array) -> tuple[int, ...]:
     """Return `axis` as a tuple of non-negative axes of `array`, in the order given."""
+    if type(axis) is int and -array.ndim <= axis < array.ndim:
+        return (axis % array.ndim,)
     if axis is None:
         return tuple(range(array.ndim))
     try:
@@ -86,6 +95,8 @@ def exact_shape(name: str, array: Array, shape: tuple[int, ...], meaning: str) -
 
 def broadcast(name: str, array: Array, predictions: Array, whole: tuple[int, ...] = ()) -> Array:
     """Give `array` the shape of `predictions`, repeating it along any axis but those in `whole`."""
+    if array.shape == predictions.shape:
+        return array
     shape = tuple(predictions.shape)
     padded = (1,) * (len(shape) - array.ndim) + tuple(array.shape)
     if len(padded) > len(shape) or any(
@@ -96,7 +107,7 @@ def broadcast(name: str, array: Array, predictions: Array, whole: tuple[int, ...
             f"{name} must have the shape of the predictions, {shape}, or be shared by their "
             f"examples, but has shape {tuple(array.shape)}; reshape it"
         )
-    return array_namespace(array).broadcast_to(array, shape)
+    return namespace_of(array).broadcast_to(array, shape)
 
 
 def targets(
@@ -107,7 +118,9 @@ def targets(
     One vector along the axes `over` may serve a whole batch. Without `over` the loss is
     elementwise, and one number, or one vector along the last axis, may.
     """
-    array = astype(beside(name, value, predictions), predictions.dtype)
+    array = beside(name, value, predictions)
+    if array.dtype is not predictions.dtype:
+        array = astype(array, predictions.dtype)
     if over is None:
         over = (predictions.ndim - 1,) if array.ndim else ()
     return broadcast(name, array, predictions, over)
@@ -139,19 +152,23 @@ def binary(name: str, array: Array) -> Array:
 def integers(name: str, value: Any, predictions: Array) -> Array:
     """Check that labels are integers, and give them the dtype that the library indexes with."""
     array = beside(name, value, predictions)
+    if type(array) is np.ndarray and array.dtype is _INDEX:
+        return array
     if not dtype_name(array.dtype).startswith(("int", "uint")):
         raise TypeError(
             f"{name} must be class indices of an integer dtype, not {dtype_name(array.dtype)}; "
             "convert them, and take the argmax of one-hot labels"
         )
     # The number of classes need not fit in a narrow dtype such as uint8.
-    return astype(array, array_namespace(array).arange(0, device=device_of(array)).dtype)
+    return astype(array, namespace_of(array).arange(0, device=device_of(array)).dtype)
 
 
 def class_indices(name: str, labels: Array, classes: int, where: Array | None = None) -> Array:
     """Check that integer labels are classes, except where `where` is false."""
-    expected = f"class indices from 0 to {classes - 1}"
-    return require(name, labels, (labels >= 0) & (labels < classes), expected, where)
+    holds = (labels >= 0) & (labels < classes)
+    if is_known_to_be(True, holds):
+        return labels
+    return require(name, labels, holds, f"class indices from 0 to {classes - 1}", where)
 
 
 def one_class_each(
@@ -165,18 +182,23 @@ def one_class_each(
     shape = batch_shape(predictions, over)
     if labels.ndim:
         exact_shape(name, labels, shape, "one for each example")
-    classes = math.prod(predictions.shape[axis] for axis in over)
-    return class_indices(name, array_namespace(labels).broadcast_to(labels, shape), classes, where)
+    else:
+        labels = namespace_of(labels).broadcast_to(labels, shape)
+    return class_indices(name, labels, math.prod([predictions.shape[i] for i in over]), where)
 
 
 def batch_shape(predictions: Array, over: tuple[int, ...]) -> tuple[int, ...]:
     """Return the shape of `predictions` without the axes `over`."""
-    return tuple(length for axis, length in enumerate(predictions.shape) if axis not in over)
+    return tuple([length for axis, length in enumerate(predictions.shape) if axis not in over])
 
 
 def within(name: str, array: Array, low: float, high: float, where: Array | None = None) -> Array:
     """Check that finite numbers lie from `low` to `high`, except where `where` is false."""
-    holds = array_namespace(array).isfinite(array) & (array >= low) & (array <= high)
+    holds = namespace_of(array).isfinite(array) & (array >= low)
+    if high < math.inf:
+        holds = holds & (array <= high)
+    if is_known_to_be(True, holds):
+        return array
     if high < math.inf:
         expected = f"in [{low:g}, {high:g}]"
     else:
@@ -197,8 +219,8 @@ def require(
 ) -> Array:
     """Return `array` if `holds` is true wherever `where` is. A tracer has no values, and passes."""
     holds = holds if where is None else holds | ~where
-    if not validation.is_known_to_fail(holds):
+    if is_known_to_be(True, holds) or not validation.is_known_to_fail(holds):
         return array
-    xp = array_namespace(array)
+    xp = namespace_of(array)
     found = float(xp.reshape(array, (-1,))[xp.reshape(~holds, (-1,))][0])
     raise ValueError(f"{name} must be {expected}, but {found:g} was found")

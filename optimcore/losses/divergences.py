@@ -3,10 +3,11 @@
 import math
 
 from optimcore.arrays.autodiff import untracked
-from optimcore.arrays.namespace import Array, array_namespace
+from optimcore.arrays.namespace import Array
 from optimcore.losses import checks, stable
 from optimcore.losses.checks import Axis
 from optimcore.losses.gradients import with_gradient
+from optimcore.losses.namespace import namespace_of
 
 
 def _prepared(
@@ -24,7 +25,7 @@ def _log_ratios(log_predictions: Array, targets: Array, log_targets: Array) -> A
 
 
 def _divergence(logs: Array, targets: Array, log_targets: Array, over: tuple[int, ...]) -> Array:
-    xp = array_namespace(logs)
+    xp = namespace_of(logs)
     sums = xp.sum(stable.weighted(targets, -_log_ratios(logs, targets, log_targets)), axis=over)
     # Rounding takes like distributions just below 0. Further below, one of them does not sum to 1.
     rounding = xp.sum(targets * (64 * float(xp.finfo(logs.dtype).eps)), axis=over)
@@ -65,7 +66,7 @@ def kl_divergence_with_log_targets(
     )
     log_targets = stable.masked(log_targets, where, -math.inf)
     checks.require("log_targets", log_targets, log_targets < math.inf, "finite or -inf")
-    targets = array_namespace(logs).exp(log_targets)
+    targets = namespace_of(logs).exp(log_targets)
     return _divergence(logs, targets, log_targets, over), lambda: -targets
 
 
@@ -79,7 +80,7 @@ def generalized_kl_divergence(
     """
     logs, targets, over, where = _prepared(log_predictions, "targets", targets, axis, where)
     targets = _probabilities(targets, where)
-    xp = array_namespace(logs)
+    xp = namespace_of(logs)
     ratios = _log_ratios(logs, targets, stable.log(targets))
     # A term is `target * (exp(r) - 1 - r)` for the log-ratio `r`, and cancels twice as `r` nears 0.
     is_near = (targets != 0) & (xp.abs(ratios) < 1)

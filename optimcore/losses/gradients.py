@@ -6,7 +6,8 @@ import math
 from collections.abc import Callable
 from typing import Any, ParamSpec, TypeAlias
 
-from optimcore.arrays.namespace import Array, array_namespace, astype
+from optimcore.arrays.namespace import Array, astype
+from optimcore.losses.namespace import namespace_of
 
 P = ParamSpec("P")
 
@@ -66,7 +67,8 @@ def value_and_grad(loss: Callable[..., Array]) -> Callable[..., tuple[Array, Arr
         count = math.prod(losses.shape)
         if count == 0:
             raise ValueError(f"{name} must hold at least one example: an empty batch has no mean")
+        mean, slopes = namespace_of(losses).sum(losses) / count, gradient() / count
         dtype = getattr(args[0] if args else kwargs.get(name), "dtype", None)
-        return array_namespace(losses).mean(losses), astype(gradient() / count, dtype)
+        return mean, slopes if slopes.dtype is dtype else astype(slopes, dtype)
 
     return mean_and_gradient

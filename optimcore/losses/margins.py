@@ -2,9 +2,10 @@
 
 from collections.abc import Callable
 
-from optimcore.arrays.namespace import Array, array_namespace
+from optimcore.arrays.namespace import Array
 from optimcore.losses import checks, stable
 from optimcore.losses.gradients import LossesAndGradient, with_gradient
+from optimcore.losses.namespace import namespace_of
 from optimcore.projections.simplex import onto_simplex
 
 
@@ -52,7 +53,7 @@ def sparsemax_loss(logits: Array, labels: Array) -> Array:
     logits = checks.floating("logits", logits)
     labels = checks.targets("labels", labels, logits)
     checks.binary("labels", labels)
-    xp = array_namespace(logits)
+    xp = namespace_of(logits)
     signs = 1 - 2 * labels
     wrongness = signs * logits
     slopes = (xp.minimum(xp.maximum(wrongness, -1.0), 1.0) + 1) / 2
@@ -66,18 +67,18 @@ def _prepared(scores: Array, labels: Array) -> tuple[Array, Array, Array]:
     is_label = stable.one_hot(labels, scores.shape[-1])
     # Large scores cancel first, so that they do not round away the margin.
     _, scores = stable.centred(scores, -1)
-    one_hot = array_namespace(scores).astype(is_label, scores.dtype)
+    one_hot = namespace_of(scores).astype(is_label, scores.dtype)
     return scores, one_hot, stable.at_label(scores, is_label)
 
 
 def _if_labelled(one_hot: Array, losses: Array, gradient: Callable[[], Array]) -> LossesAndGradient:
-    xp = array_namespace(one_hot)
+    xp = namespace_of(one_hot)
     return stable.nan_unless(lambda: xp.any(one_hot != 0, axis=-1, keepdims=True), losses, gradient)
 
 
 def _multiclass_margin(scores: Array, labels: Array, margin: float) -> LossesAndGradient:
     scores, one_hot, label_score = _prepared(scores, labels)
-    xp = array_namespace(scores)
+    xp = namespace_of(scores)
     rivals = scores + margin * (1 - one_hot)
     best = xp.max(rivals, axis=-1, keepdims=True)
 
@@ -117,7 +118,7 @@ def multiclass_sparsemax_loss(scores: Array, labels: Array) -> Array:
     The arguments are `multiclass_hinge_loss`'s.
     """
     scores, one_hot, label_score = _prepared(scores, labels)
-    xp = array_namespace(scores)
+    xp = namespace_of(scores)
     # Only the support is taken, so that autodiff stays on one side of a score at the threshold.
     support = onto_simplex(scores) != 0
     size = xp.sum(xp.astype(support, scores.dtype), axis=-1, keepdims=True)

@@ -4,10 +4,11 @@ from collections.abc import Callable
 from typing import Any
 
 from optimcore.arrays import validation
-from optimcore.arrays.namespace import Array, Scalar, array_namespace, astype
+from optimcore.arrays.namespace import Array, Scalar, astype
 from optimcore.losses import checks, stable
 from optimcore.losses.checks import Axis
 from optimcore.losses.gradients import with_gradient
+from optimcore.losses.namespace import namespace_of
 
 
 def _errors(predictions: Array, targets: Array | None, check: Callable[..., Any]) -> Array:
@@ -48,7 +49,7 @@ def huber_loss(predictions: Array, targets: Array | None = None, *, delta: Scala
     """
     errors = _errors(predictions, targets, checks.targets)
     delta = checks.coefficient("delta", delta, errors)
-    xp = array_namespace(errors)
+    xp = namespace_of(errors)
     slopes = xp.minimum(xp.maximum(errors, -delta), delta)
     return slopes * (errors - slopes / 2), lambda: slopes
 
@@ -60,7 +61,7 @@ def log_cosh(predictions: Array, targets: Array | None = None) -> Array:
     It takes `predictions` and `targets` as `huber_loss` does.
     """
     errors = _errors(predictions, targets, checks.targets)
-    xp = array_namespace(errors)
+    xp = namespace_of(errors)
     # Past 20 the loss is a straight line, even in float64, and `sinh` would soon overflow.
     size = xp.abs(errors)
     inner = stable.masked(errors, size < 20, 20.0)
@@ -103,7 +104,7 @@ def cosine_similarity(
         where: Which elements count; it broadcasts to `predictions`.
     """
     a, b, over = _directions(predictions, targets, epsilon, axis, where)
-    similarity = array_namespace(a.unit).sum(a.unit * b.unit, axis=over)
+    similarity = namespace_of(a.unit).sum(a.unit * b.unit, axis=over)
     return stable.clamped(similarity, -1.0, 1.0), lambda: a.pull_back(b.unit)
 
 
@@ -119,6 +120,6 @@ def cosine_distance(
     """Return `1 - cosine_similarity(predictions, targets)`, which has the same arguments."""
     a, b, over = _directions(predictions, targets, epsilon, axis, where)
     # By the law of cosines, since `1 - similarity` has no digits left at a small angle.
-    chord = array_namespace(a.unit).sum((a.unit - b.unit) ** 2, axis=over)
+    chord = namespace_of(a.unit).sum((a.unit - b.unit) ** 2, axis=over)
     shortfall = stable.squeezed((1 - a.squared_length) + (1 - b.squared_length), over)
     return stable.clamped((chord + shortfall) / 2, 0.0, 2.0), lambda: a.pull_back(-b.unit)

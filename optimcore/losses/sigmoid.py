@@ -4,9 +4,10 @@ import math
 
 import numpy as np
 
-from optimcore.arrays.namespace import Array, Scalar, array_namespace
+from optimcore.arrays.namespace import Array, Scalar
 from optimcore.losses import checks, stable
 from optimcore.losses.gradients import LossesAndGradient, with_gradient
+from optimcore.losses.namespace import namespace_of
 
 
 def _prepared(logits: Array, labels: Array) -> tuple[Array, Array, Array]:
@@ -17,7 +18,7 @@ def _prepared(logits: Array, labels: Array) -> tuple[Array, Array, Array]:
 
 
 def _cross_entropy(log_yes: Array, log_no: Array, labels: Array) -> LossesAndGradient:
-    xp = array_namespace(labels)
+    xp = namespace_of(labels)
     losses = stable.weighted(labels, -log_yes) + stable.weighted(1 - labels, -log_no)
     # This is `p - labels`, with its digits kept as `p` nears 1.
     return losses, lambda: (1 - labels) * xp.exp(log_yes) - labels * xp.exp(log_no)
@@ -49,7 +50,7 @@ def sigmoid_focal_loss(
     """
     log_yes, log_no, labels = _prepared(logits, labels)
     gamma = checks.coefficient("gamma", gamma, labels)
-    xp = array_namespace(labels)
+    xp = namespace_of(labels)
     entropy, entropy_gradient = _cross_entropy(log_yes, log_no, labels)
     # In logarithms, since `q**gamma` has an infinite slope where `q` underflows to 0.
     log_miss = xp.logaddexp(stable.log(labels) + log_no, stable.log(1 - labels) + log_yes)

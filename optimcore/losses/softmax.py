@@ -2,10 +2,11 @@
 
 import math
 
-from optimcore.arrays.namespace import Array, Scalar, array_namespace, dtype_name
+from optimcore.arrays.namespace import Array, Scalar, dtype_name
 from optimcore.losses import checks, stable
 from optimcore.losses.checks import Axis
 from optimcore.losses.gradients import LossesAndGradient, definition_of, with_gradient
+from optimcore.losses.namespace import namespace_of
 
 
 def _mask(where: Array | None, logits: Array, over: tuple[int, ...]) -> Array | None:
@@ -25,7 +26,7 @@ def _mask(where: Array | None, logits: Array, over: tuple[int, ...]) -> Array | 
             )
         for axis in sorted(over):
             lengths.insert(axis, 1)
-        where = array_namespace(where).reshape(where, tuple(lengths))
+        where = namespace_of(where).reshape(where, tuple(lengths))
     return checks.mask("where", where, logits)
 
 
@@ -51,7 +52,7 @@ def _prepared(
 
 def cross_entropy(log_probs: Array, labels: Array, over: tuple[int, ...]) -> LossesAndGradient:
     """Return `-sum(labels * log_probs)`, and its gradient for the logits behind `log_probs`."""
-    xp = array_namespace(log_probs)
+    xp = namespace_of(log_probs)
 
     def gradient() -> Array:
         probs = xp.exp(log_probs)
@@ -104,14 +105,16 @@ def softmax_cross_entropy_with_integer_labels(
     logits = checks.floating("logits", logits)
     over = checks.axes(axis, logits)
     where = _mask(where, logits, over)
-    xp = array_namespace(logits)
+    xp = namespace_of(logits)
     labels = checks.one_class_each(
         "labels", labels, logits, over, None if where is None else xp.any(where, axis=over)
     )
 
-    classes = tuple(logits.shape[axis] for axis in over)
-    is_label = xp.reshape(stable.one_hot(labels, math.prod(classes)), (*labels.shape, *classes))
-    is_label = xp.moveaxis(is_label, tuple(range(labels.ndim, logits.ndim)), over)
+    classes = [logits.shape[axis] for axis in over]
+    is_label = stable.one_hot(labels, math.prod(classes))
+    if over != (labels.ndim,):
+        is_label = xp.reshape(is_label, (*labels.shape, *classes))
+        is_label = xp.moveaxis(is_label, tuple(range(labels.ndim, logits.ndim)), over)
     counted = None
     if where is not None:
         counted = xp.any(where, axis=over, keepdims=True)
@@ -146,7 +149,7 @@ def poly_loss_cross_entropy(
     log_probs, labels, over = _prepared(logits, labels, axis, where)
     entropy, entropy_gradient = cross_entropy(log_probs, labels, over)
     epsilon = checks.coefficient("epsilon", epsilon, entropy, low=-math.inf)
-    xp = array_namespace(log_probs)
+    xp = namespace_of(log_probs)
 
     def gradient() -> Array:
         probs = xp.exp(log_probs)

@@ -15,50 +15,59 @@ from optimcore.arrays.autodiff import untracked
 from optimcore.arrays.namespace import Array, Scalar, array_namespace, device_of
 from optimcore.losses.checks import Axis
 from optimcore.losses.gradients import LossesAndGradient
+from optimcore.losses.namespace import is_known_to_be, namespace_of
 
 
 def masked(x: Array, where: Array | None, fill: float = 0.0) -> Array:
     """Return `x`, with `fill` where `where` is false. `None` masks nothing."""
-    return x if where is None else array_namespace(x).where(where, x, fill)
+    return x if where is None else namespace_of(x).where(where, x, fill)
 
 
 def weighted(weights: Array, x: Array) -> Array:
     """Return `weights * x`, where a weight of 0 cancels even an infinite `x`."""
-    return weights * masked(x, (weights != 0) | ~array_namespace(x).isinf(x))
+    xp = namespace_of(x)
+    is_infinite = xp.isinf(x)
+    if is_known_to_be(False, is_infinite):
+        return weights * x
+    return weights * xp.where(is_infinite & (weights == 0), 0.0, x)
 
 
 def log(x: Array) -> Array:
     """Return the logarithm, and -inf at 0 without a warning."""
-    return masked(array_namespace(x).log(masked(x, x != 0, 1.0)), x != 0, -math.inf)
+    return masked(namespace_of(x).log(masked(x, x != 0, 1.0)), x != 0, -math.inf)
 
 
 def squeezed(x: Array, axis: Axis) -> Array:
     """Drop the axes that a reduction kept. Unlike `squeeze`, this takes `None` and `()`."""
-    return array_namespace(x).sum(x, axis=axis)
+    if axis == (x.ndim - 1,) != (0,):
+        return x[..., 0]
+    return namespace_of(x).sum(x, axis=axis)
 
 
 def clamped(x: Array, low: Scalar, high: Scalar) -> Array:
     """Undo the rounding that took `x` just out of its range. Autodiff keeps the slope of `x`."""
-    xp = array_namespace(x)
+    xp = namespace_of(x)
     return x - untracked(x - xp.minimum(xp.maximum(x, low), high))
 
 
+@np.errstate(over="ignore")
 def centred(x: Array, axis: Axis, where: Array | None = None) -> tuple[Array, Array]:
     """Return the maximum of the entries in `where`, and `x` less that, with -inf elsewhere."""
-    x = masked(x, where, -math.inf)
-    peak = array_namespace(x).max(x, axis=axis, keepdims=True)
-    with np.errstate(over="ignore"):
-        return peak, x - masked(peak, peak != -math.inf)
+    x, xp = masked(x, where, -math.inf), namespace_of(x)
+    peak = xp.max(x, axis=axis, keepdims=True)
+    if is_known_to_be(False, xp.isinf(peak)):
+        return peak, x - peak
+    return peak, x - masked(peak, peak != -math.inf)
 
 
 def _log_total(shifted: Array, axis: Axis) -> Array:
     """Return `log(sum(exp(shifted)))` where the maximum is 0, and 0 where it is -inf."""
-    xp = array_namespace(shifted)
+    xp = namespace_of(shifted)
     terms = xp.exp(shifted)
     # The maximum's own term, 1, is kept apart: it would round away the others.
     ones = xp.floor(terms)
-    ties = xp.maximum(xp.sum(ones, axis=axis, keepdims=True) - 1, 0.0)
-    return xp.log1p(xp.sum(terms - ones, axis=axis, keepdims=True) + ties)
+    maxima = xp.sum(ones, axis=axis, keepdims=True)
+    return xp.log1p(xp.sum(terms - ones, axis=axis, keepdims=True) + (maxima - xp.sign(maxima)))
 
 
 def logsumexp(x: Array, axis: Axis = -1, where: Array | None = None) -> Array:
@@ -79,7 +88,7 @@ def balanced(gradient: Array, probs: Array, axis: Axis = -1) -> Array:
     A gradient for the logits of a softmax sums to 0 already. Making it so again restores the entry
     of a probability near 1, whose digits have cancelled, from the other entries.
     """
-    return gradient - probs * array_namespace(probs).sum(gradient, axis=axis, keepdims=True)
+    return gradient - probs * namespace_of(probs).sum(gradient, axis=axis, keepdims=True)
 
 
 class Direction(NamedTuple):
@@ -118,24 +127,24 @@ def direction(vectors: Array, axis: Axis, least: Scalar = 0.0) -> Direction:
 
 def softplus(x: Array) -> Array:
     """Return `log(1 + exp(x))`."""
-    xp = array_namespace(x)
+    xp = namespace_of(x)
     return xp.logaddexp(x, xp.zeros_like(x))
 
 
 def sigmoid(x: Array) -> Array:
     """Return `1 / (1 + exp(-x))`."""
-    return array_namespace(x).exp(-softplus(-x))
+    return namespace_of(x).exp(-softplus(-x))
 
 
 def one_hot(labels: Array, classes: int) -> Array:
     """Return booleans with a new last axis, true at each label. One out of range has none."""
-    xp = array_namespace(labels)
+    xp = namespace_of(labels)
     return labels[..., None] == xp.arange(classes, device=device_of(labels))
 
 
 def at_label(x: Array, is_label: Array, axis: Axis = -1) -> Array:
     """Return the entry of `x` that `is_label` marks, keeping `axis`."""
-    return array_namespace(x).sum(masked(x, is_label), axis=axis, keepdims=True)
+    return namespace_of(x).sum(masked(x, is_label), axis=axis, keepdims=True)
 
 
 def nan_unless(
@@ -145,9 +154,9 @@ def nan_unless(
 
     Only JAX needs this: its traced labels have no values for a check to refuse.
     """
-    if not array_api_compat.is_jax_array(losses):
+    if type(losses) is np.ndarray or not array_api_compat.is_jax_array(losses):
         return losses, gradient
-    xp, valid = array_namespace(losses), is_valid()
+    xp, valid = namespace_of(losses), is_valid()
     good = xp.reshape(valid, losses.shape)
     # Under `jax.grad` these factors overflow, and the difference gives `inf - inf`. A factor of NaN
     # would also spoil a loss that the caller drops with `where`, whose cotangent of 0 must stay 0.
@@ -159,5 +168,5 @@ def nan_unless(
 
 def hinge(x: Array) -> tuple[Array, Array]:
     """Return `max(x, 0)` and its slope, which at 0 is one half, as JAX takes it."""
-    xp = array_namespace(x)
+    xp = namespace_of(x)
     return xp.maximum(x, 0.0), (xp.sign(x) + 1) / 2
