@@ -3,6 +3,7 @@
 import numpy as np
 from hypothesis import strategies as st
 
+import optimcore as oc
 from tests.engine.helpers import leafwise
 
 # Each keeps its values moderate, so that rounding is not amplified.
@@ -15,6 +16,9 @@ UNARY = [
     lambda xp, x: xp.clip(x, -0.5, 0.7),
     lambda xp, x: x / (1 + xp.linalg.vector_norm(x)),
     lambda xp, x: x - xp.sum(x) / (1 + x.size),
+    lambda xp, x: x - xp.sum(x, axis=0) / (1 + x.size) if x.ndim else x,
+    lambda xp, x: x / (1 + xp.linalg.vector_norm(x, axis=-1, keepdims=True)) if x.ndim else x,
+    lambda xp, x: xp.where(oc.flat_index(x) < 5, x, -x),
     lambda xp, x: xp.flip(x) if x.ndim else x,
 ]
 BINARY = [

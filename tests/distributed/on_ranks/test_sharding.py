@@ -57,6 +57,10 @@ OWN_RULES = {
     "reductions of reductions": of_each_gradient(rescaled_twice),
     "a function that kernels lack": of_each_gradient(lambda g: np.arctan2(g, np.sqrt(g * g + 1))),
     "an array of its own": of_each_gradient(lambda g: g * np.arange(g.size).reshape(g.shape)),
+    "an element's index": of_each_gradient(lambda g: g * (oc.flat_index(g) & 7)),
+    "a broadcast of its own": of_each_gradient(
+        lambda g: g * np.arange(np.prod(g.shape[-1:], dtype=int)).reshape(g.shape[-1:])
+    ),
     "a test of the shape": of_each_gradient(lambda g: g / g.size if g.ndim == 2 else -g),
     "a branch on a norm": oc.stateless(
         lambda grads, params: grads if oc.global_norm(grads) > 7 else oc.tree.zeros_like(grads)
