@@ -1,11 +1,10 @@
 """Run plans: bind the arrays, follow the guards to the right plan, and call between segments."""
 
 import contextlib
-import gc
 import itertools
 import weakref
 from array import array
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, Protocol
 
 import numpy as np
@@ -13,7 +12,7 @@ from numpy.typing import NDArray
 
 from optimcore.arrays.control import CheckFailed, call_watcher
 from optimcore.arrays.interrupts import interruptible, uninterrupted
-from optimcore.arrays.memory import HOST
+from optimcore.arrays.memory import HOST, collector_paused
 from optimcore.fusion.plan.planner import Assignment, Launch, Plan, PythonCall, Step, make_plan
 from optimcore.fusion.registry import backend_for
 from optimcore.fusion.trace import repeating, tracing
@@ -157,18 +156,6 @@ def _uses(step: Step) -> Sequence[Node]:
     return step.node.args if isinstance(step, PythonCall) else [step.value]
 
 
-@contextlib.contextmanager
-def _tracing() -> Iterator[None]:
-    """Pause the collector. A graph has no cycles, yet it would be walked again and again."""
-    was_enabled = gc.isenabled()
-    try:
-        gc.disable()
-        yield
-    finally:
-        if was_enabled:
-            gc.enable()
-
-
 class FusedStep:
     """A pure function, run in place by plans that are traced as its branches are met.
 
@@ -182,6 +169,7 @@ class FusedStep:
         self.current: CompiledPlan | None = None
         self._unfinished: Journal | None = None  # That of a step whose arrays were refused.
 
+    @collector_paused
     def plan_for(
         self,
         arrays: list[Any],
@@ -201,7 +189,7 @@ class FusedStep:
             )
         given = arrays + memory.arrays, [*memory.numbers.tolist(), *numbers]
         counts = len(given[0]), len(memory.numbers), len(numbers)
-        with interruptible(), _tracing():
+        with interruptible():
             kinds, plans, made = self.kinds, self.plans, None
             if kinds:
                 with contextlib.suppress(Untraceable):

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import itertools
 import operator
 import zlib
 from collections.abc import Callable, Iterable, MappingView
@@ -288,12 +289,11 @@ class Parameters:
 
     def as_trees(self, values: list[Any]) -> list[Tree]:
         """Arrange one value a parameter as one tree a group. A repeated object gets `None`."""
-        remaining = dict(enumerate(values))
-        leaves = iter([remaining.pop(position, None) for position in self._listed])
-        return [
-            structure.unflatten([next(leaves) for _ in range(structure.num_leaves)])
-            for structure in self._structures
-        ]
+        if len(values) != len(self._listed):
+            remaining = dict(enumerate(values))
+            values = [remaining.pop(position, None) for position in self._listed]
+        leaves = iter(values)
+        return [x.unflatten(itertools.islice(leaves, x.num_leaves)) for x in self._structures]
 
     def from_trees(self, trees: list[Tree]) -> list[Any]:
         """The inverse of `as_trees`."""

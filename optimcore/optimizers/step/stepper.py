@@ -6,6 +6,7 @@ from typing import Any, NoReturn
 from optimcore import tree
 from optimcore.arrays.control import CheckFailed
 from optimcore.arrays.interrupts import uninterrupted
+from optimcore.arrays.memory import collector_paused
 from optimcore.arrays.namespace import Array
 from optimcore.fusion.registry import NoBackend, backend_for
 from optimcore.fusion.runtime import MOST_PLANS, CompiledPlan
@@ -221,6 +222,7 @@ class Stepper(StateKeeper):
         ]
         return StepKey(state.function, state.specs, state.form, dtypes, extras)
 
+    @collector_paused
     def entry_for(self, key: StepKey, state: FlatState) -> Entry:
         """Return the step for `key`, from the cache if it is there. Its first run traces it."""
         if (entry := self.cache.get(key)) is None:
