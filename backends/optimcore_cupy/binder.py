@@ -1,5 +1,6 @@
 """Check CuPy arrays and record where they are. Kernels check nothing themselves."""
 
+import functools
 import itertools
 import math
 from collections.abc import Sequence
@@ -9,12 +10,11 @@ import cupy
 import numpy as np
 
 from optimcore.arrays import Layout, extent, is_broadcast, overlapping, refuse_capture
-from optimcore.fusion import Buffer, Program
+from optimcore.fusion import Program
 
 
-def _contiguous_strides(buffer: Buffer) -> tuple[int, ...]:
-    shape = buffer.shape
-    return tuple(math.prod(shape[axis + 1 :]) * buffer.dtype.itemsize for axis in range(len(shape)))
+def _contiguous_strides(shape: tuple[int, ...], itemsize: int) -> tuple[int, ...]:
+    return tuple(math.prod(shape[axis + 1 :]) * itemsize for axis in range(len(shape)))
 
 
 class Binder:
@@ -28,8 +28,9 @@ class Binder:
     def __init__(self, program: Program) -> None:
         self._buffers, self._registers = program.buffers, program.registers
         self._device = program.device
+        strides = functools.cache(_contiguous_strides)
         self._expected = [
-            (b.shape, b.dtype, _contiguous_strides(b)) if b else (None, None, None)
+            (b.shape, b.dtype, strides(b.shape, b.dtype.itemsize)) if b else (None, None, None)
             for b in program.buffers
         ]
 
@@ -122,7 +123,8 @@ class Binder:
     def _layout(self, index: int) -> Layout:
         buffer = self._buffers[index]
         assert buffer is not None
-        strides = self.strided[index][0] if index in self.strided else _contiguous_strides(buffer)
+        contiguous = _contiguous_strides(buffer.shape, buffer.dtype.itemsize)
+        strides = self.strided[index][0] if index in self.strided else contiguous
         return Layout(int(self.addresses[index]), buffer.shape, strides, buffer.dtype.itemsize)
 
     def table(self, tail: Any) -> Any:

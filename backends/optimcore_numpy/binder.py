@@ -1,8 +1,8 @@
 """Check arrays and record where they are, in generated code: Python would take most of a step."""
 
 import ctypes
-import functools
 import itertools
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -148,29 +148,35 @@ def _write_check_overlaps(module: Module) -> Function:
     return f
 
 
+def _view(form: tuple[Any, ...] | None) -> tuple[int, ...]:
+    """Return the view of a buffer, less its addresses."""
+    if form is None:
+        return OTHER_DEVICE, *[0] * 13
+    shape, dtype, exclusive = form
+    wanted = len(shape), 0, dtype.num, dtype.itemsize, math.prod(shape) * dtype.itemsize
+    mover = _NEVER_MOVED if dtype.kind == "c" else 0
+    return EXCLUSIVE if exclusive else SHARED, *wanted, 0, mover, *[0] * 6
+
+
 class Binder:
     """The views of a program's buffers."""
 
     def __init__(self, program: Program, compiler: Compiler) -> None:
         self._buffers, self._compiler = program.buffers, compiler
         code = compiler.addresses([(write_bind,)])
+        forms: dict[Any, int] = {}  # A model has few, however many buffers it has.
+        form = [forms.setdefault(b and b[:3], len(forms)) for b in program.buffers]
         self._shapes = np.array([n for b in program.buffers if b for n in b.shape], np.int64)
         self._strides = np.zeros_like(self._shapes)
-        shapes, strides = tables.address(self._shapes), tables.address(self._strides)
+        self.views = np.array(list(map(_view, forms)), tables.View.dtype)[form]
+        offsets = 8 * (np.cumsum(self.views["ndim"]) - self.views["ndim"])
+        self.views["shape"] = tables.address(self._shapes) + offsets
+        self.views["strides"] = tables.address(self._strides) + offsets
         registers = tables.address(program.registers)
-        records = []
-        for buffer in program.buffers:
-            if buffer is None:
-                records.append((OTHER_DEVICE, *[0] * 13))
-                continue
-            shape, dtype, exclusive, presence = buffer
-            nbytes = functools.reduce(int.__mul__, shape, dtype.itemsize)
-            presence = 0 if presence is None else registers + 8 * presence
-            mover = _NEVER_MOVED if dtype.kind == "c" else 0
-            wanted = (len(shape), shapes, dtype.num, dtype.itemsize, nbytes, presence, mover)
-            records.append((EXCLUSIVE if exclusive else SHARED, *wanted, 0, 0, 0, strides, 0, 0))
-            shapes, strides = shapes + 8 * len(shape), strides + 8 * len(shape)
-        self.views = np.array(records, tables.View.dtype)
+        self.views["presence"] = [
+            registers + 8 * b.presence if b and b.presence is not None else 0
+            for b in program.buffers
+        ]
         self._exclusive = np.flatnonzero(self.views["role"] == EXCLUSIVE)
         self._extents = np.zeros((2, len(self._exclusive) + 1), np.int64)
         record = (tables.address(self.views), 0, *map(tables.address, self._extents), 1)

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from optimcore.fusion import INNER, ArrayPass, Program
+from optimcore.fusion import INNER, ArrayPass, Program, Row
 from optimcore_numpy import tables
 from optimcore_numpy.expressions import SIZES
 from optimcore_numpy.jit import Recipe
@@ -39,6 +39,13 @@ def _whole_lines(inner: int) -> int:
     return max(_STRIP_ROWS, _TASK // inner // BLOCK * BLOCK) * inner
 
 
+def _cut(row: Row, has_spans: bool) -> tuple[int, int, int]:
+    """Return the size of a row, the length of its lines if they matter, and the size of a task."""
+    if has_spans:
+        return math.prod(row.shape), row.inner, _whole_lines(row.inner)
+    return math.prod(row.shape), 0, _task_size(row.shape)
+
+
 class Sweep:
     """The tables of one array pass.
 
@@ -51,14 +58,8 @@ class Sweep:
     def __init__(
         self, work: ArrayPass, program: Program, views: int, code: dict[Recipe, int]
     ) -> None:
-        registers = tables.address(program.registers)
-        rows = [(kernel, row) for kernel, group in work.rows.items() for row in group]
-        self._rows = np.zeros(len(rows), tables.Row.dtype)
-        self._operands = np.zeros(sum(len(r.buffers) + len(r.scalars) for _, r in rows), np.int64)
-        rows_at, operands_at = tables.address(self._rows), tables.address(self._operands)
-        always = tables.address(_ALWAYS)
-        operands: list[int] = []
-        records: list[tuple[int, ...]] = []
+        registers, always = tables.address(program.registers), tables.address(_ALWAYS)
+        self._tables: list[NDArray[Any]] = []  # The tasks hold only their addresses.
         tasks = []
         folds = defaultdict(list)
         partials = largest = 0
@@ -66,43 +67,54 @@ class Sweep:
             spanned = [stream for stream, span in enumerate(kernel.spans) if span]
             masks = [sum(1 << s for s in used) for used in (kernel.loaded, kernel.stored, spanned)]
             columns = [(x, s) for x, _, s in kernel.axis_reductions if kernel.spans[s] == INNER]
-            common = (code[write_array_kernel, kernel], len(kernel.streams), *masks)
             itemsize = max(map(SIZES.__getitem__, kernel.streams), default=0)
-            for row in group:
-                size, inner = math.prod(row.shape), row.inner if spanned else 0
-                step = _whole_lines(inner) if spanned else _task_size(row.shape)
-                stride = 8 * (len(kernel.reductions) + len(columns) * inner)
-                largest = max(largest, min(size, step) * itemsize)
-                first, at = partials, rows_at + len(records) * tables.Row.size
-                for start in range(0, size, step):
-                    tasks.append((at, start, min(step, size - start), partials))
-                    partials += stride
-                for position, (name, _) in enumerate(kernel.reductions):
-                    result = registers + 8 * row.results[position]
-                    folds[name].append((result, first + 8 * position, partials, stride, 0))
-                for position, (name, stream) in enumerate(columns):
-                    view = views + row.buffers[stream] * tables.View.size
-                    offset = 8 * (len(kernel.reductions) + position * inner)
-                    folds[name].append((view, first + offset, partials, stride, inner))
-                own = operands_at + 8 * len(operands)
-                when = always if row.when is None else registers + 8 * row.when
-                records.append((*common, own, own + 8 * len(row.buffers), when, inner))
-                operands += [views + buffer * tables.View.size for buffer in row.buffers]
-                operands += [registers + 8 * register for register in row.scalars]
-        self._rows[:], self._operands[:] = records, operands
+            shapes, *indices, whens = zip(*group, strict=True)
+            buffers, scalars, results = (np.array(x, np.int64) for x in indices)
+            cuts = {
+                x: _cut(row, bool(spanned))
+                for x, row in dict(zip(shapes, group, strict=True)).items()
+            }
+            size, inner, step = np.array([cuts[shape] for shape in shapes], np.int64).T
+            largest = max(largest, int(np.minimum(size, step).max()) * itemsize)
+
+            row_views = views + buffers * tables.View.size
+            operands = np.hstack([row_views, registers + 8 * scalars])
+            own = tables.address(operands) + 8 * operands.shape[1] * np.arange(len(group))
+            when = [always if x is None else registers + 8 * x for x in whens]
+            common = (code[write_array_kernel, kernel], len(kernel.streams), *masks)
+            rows = tables.filled(
+                tables.Row, *common, own, own + 8 * len(kernel.streams), when, inner
+            )
+            self._tables += [operands, rows]
+
+            counts, stride = -(-size // step), 8 * (len(kernel.reductions) + len(columns) * inner)
+            end = partials + np.cumsum(counts * stride)
+            first, partials = end - counts * stride, int(end[-1])
+            of = np.repeat(np.arange(len(group)), counts)  # The row of each task.
+            number = np.arange(len(of)) - (np.cumsum(counts) - counts)[of]
+            at, start = tables.address(rows) + of * tables.Row.size, number * step[of]
+            count, result = np.minimum(step[of], size[of] - start), first[of] + number * stride[of]
+            tasks.append(tables.filled(tables.Task, at, start, count, result))
+            for position, (name, _) in enumerate(kernel.reductions):
+                fold = registers + 8 * results[:, position], first + 8 * position, end, stride, 0
+                folds[name].append(tables.filled(tables.Fold, *fold))
+            for position, (name, stream) in enumerate(columns):
+                offset = 8 * (len(kernel.reductions) + position * inner)
+                fold = row_views[:, stream], first + offset, end, stride, inner
+                folds[name].append(tables.filled(tables.Fold, *fold))
 
         self._partials = np.zeros(partials // 8)
-        self._tasks = np.array(tasks, tables.Task.dtype)
+        self._tasks = np.concatenate(tasks)
         self._tasks["results"] += tables.address(self._partials)
         self.folds: dict[str, NDArray[Any]] = {}
         for name, lines in folds.items():
-            self.folds[name] = table = np.array(lines, tables.Fold.dtype)
+            self.folds[name] = table = np.concatenate(lines)
             table["first"] += tables.address(self._partials)
             table["end"] += tables.address(self._partials)
 
         costs = self._tasks["count"] + _TASK_OVERHEAD
         batch_of_task = (np.cumsum(costs) - costs) // _TASK
-        self._bounds = np.append(np.flatnonzero(np.diff(batch_of_task, prepend=-1)), len(tasks))
+        self._bounds = np.append(np.flatnonzero(np.diff(batch_of_task, prepend=-1)), len(costs))
         self.most_threads = max(1, min(int(costs.sum()) // _WORK_PER_THREAD, len(self._bounds) - 1))
         self._zeros = np.zeros(largest, np.uint8)
         self.record = record = np.zeros((), tables.Sweep.dtype)

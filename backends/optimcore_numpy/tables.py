@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import numpy as np
 from numpy.typing import NDArray
 
 from optimcore_numpy.ir import Struct
@@ -70,3 +71,11 @@ Worker = Struct(
 def address(array: NDArray[Any]) -> int:
     """Return where an array's elements are."""
     return int(array.__array_interface__["data"][0])
+
+
+def filled(kind: Struct, *columns: Any) -> NDArray[Any]:
+    """Return a table, given for each field a number or a column."""
+    table = np.empty(np.broadcast(*columns).shape, kind.dtype)
+    for field, column in zip(kind.offsets, columns, strict=True):
+        table[field] = column
+    return table

@@ -5,7 +5,6 @@ from a representative's is its own too, and is repeated for each member of its k
 makes a shared value of these; anything else that would is refused.
 """
 
-import copy
 import itertools
 import operator
 from collections.abc import Iterable, Iterator, Sequence
@@ -137,7 +136,7 @@ class Expansion:
         if buffer not in self.buffers:
             node = self.unbound[buffer]
             if node not in self.twins:
-                self.twins[node] = writer, [copy.copy(node) for _ in self.members[writer]]
+                self.twins[node] = writer, [_twin(node) for _ in self.members[writer]]
             owner, twins = self.twins[node]
             first = len(self.inputs) + len(self.origins)
             self.buffers[buffer] = Copies(owner, np.arange(first, first + len(twins)))
@@ -206,6 +205,13 @@ class Expansion:
             yield ScalarBatch(scalar_kernel(name, dtype, dtype, dtype), lines)
             terms = np.concatenate([joined, terms[2 * pairs :]])
         self.registers[result] = Copies(SHARED, terms)
+
+
+def _twin(node: Node) -> Node:
+    """Return another temporary like `node`, with what is needed to allocate it."""
+    twin = Node()
+    twin.op, twin.shape, twin.dtype, twin.place = node.op, node.shape, node.dtype, node.place
+    return twin
 
 
 def _owner(used: Iterable[Copies]) -> int:
