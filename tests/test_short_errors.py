@@ -29,6 +29,12 @@ def update(rule, grads, params):
     rule.update(grads, rule.init(model()), params)
 
 
+def stepped(params):
+    optimizer = oc.Adam(params, fused=False)
+    optimizer.step(params)
+    return optimizer
+
+
 def load(saved, into):
     into.load_state_dict(saved.state_dict())
 
@@ -69,7 +75,7 @@ CASES = {
     "bounds": (lambda: oc.projections.projection_box(FULL, SHORT, 2.0), LAST),
     "load": (lambda: load(oc.Adam(SHORT), oc.Adam(FULL)), LAST),
     "load of others": (lambda: load(oc.Adam(OTHER), oc.Adam(FULL)), "more"),
-    "load of shapes": (lambda: load(oc.Adam(model(size=2)), oc.Adam(FULL)), "more"),
+    "load of shapes": (lambda: load(stepped(model(size=2)), oc.Adam(FULL)), "more"),
     "load of a mask": (lambda: load(decayed(flags()), decayed(flags() | {LAST: False})), LAST),
     "load of a rule": (
         lambda: load(eager(FULL, oc.chain(*[oc.clip(1.0)] * 300)), eager(FULL, oc.sgd(0.1))),

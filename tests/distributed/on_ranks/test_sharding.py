@@ -100,6 +100,7 @@ def state_bytes(optimizer):
 )
 def test_each_rank_holds_its_share_of_the_state(make, shapes):
     pair = Pair(make, SHARDED, "float16", shapes, average_decay=0.5)
+    pair.step()  # Until then, the optimizer of one process has no state.
     assert state_bytes(pair.optimizer) == pytest.approx(state_bytes(pair.alone) / SIZE, rel=0.1)
 
 
