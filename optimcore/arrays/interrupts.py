@@ -99,6 +99,9 @@ def interruptible() -> Iterator[None]:
     try:
         signals.start()
         yield
+    except GeneratorExit:  # The error came as the block ended, and has reached the caller.
+        raised.clear()
+        raise
     finally:
         signals.stop()
         if raised:

@@ -1,6 +1,7 @@
 """Signals, forks, threads, and what a long run must not pile up."""
 
 import gc
+import signal
 import subprocess
 import sys
 import threading
@@ -11,6 +12,7 @@ import numpy as np
 import pytest
 
 import optimcore as oc
+from optimcore.arrays.interrupts import interruptible
 from tests.long_runs.helpers import ALL_OPTIONS, draws
 from tests.processes import CHECKOUT
 
@@ -30,6 +32,18 @@ def test_ctrl_c_never_tears_a_step():
 
 def test_no_signal_handler_tears_a_call_or_is_lost(tmp_path):
     assert python("-m", "tests.long_runs.signalled", tmp_path) == "whole"
+
+
+def test_a_signals_error_at_the_very_end_of_a_trace_is_not_reported_again(request):
+    before = signal.signal(signal.SIGINT, lambda *_: 1 / 0)
+    request.addfinalizer(lambda: signal.signal(signal.SIGINT, before))
+    handler = signal.getsignal(signal.SIGINT)
+    block = interruptible()
+    block.__enter__()
+    with pytest.raises(BaseException):  # noqa: B017
+        signal.raise_signal(signal.SIGINT)
+    block.gen.close()  # As when the error comes before the first line of `__exit__`.
+    assert signal.getsignal(signal.SIGINT) is handler
 
 
 def test_freeing_an_optimizer_runs_no_python_in_which_a_signals_error_would_be_lost():
