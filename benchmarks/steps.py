@@ -117,6 +117,10 @@ def functions(effort):
         ours = Optimcore(*given, make=with_rule(getattr(oc, name)(rate)))
         peer = Optax(*given, tx=getattr(optax, name)(rate))
         yield speed_up(f"{name}, gpt-11m", ours, [peer], effort, at_least=target)
+    # The two draw different noise.
+    ours = Optimcore(*given, make=with_rule(oc.noisy_sgd(LR, key=0)))
+    peer = Optax(*given, tx=optax.noisy_sgd(LR, key=0))
+    yield speed_up("noisy_sgd, gpt-11m", ours, [peer], effort, at_least=3, same_weights=False)
 
 
 def axes(effort):

@@ -24,7 +24,11 @@ class DifferentiallyPrivateAggregateState(NamedTuple):
 @base.recorded
 @base.marked(has_secret_key=True)
 def differentially_private_aggregate(
-    l2_norm_clip: float, noise_multiplier: float, key: int | None = None, *, seed: int | None = None
+    l2_norm_clip: float,
+    noise_multiplier: float,
+    key: randomness.Key = None,
+    *,
+    seed: int | None = None,
 ) -> base.GradientTransformation:
     """Average the examples' gradients so that no one example shows in the result.
 
@@ -33,7 +37,7 @@ def differentially_private_aggregate(
     ```
 
     `z` is standard normal. Each gradient has the `n` examples along a new first axis, so this goes
-    first in a chain, and `Optimizer` does not take it. The noise comes from NumPy's generator,
+    first in a chain, and `Optimizer` does not take it. The noise comes from Threefry,
     which is not cryptographic, and whoever knows the key or the state can subtract it.
 
     From Abadi et al., 2016, "Deep learning with differential privacy".
@@ -41,7 +45,7 @@ def differentially_private_aggregate(
     Args:
         l2_norm_clip: The largest norm of one example's gradient.
         noise_multiplier: The noise's standard deviation, over `l2_norm_clip`.
-        key: An integer that fixes the draws. Without one, `init` draws 128 bits from `secrets`.
+        key: An integer or a JAX key. Without one, `init` draws 128 bits from `secrets`.
         seed: Another name for `key`.
     """
     l2_norm_clip = validation.non_negative("l2_norm_clip", l2_norm_clip)
@@ -80,7 +84,7 @@ def dpsgd(
     learning_rate: base.ScalarOrSchedule,
     l2_norm_clip: float,
     noise_multiplier: float,
-    key: int | None = None,
+    key: randomness.Key = None,
     momentum: float | None = None,
     nesterov: bool = False,
     *,

@@ -8,7 +8,7 @@ from optimcore import tree
 from optimcore.arrays import validation
 from optimcore.arrays.control import cond
 from optimcore.arrays.namespace import Scalar, array_namespace, at_least_float32
-from optimcore.arrays.randomness import check_key, draw_like
+from optimcore.arrays.randomness import Key, check_key, draw_like
 from optimcore.transforms import base, clipping, combining, masking, numerics, ranges, scaling
 from optimcore.transforms.complex import require_real
 from optimcore.transforms.weight_decay import add_decayed_weights
@@ -33,7 +33,7 @@ class SophiaState(NamedTuple):
 
 @base.recorded
 def hutchinson_estimator_diag_hessian(
-    random_seed: int | None = None,
+    random_seed: Key = None,
 ) -> base.GradientTransformationExtraArgs:
     """Replace the updates by an unbiased estimate of the Hessian's diagonal: `u = z * (H @ z)`.
 

@@ -187,7 +187,7 @@ class ReplicatedStepper(Stepper):
                 result = function(*args)
         except Exception as error:
             self.ranks.agree({}, error)
-        # A rank with no part of a tensor does not draw its noise, so only numbers are compared.
+        # A rank with no part of a tensor makes no call for it, so only numbers are compared.
         if is_real(result) or isinstance(result, bool):
             self.ranks.agree(invariants.of_result(result))
             made[id(function), args] = function, result

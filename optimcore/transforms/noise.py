@@ -13,7 +13,7 @@ from optimcore.tree.averages import as_float
 
 
 class AddNoiseState(NamedTuple):
-    """The number of updates so far, and the integer key. Together they fix the next draw."""
+    """The number of updates so far, and the key. Together they fix the next draw."""
 
     count: Scalar
     rng_key: Scalar
@@ -21,7 +21,7 @@ class AddNoiseState(NamedTuple):
 
 @base.recorded
 def add_noise(
-    eta: float, gamma: float, key: int | None = None, *, seed: int | None = None
+    eta: float, gamma: float, key: randomness.Key = None, *, seed: int | None = None
 ) -> base.GradientTransformation:
     """Add noise: `u = g + sqrt(eta / t**gamma) * z`, with `z` standard normal and `t` from 1.
 
@@ -30,7 +30,7 @@ def add_noise(
     Args:
         eta: The variance at the first step.
         gamma: How fast the variance falls.
-        key: An integer that fixes the draws; 0 if none is given.
+        key: An integer or a JAX key, which fixes the draws; 0 if none is given.
         seed: Another name for `key`.
     """
     eta = validation.non_negative("eta", eta)
@@ -63,7 +63,7 @@ def noisy_sgd(
     learning_rate: base.ScalarOrSchedule,
     eta: float = 0.01,
     gamma: float = 0.55,
-    key: int | None = None,
+    key: randomness.Key = None,
     *,
     seed: int | None = None,
 ) -> base.GradientTransformationExtraArgs:

@@ -68,32 +68,39 @@ def batch_shape(tree: Tree, shape: tuple[int, ...] = ()) -> Tree:
     return map(batched, tree)
 
 
-def split_key_like(rng_key: int, target_tree: Tree) -> Tree:
+def split_key_like(rng_key: randomness.Key, target_tree: Tree) -> Tree:
     """Return a tree like `target_tree` of independent integer keys, made from `rng_key`."""
-    structure = optree.tree_structure(target_tree)
-    rng_key = randomness.check_key("rng_key", rng_key)
-    first = randomness.first_position.get()
-    return structure.unflatten(call(randomness.split_key, rng_key, structure.num_leaves, first))
+    return _keys_like(randomness.check_key("rng_key", rng_key), target_tree, 0)
+
+
+def _keys_like(key: randomness.Key, tree: Tree, count: Scalar) -> Tree:
+    structure, first = optree.tree_structure(tree), randomness.first_position.get()
+    return structure.unflatten(call(randomness.split_key, key, structure.num_leaves, first, count))
 
 
 def random_like(
-    rng_key: int,
+    rng_key: randomness.Key,
     target_tree: Tree,
     sampler: str | Callable[[int, tuple[int, ...], Any], Array] = "normal",
     dtype: Any = None,
+    *,
+    count: Scalar = 0,
 ) -> Tree:
-    """Return random arrays with the shapes of `target_tree`. One key always gives the same ones.
+    """Return random arrays with the shapes of `target_tree`, which a key and a count fix.
+
+    Each leaf's are independent. With a named sampler they are drawn inside a fused step's kernels.
 
     Args:
-        rng_key: An integer, 0 or more.
+        rng_key: An integer, 0 or more, or a JAX key.
         target_tree: Gives the shapes, the devices and the dtypes.
         sampler: `"normal"`, `"uniform"`, `"rademacher"`, or a pure function
             `sampler(key, shape, dtype)` that returns an array for an integer key.
         dtype: The dtype of every leaf, in place of its own.
+        count: Which of the key's draws to make. A rule passes its count of steps, for fresh noise.
     """
-    rng_key = randomness.check_key("rng_key", rng_key)
+    rng_key, count = randomness.check_key("rng_key", rng_key), randomness.check_count(count)
     like = target_tree if dtype is None else zeros_like(target_tree, dtype)
     if not callable(sampler):
-        return randomness.draw_like(like, rng_key, 0, sampler)
-    keys = split_key_like(rng_key, like)
+        return randomness.draw_like(like, rng_key, count, sampler)
+    keys = _keys_like(rng_key, like, count)
     return map(lambda leaf, key: call(sampler, key, tuple(leaf.shape), leaf.dtype), like, keys)

@@ -13,7 +13,7 @@ from typing import Any
 from optimcore import tree
 from optimcore.arrays import namespace, validation
 from optimcore.arrays.namespace import Array, Scalar, array_namespace, astype
-from optimcore.arrays.randomness import draw_like
+from optimcore.arrays.randomness import check_key, draw_like
 from optimcore.transforms.numerics import add_scaled, dot, scaled
 from optimcore.tree import Tree
 
@@ -49,7 +49,11 @@ def power_iteration(
         square = namespace.at_least_float32(_square(matrix))
         multiply = partial(operator.matmul, square)
         if v0 is None:
-            v0 = 2 * draw_like(square[0, :], key or 0, 0, "uniform") - 1
+            v0 = (
+                2
+                * draw_like(square[0, :], check_key("key", 0 if key is None else key), 0, "uniform")
+                - 1
+            )
     if _norm(v0) == 0:
         raise ValueError("v0 must not be zero")
     vector = _unit(v0, v0)

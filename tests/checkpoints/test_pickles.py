@@ -13,6 +13,7 @@ import pytest
 import optimcore as oc
 from optimcore.compat import keras, neunet
 from tests.checkpoints.version_1 import record, resume, runs
+from tests.checkpoints.version_1.draws import old_draws
 from tests.checkpoints.version_1.resume import ARCHIVE, assert_holds
 from tests.processes import CHECKOUT, output_of
 
@@ -122,6 +123,7 @@ class PublicNamesOnly(pickle.Unpickler):
 
 
 @pytest.mark.parametrize("name", PICKLED)
+@old_draws()
 def test_a_new_pickle_names_no_internals_and_resumes(name):
     run = PublicNamesOnly(io.BytesIO(record.new_pickle(name))).load()
     resume.assert_resumes(name, run, RUNS[name], began_in_that_release=False)

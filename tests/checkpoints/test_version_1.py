@@ -8,6 +8,7 @@ import pytest
 
 import optimcore as oc
 from tests.checkpoints.version_1 import record, resume, runs
+from tests.checkpoints.version_1.draws import old_draws
 from tests.checkpoints.version_1.resume import ARCHIVE, assert_holds
 from tests.rules import problem
 
@@ -26,6 +27,7 @@ def test_an_optimizer_resumes(name, form):
 
 
 @pytest.mark.parametrize("name", ARCHIVE["states"])
+@old_draws()
 def test_a_functional_state_resumes(name):
     stored = ARCHIVE["states"][name]
     held = pickle.loads(stored["pickle"])
@@ -43,6 +45,7 @@ def test_a_schedule_gives_its_values(name):
 
 @pytest.mark.parametrize("fused", [True, False])
 @pytest.mark.parametrize(("name", "dtype"), [("class", "float32"), ("chain", "float64")])
+@old_draws()
 def test_the_run_continues(name, dtype, fused):
     params, optimizer, scheduler = record.RUNS[name](0.0, fused)
     np.testing.assert_equal(oc.load(record.FOLDER / f"{name}.safetensors", optimizer), record.EXTRA)

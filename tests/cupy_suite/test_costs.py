@@ -46,6 +46,26 @@ def test_the_check_adds_three_launches_and_one_read(clip_norm):
     assert checked.to_host <= 1
 
 
+def test_noise_is_drawn_on_the_device_and_is_numpys():
+    def optimizer_on(xp):
+        shapes = [(64, 96), (96, 64), (32, 32), (7, 5)] * 12
+        params, grads = ([xp.asarray(np.zeros(x, np.float32)) for x in shapes] for _ in "pg")
+        optimizer = oc.Optimizer(params, oc.noisy_sgd(1.0, key=3), check_finite=False, fused=True)
+        optimizer.step(grads)
+        return optimizer, params, grads
+
+    (optimizer, params, grads), (on_host, expected, host_grads) = map(optimizer_on, (cp, np))
+    with counted() as counts:
+        optimizer.step(grads)
+    assert counts.launches <= 3
+    assert (counts.to_host, counts.syncs) == (0, 0)
+    assert counts.to_device <= 6
+    assert counts.largest_allocation < params[0].nbytes
+    on_host.step(host_grads)
+    for param, reference in zip(params, expected, strict=True):
+        np.testing.assert_allclose(param.get(), reference, atol=1e-6)
+
+
 def test_per_tensor_norms_stay_on_the_device_and_repeat_exactly():
     def train():
         rng = np.random.default_rng(0)

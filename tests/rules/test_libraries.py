@@ -79,9 +79,7 @@ def test_complex(case, convert):
     problem.assert_close(to_numpy(params), expected, "complex128")
 
 
-@pytest.mark.parametrize(
-    "case", one_of_each(case for case in FUNCTIONS if not case.random), ids=str
-)
+@pytest.mark.parametrize("case", one_of_each(FUNCTIONS), ids=str)
 def test_jit(case):
     result = problem.run_case(case, "float32", jnp.asarray, wrap=jax.jit)
     problem.assert_close(result, problem.run_case(case, "float32"), "float32")

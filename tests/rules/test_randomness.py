@@ -1,23 +1,63 @@
 """Random trees have the right distributions, and depend on nothing but a key and a count."""
 
+import functools
+import pickle
+
 import array_api_strict
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 import torch
+from jax.extend.random import threefry_2x32
 from scipy import stats
 
 import optimcore as oc
 from optimcore.arrays.memory import place_of
 from optimcore.arrays.randomness import draw_like
+from optimcore.arrays.threefry import threefry
+from tests.engine.integers import fused_on
 
 MANY = np.zeros(20_000)
 
 
+def words(*values):
+    return np.array(values, np.uint32).view(np.int32)
+
+
+@pytest.mark.parametrize(
+    ("key", "counter", "expected"),
+    [
+        ((0, 0), (0, 0), (0x6B200159, 0x99BA4EFE)),
+        ((0xFFFFFFFF,) * 2, (0xFFFFFFFF,) * 2, (0x1CB996FC, 0xBB002BE7)),
+        ((0x13198A2E, 0x03707344), (0x243F6A88, 0x85A308D3), (0xC4923A9C, 0x483DF7A0)),
+    ],
+)
+def test_threefry_gives_the_vectors_of_random123(key, counter, expected):
+    bits = threefry(words(*key).tolist(), words(*counter)[:, None])
+    np.testing.assert_array_equal(np.concatenate(bits), words(*expected))
+
+
+def test_threefry_gives_jaxs_bits_on_every_library():
+    unsigned = np.random.default_rng(0).integers(2**32, size=204, dtype=np.uint32)
+    expected = np.asarray(threefry_2x32(unsigned[:2], unsigned[2:])).view(np.int32).reshape(2, -1)
+    key, counter = words(*unsigned[:2]).tolist(), words(*unsigned[2:]).reshape(2, -1)
+    for convert in (np.asarray, torch.tensor, array_api_strict.asarray, jnp.asarray):
+        bits = threefry(key, [convert(half) for half in counter])
+        np.testing.assert_array_equal([np.asarray(half) for half in bits], expected)
+    np.testing.assert_array_equal(fused_on(lambda *xy: threefry(key, xy), *counter), expected)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
 @pytest.mark.parametrize(("sampler", "name"), [("normal", "norm"), ("uniform", "uniform")])
-def test_distributions(sampler, name):
-    assert stats.kstest(oc.tree.random_like(0, MANY, sampler), name).pvalue > 1e-3
+def test_distributions(sampler, name, dtype):
+    drawn = oc.tree.random_like(0, np.zeros(400_000, dtype), sampler).astype(float)
+    assert stats.kstest(drawn, name).pvalue > 1e-3
+    for order in range(1, 7):
+        moment, twice = (getattr(stats, name).moment(n) for n in (order, 2 * order))
+        assert abs(np.mean(drawn**order) - moment) < 4 * np.sqrt((twice - moment**2) / drawn.size)
+    for lag in (1, 2, 16, 2**15):
+        assert abs(np.corrcoef(drawn[lag:], drawn[:-lag])[0, 1]) < 0.007
 
 
 def test_rademacher_signs_are_even():
@@ -33,8 +73,80 @@ def test_complex_parts_share_the_variance():
 
 
 def test_keys_counts_and_leaves_are_independent():
-    draws = [x for key in (0, 1) for count in (0, 1) for x in draw_like([MANY, MANY], key, count)]
-    np.testing.assert_allclose(np.corrcoef(draws), np.eye(8), atol=0.03)
+    secrets = [np.array([0, 0, 0, last], np.uint32) for last in (0, 1)]
+    streams = [(key, count) for key in (0, 1, 2**33, *secrets) for count in (0, 1, 2**32)]
+    draws = np.concatenate([draw_like([MANY, MANY], *stream) for stream in streams])
+    for values in (draws, draws**2):
+        np.testing.assert_allclose(np.corrcoef(values), np.eye(len(draws)), atol=0.035)
+
+
+def test_a_large_draw_starts_as_a_small_one():
+    for convert in (np.asarray, torch.tensor):
+        large = oc.tree.random_like(1, convert(np.zeros((7, 10_000))), "uniform")
+        small = oc.tree.random_like(1, MANY, "uniform")
+        np.testing.assert_array_equal(np.ravel(large)[: small.size], small)
+
+
+@pytest.mark.parametrize("make", [int, jax.random.PRNGKey, jax.random.key])
+def test_jaxs_keys_name_the_streams_of_their_seeds(make):
+    like = np.zeros(9, np.float32)
+    expected = oc.tree.random_like(7, like, "uniform", count=2)
+
+    def draw(key, like, count):
+        return oc.tree.random_like(key, like, "uniform", count=count)
+
+    np.testing.assert_array_equal(draw(make(7), like, 2), expected)
+    np.testing.assert_array_equal(jax.jit(draw)(make(7), like, 2), expected)
+    params, reference = [like.copy()], [like.copy()]
+    optimizer = oc.Optimizer(params, oc.noisy_sgd(1.0, key=make(7)), fused=True)
+    optimizer.step([like])
+    copied = pickle.loads(pickle.dumps(optimizer))
+    copied.load_state_dict(optimizer.state_dict())
+    oc.Optimizer(reference, oc.noisy_sgd(1.0, key=7), fused=True).step([like])
+    np.testing.assert_array_equal(params, reference)
+
+
+def test_a_secret_key_and_random_signs_work_under_jit():
+    private = oc.contrib.dpsgd(0.1, 1.0, 1.0)
+    grads, state = jnp.ones((2, 9)), private.init(jnp.ones(9))
+    jitted = jax.jit(private.update)(grads, state)[0]
+    np.testing.assert_allclose(jitted, private.update(np.ones((2, 9)), state)[0], atol=1e-6)
+    estimator = oc.contrib.hutchinson_estimator_diag_hessian(3)
+    update = functools.partial(estimator.update, hvp_fn=lambda params, z: z[::-1])
+    arguments = grads[0], estimator.init(grads[0]), grads[0]
+    np.testing.assert_array_equal(jax.jit(update)(*arguments)[0], update(*arguments)[0])
+
+
+@pytest.mark.parametrize("start", [0, 2**32 - 1, np.array(2**31 - 2)])
+def test_fused_bits_are_the_eager_ones_in_any_layout(start):
+    def update(grads, count, params=None):
+        return oc.tree.random_like(2**53 - 1, grads, "uniform", count=count), count + 1
+
+    def run(fused, order):
+        params = [np.zeros(shape, np.float32, order) for shape in [(300, 301), (3, 1), (0, 2), ()]]
+        rule = oc.GradientTransformation(lambda params: start, update)
+        optimizer = oc.Optimizer(params, rule, fused=fused)
+        for _ in range(3):
+            optimizer.step(oc.tree.zeros_like(params))
+        assert not (fused and optimizer.step_info().library_calls)
+        return params
+
+    np.testing.assert_equal(run(True, "F"), run(False, "C"))
+
+
+def test_fused_langevin_sampling_has_the_variance_of_its_target():
+    def update(grads, count, params=None):
+        noise = oc.tree.random_like(0, grads, count=count)
+        return oc.tree.map(lambda g, z: -0.005 * g + 0.1 * z, grads, noise), count + 1
+
+    chains = [np.zeros(10_000, np.float32) for _ in range(3)]
+    groups = [{"params": chains[:2]}, {"params": chains[2:]}]
+    optimizer = oc.Optimizer(groups, oc.GradientTransformation(lambda params: 0, update))
+    for _ in range(1000):
+        optimizer.step(oc.tree.map(np.copy, [chains[:2], chains[2:]]))
+    info = optimizer.step_info()
+    assert (info.fused, info.traces, dict(info.library_calls)) == (True, 1, {})
+    np.testing.assert_allclose(np.cov(chains), np.eye(3), atol=0.05)
 
 
 @pytest.mark.parametrize("shape", [(), (0,), (2, 3)])
@@ -63,6 +175,8 @@ def test_a_sampler_gets_each_leafs_own_key():
     assert len({5, *keys.values()}) == 3
     drawn = oc.tree.random_like(5, like, lambda key, shape, dtype: np.full(shape, key, dtype))
     assert oc.tree.allclose(drawn, keys, rtol=0)
+    later = oc.tree.random_like(5, like, lambda key, *form: np.array(key), count=1)
+    assert len({*keys.values(), *map(int, later.values())}) == 4
 
 
 def test_a_fused_step_draws_anew():
@@ -82,7 +196,7 @@ def test_a_fused_step_draws_anew():
     assert oc.tree.allclose(run(True), run(False), rtol=1e-12, atol=0)
 
 
-@pytest.mark.parametrize("key", [-1, 2**53, 0.5, True, None, "0", np.zeros(2, np.uint32)], ids=repr)
+@pytest.mark.parametrize("key", [-1, 2**53, 0.5, True, None, "0", np.zeros(3, np.uint32)], ids=repr)
 def test_bad_keys_are_refused(key):
     with pytest.raises((TypeError, ValueError), match="rng_key must be an integer"):
         oc.tree.random_like(key, MANY)
@@ -93,9 +207,15 @@ def test_an_unknown_sampler_is_refused():
         oc.tree.random_like(0, MANY, "gaussian")
 
 
-def test_a_traced_count_is_refused():
+@pytest.mark.parametrize("count", [0.5, True, None, np.zeros(2, int)], ids=repr)
+def test_bad_counts_are_refused(count):
+    with pytest.raises(TypeError, match="count must be an integer"):
+        oc.tree.random_like(0, MANY, count=count)
+
+
+def test_a_traced_key_cannot_be_split():
     with pytest.raises(TypeError, match=r"cannot be drawn under jax\.jit"):
-        jax.jit(lambda count: draw_like(MANY, 0, count))(1)
+        jax.jit(lambda key: oc.tree.split_key_like(key, MANY))(1)
 
 
 def test_multi_normal_samples():

@@ -167,7 +167,8 @@ class Access:
         name = self.read.name
         origin = getattr(self.value, "__self__", self.value)
         if "random" in f"{name} {type(origin).__module__} {getattr(origin, '__module__', '')}":
-            what, remedy = f"it draws from {name}", "use add_noise, or pass the draws in extra="
+            what = f"it draws from {name}"
+            remedy = "use tree.random_like(key, grads, count=count), with a count in the state"
         else:
             what = f"it {'calls' if method == '__call__' else 'uses'} {name}"
             what += ", which is not known to be pure"

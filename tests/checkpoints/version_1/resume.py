@@ -11,6 +11,7 @@ import pytest
 
 import optimcore as oc
 from tests.checkpoints.version_1 import runs
+from tests.checkpoints.version_1.draws import old_draws
 
 ARCHIVE = pickle.loads(lzma.decompress(Path(__file__).with_name("archive.xz").read_bytes()))
 
@@ -45,6 +46,7 @@ def without_average(seen):
     }
 
 
+@old_draws()
 def assert_resumes(name, run, stored, began_in_that_release=True):
     """Only a run that took a step in that release goes on with its uncorrected average."""
     expected = stored["after"]

@@ -40,6 +40,19 @@ def test_every_rule_is_exact_or_refused(case):
     assert_same_on_all_ranks(params)
 
 
+@pytest.mark.parametrize("shard", [False, True])
+def test_noise_is_that_of_one_process_and_differs_between_shards(shard):
+    def noise(**options):
+        params = [np.zeros((SIZE, 5000), np.float32)]
+        optimizer = oc.Optimizer(params, oc.add_noise(1.0, 0.0, key=2), fused=True, **options)
+        optimizer.step(oc.tree.zeros_like(params))
+        return params[0]
+
+    drawn = noise(comm=COMM, shard=shard)
+    np.testing.assert_array_equal(drawn, noise())
+    np.testing.assert_allclose(np.cov(drawn), np.eye(SIZE), atol=0.07)
+
+
 def running(rule):
     return lambda params, **options: oc.Optimizer(params, rule, **options)
 
