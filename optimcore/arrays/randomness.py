@@ -36,12 +36,22 @@ first_position = ContextVar("first_position", default=0)
 Each position has its own stream, so groups and leaves that share a key do not share their noise.
 """
 
+position_watcher = ContextVar[Callable[[], Any] | None]("position_watcher", default=None)
+"""If set, it is called before a position is used. A trace of one leaf for many must stop there."""
+
 _LOW_WORD = 2**32 - 1
 _SPREAD = 0x9E3779B9
 """2**32 over the golden ratio. Its multiples keep a key's positions far from nearby keys'."""
 
 _BLOCK = 2**15
 """An eager draw makes some 170 temporaries. Of this many elements, they stay in the cache."""
+
+
+def next_position() -> int:
+    """Return the position of the running rule's first leaf, to tell its stream from others'."""
+    if watcher := position_watcher.get():
+        watcher()
+    return first_position.get()
 
 
 def check_key(name: str, value: Any, is_secret: bool = False) -> Key:
@@ -118,7 +128,7 @@ def draw_like(
         return xp.reshape(xp.concat(blocks), leaf.shape)
 
     leaves, structure = optree.tree_flatten(tree)
-    first = first_position.get() if first is None else first
+    first = next_position() if first is None else first
     with np.errstate(over="ignore"):  # NumPy's scalars warn when they wrap.
         return structure.unflatten(draw(*each) for each in enumerate(leaves, first))
 

@@ -74,7 +74,7 @@ def split_key_like(rng_key: randomness.Key, target_tree: Tree) -> Tree:
 
 
 def _keys_like(key: randomness.Key, tree: Tree, count: Scalar) -> Tree:
-    structure, first = optree.tree_structure(tree), randomness.first_position.get()
+    structure, first = optree.tree_structure(tree), randomness.next_position()
     return structure.unflatten(call(randomness.split_key, key, structure.num_leaves, first, count))
 
 

@@ -134,6 +134,27 @@ def test_fused_bits_are_the_eager_ones_in_any_layout(start):
     np.testing.assert_equal(run(True, "F"), run(False, "C"))
 
 
+@pytest.mark.parametrize("form", ["per_leaf", "another dtype", "zeros"])
+def test_many_equal_tensors_have_their_own_noise_and_share_a_kernel(form):
+    def update(grads, count, params=None):
+        like = oc.tree.zeros_like(grads) if form == "zeros" else grads
+        dtype = "float32" if form == "another dtype" else None
+        return oc.tree.random_like(0, like, "uniform", dtype, count=count), count + 1
+
+    def run(fused):
+        rule = oc.GradientTransformation(lambda params: 0, update)
+        params = [np.zeros(3) for _ in range(64)]
+        optimizer = oc.Optimizer(
+            params, oc.per_leaf(rule) if form == "per_leaf" else rule, fused=fused
+        )
+        optimizer.step(oc.tree.zeros_like(params))
+        return params
+
+    drawn = run(True)
+    assert len(np.unique(drawn)) == 64 * 3
+    np.testing.assert_array_equal(drawn, run(False))
+
+
 def test_fused_langevin_sampling_has_the_variance_of_its_target():
     def update(grads, count, params=None):
         noise = oc.tree.random_like(0, grads, count=count)

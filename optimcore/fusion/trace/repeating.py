@@ -6,12 +6,14 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from optimcore.arrays.randomness import position_watcher
 from optimcore.fusion.plan.planner import Plan, make_plan
 from optimcore.fusion.plan.repeats import FOLD, Expansion, Indices, copies_of
 from optimcore.fusion.protocol import Buffer
 from optimcore.fusion.trace import tracing
-from optimcore.fusion.trace.graph import SHARED, Graph, Node, ancestors
+from optimcore.fusion.trace.graph import SHARED, Graph, Node, ancestors, current_graph
 from optimcore.fusion.trace.tracer import Tracer
+from optimcore.tree.groups import setting
 
 
 class Kinds(NamedTuple):
@@ -74,6 +76,11 @@ class RepeatingGraph(Graph):
         return super().evaluate(target)
 
 
+def _refuse_position() -> None:
+    if graph := current_graph.get():
+        graph.refuse("each parameter has random numbers of its own")
+
+
 def plan(
     signature: tracing.Signature,
     kinds: Kinds,
@@ -93,7 +100,8 @@ def plan(
         [signature.numbers[i] for i in few_numbers],
     )
     given = [arrays[i] for i in few_arrays], [numbers[i] for i in few_numbers]
-    traced = tracing.trace(few, *given, outcomes, graph_type=RepeatingGraph)
+    with setting(position_watcher, _refuse_position):
+        traced = tracing.trace(few, *given, outcomes, graph_type=RepeatingGraph)
 
     inputs, register_owners = [], [*number_owners]
     for shape, dtype, _, owner, writable, optional, _ in signature.arrays:
