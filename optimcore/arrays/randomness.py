@@ -114,9 +114,9 @@ def draw_like(
         def values(index: Array) -> Array:
             xp = library_of(index)
             lap = high if index.dtype == xp.int32 else astype(index >> 32, xp.int32) ^ high
-            bits = threefry((key_low, lap), (astype(index, xp.int32), count_low))
+            bits = threefry((lap, key_low), (astype(index, xp.int32), count_low))
             if more:
-                bits = threefry((more[1], more[0]), bits)
+                bits = threefry((more[0], more[1]), bits)
             return astype(_SAMPLERS[sampler](*bits, dtype_name(leaf.dtype)), leaf.dtype)
 
         xp, size = library_of(leaf), math.prod(leaf.shape)

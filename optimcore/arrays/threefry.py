@@ -15,7 +15,7 @@ def threefry(key: tuple[Scalar, Scalar], counter: tuple[Array, Array]) -> tuple[
     keys = (*key, key[0] ^ key[1] ^ _PARITY)
     x = counter[0] + keys[0]
     # Two numbers must not be added to each other, as Python's integers do not wrap.
-    y = (counter[0] & 0) + counter[1] + keys[1]
+    y = (x & 0) + counter[1] + keys[1]
     for injection in range(1, 6):
         for distance in _ROTATIONS[(injection - 1) % 2]:
             x = x + y

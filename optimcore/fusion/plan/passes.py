@@ -90,7 +90,7 @@ def _clusters(outputs: list[Output], is_operand: Callable[[Node], bool]) -> list
         while pending:
             node = pending.pop()
             # What many tensors may have in common, and none writes, is no reason to join them.
-            if node.shape is None or node.op in ("fill", "captured", "broadcast"):
+            if node.shape is None or node.op in ("fill", "captured", "broadcast", "index"):
                 continue
             if node in first_user:
                 parent[root(position)] = root(first_user[node])
