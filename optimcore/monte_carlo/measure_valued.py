@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from optimcore.arrays.namespace import Array, array_namespace, device_of
-from optimcore.arrays.randomness import generator
+from optimcore.arrays.randomness import check_key, generator
 from optimcore.monte_carlo.sampling import Draws, Function, Params, draw, rows, values_at
 from optimcore.utilities.distributions import DiagonalNormal
 from optimcore.utilities.user_functions import beside
@@ -41,8 +41,7 @@ def measure_valued_jacobians(
             "measure_valued_jacobians needs multi_normal as dist_builder, not one that makes a "
             f"{type(normal).__name__}; score_function_jacobians takes any distribution"
         )
-    # The count keeps this stream apart from that of the samples.
-    random, shape = generator(rng, 1), tuple(draws.samples.shape)
+    random, shape = generator(check_key("rng", rng), 1), tuple(draws.samples.shape)
     right = random.rayleigh(size=shape)
     left = right if coupling else random.rayleigh(size=shape)
     wide = np.sqrt(random.chisquare(3, shape)) * random.choice([-1.0, 1.0], shape)

@@ -73,7 +73,7 @@ ESTIMATORS = {
 
 @pytest.fixture(scope="module")
 def estimates():
-    counts = {"score": 20_000, "score, average": 15_000, "uncoupled": 3000, "coupled, delta": 200}
+    counts = {"score": 20_000, "score, average": 15_000, "uncoupled": 3000, "coupled, delta": 1000}
     return {name: f(growth, *NORMAL, 0, counts.get(name, 2000)) for name, f in ESTIMATORS.items()}
 
 

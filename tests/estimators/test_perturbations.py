@@ -166,7 +166,7 @@ def test_float16_is_summed_in_float32():
         (lambda: make_perturbed_fun(abs, 0), ValueError, "num_samples"),
         (lambda: make_perturbed_fun(abs, sigma=0), ValueError, "sigma"),
         (lambda: make_perturbed_fun(abs, noise=Normal), TypeError, r"such as Gumbel\(\)"),
-        (lambda: make_perturbed_fun(abs)(jax.random.key(0), X), TypeError, "key must be an int"),
+        (lambda: make_perturbed_fun(abs)(0.5, X), TypeError, "key must be an int"),
         (lambda: make_perturbed_fun(abs)(0, np.arange(2)), TypeError, "x must be.*floats, not int"),
         (lambda: make_perturbed_fun(lambda x: None)(0, X), TypeError, "fun must return"),
         (lambda: make_perturbed_fun(str)(0, X), TypeError, "result of fun.*not a str"),

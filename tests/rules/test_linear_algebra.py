@@ -50,7 +50,7 @@ def test_nnls_matches_optax(b, L):
 @pytest.mark.parametrize("library", CONVERTERS)
 def test_exact_answers_in_float32(library):
     gram, a, b = (CONVERTERS[library](x.astype("float32")) for x in (GRAM, TALL, TARGETS[:, 0]))
-    value, vector = oc.power_iteration(gram)
+    value, vector = oc.power_iteration(gram, num_iters=150)
     results = value, abs(vector), oc.matrix_inverse_pth_root(gram, 3)[0], oc.nnls(a, b, 200)
     root = VECTORS * VALUES ** (-1 / 3) @ VECTORS.T
     exact = VALUES[-1], abs(VECTORS[:, -1]), root, scipy.optimize.nnls(TALL, TARGETS[:, 0])[0]
