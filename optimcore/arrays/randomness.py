@@ -24,7 +24,7 @@ from optimcore.arrays.namespace import Array, Scalar, Symbolic, astype, dtype_na
 from optimcore.arrays.threefry import threefry
 from optimcore.arrays.wording import brief
 
-Key: TypeAlias = Any
+Key: TypeAlias = int | Any
 """An integer, a key of JAX's, or pairs of uint32 words with the high one first, as in JAX's."""
 
 # A fused step and a checkpoint hold whole numbers exactly up to here.
@@ -146,7 +146,7 @@ def secret_key() -> Array:
     return np.array([secrets.randbits(32) for _ in range(4)], np.uint32)
 
 
-def generator(key: Key, *path: Scalar) -> np.random.Generator:
+def generator(key: Any, *path: Scalar) -> np.random.Generator:
     """Return NumPy's generator for a key and some counts, to make keys and the host's samples."""
     try:
         words = [int(word) for word in key] if getattr(key, "ndim", 0) else int(key)
@@ -180,7 +180,7 @@ def _wrapped(integer: Scalar) -> Scalar:
     return astype(integer, library_of(integer).int32)
 
 
-def _words(value: Key) -> tuple[Scalar, ...]:
+def _words(value: Any) -> tuple[Scalar, ...]:
     """Return a key's or a count's words, the high one first. Those of a real array are numbers."""
     if namespace.is_array(value):
         if isinstance(value, Symbolic) and value.ndim:  # type: ignore[attr-defined]

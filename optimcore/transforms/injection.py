@@ -10,6 +10,7 @@ import numpy as np
 
 from optimcore.arrays import control, memory, validation
 from optimcore.arrays.namespace import Scalar, astype, dtype_beside, dtype_name, is_array, is_number
+from optimcore.arrays.randomness import Key
 from optimcore.arrays.wording import brief
 from optimcore.transforms import base
 from optimcore.transforms.combining import wrapped
@@ -19,7 +20,7 @@ from optimcore.transforms.recipes import Recorded, recorded, unrecorded
 from optimcore.tree import Tree
 
 # Counts, keys and masks are static arguments: they fix a rule's structure and cannot be traced.
-_STATIC_ANNOTATIONS = (int, int | None, MaskOrFn, MaskOrFn | None)
+_STATIC_ANNOTATIONS = (int, int | None, Key, MaskOrFn, MaskOrFn | None)
 
 
 @runtime_checkable
@@ -102,7 +103,7 @@ def inject_hyperparams(
         inner_factory: A function that returns a transformation, such as `adamw`. It is called again
             at each update.
         static_args: Arguments to pass on as they are. Booleans, dtypes, and arguments declared as
-            `int` or as masks always are.
+            `int`, as keys or as masks always are.
         hyperparam_dtype: A dtype to round the values to. They stay Python floats.
     """
     static = {static_args} if isinstance(static_args, str) else set(static_args)

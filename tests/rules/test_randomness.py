@@ -106,6 +106,15 @@ def test_jaxs_keys_name_the_streams_of_their_seeds(make):
     np.testing.assert_array_equal(params, reference)
 
 
+@pytest.mark.parametrize("key", [5, jax.random.key(5)], ids=["integer", "JAX's"])
+def test_a_key_is_no_injected_hyperparameter(key):
+    rule, grads = oc.inject_hyperparams(oc.noisy_sgd)(0.1, key=key), np.zeros(3)
+    state, plain = rule.init(grads), oc.noisy_sgd(0.1, key=5)
+    assert "key" not in state.hyperparams
+    expected, _ = plain.update(grads, plain.init(grads))
+    np.testing.assert_array_equal(rule.update(grads, state)[0], expected)
+
+
 def test_a_secret_key_and_random_signs_work_under_jit():
     private = oc.contrib.dpsgd(0.1, 1.0, 1.0)
     grads, state = jnp.ones((2, 9)), private.init(jnp.ones(9))
