@@ -1,6 +1,9 @@
 # Each target sets up the virtual environment that it needs.
 PYTHON ?= python3
 
+# The tests start hundreds of processes, and each would compile all that it imports.
+unexport PYTHONDONTWRITEBYTECODE
+
 # The GPU targets can instead use an interpreter that has what they need, and then install nothing:
 #   make bench-gpu GPU_PYTHON=python3
 GPU_PYTHON ?=
@@ -21,7 +24,8 @@ QUICK_TESTS = tests/optimizer \
 	tests/rules/test_arguments.py tests/rules/test_fused.py tests/rules/test_lbfgs.py \
 	tests/rules/test_parity.py::test_class_matches_pytorch tests/rules/test_table.py \
 	tests/rules/test_wrappers.py \
-	tests/test_docs.py tests/test_lr_scheduler.py tests/test_public_names.py
+	tests/test_docs.py tests/test_lr_scheduler.py tests/test_public_names.py \
+	tests/user_rules/test_surroundings.py
 
 .PHONY: demo check test test-gpu lint docs bench bench-gpu clean
 
@@ -67,8 +71,10 @@ clean:
 	.venv-demo/bin/python -m pip install --quiet --editable ".[examples]"
 	touch $@
 
+# Most installed modules are never imported, and compiling them would be most of the time.
 .venv/.installed: pyproject.toml tests/requirements.txt | .venv/bin/python
-	.venv/bin/python -m pip install --quiet --editable ".[examples,fine-tune]" -r tests/requirements.txt
+	.venv/bin/python -m pip install --quiet --no-compile --editable ".[examples,fine-tune]" \
+		-r tests/requirements.txt
 	touch $@
 
 # Only some of the tests' requirements: the rest would pin CuPy to the stand-in's CUDA version.
