@@ -4,10 +4,9 @@ Run as `python -m tests.long_runs.interrupted`, away from pytest, which has its 
 """
 
 import os
-import random
 import signal
-import threading
-import time
+import subprocess
+import sys
 
 import numpy as np
 
@@ -22,17 +21,21 @@ LAYOUTS = {
 }
 
 
-class CtrlC:
-    """Sends the signal a random moment after it is armed, from a thread, as a terminal would."""
+# A process, as a terminal is. A thread would wait for the GIL through hundreds of steps.
+KEYBOARD = """
+import os, random, signal, sys, time
+program = int(sys.argv[1])
+while os.read(0, 1):
+    time.sleep(random.uniform(0, 0.004))
+    os.kill(program, signal.SIGINT)
+"""
 
-    def __init__(self):
-        self.armed = threading.Semaphore(0)
-        threading.Thread(target=self.press, daemon=True).start()
 
-    def press(self):
-        while self.armed.acquire():
-            time.sleep(random.uniform(0, 0.002))
-            os.kill(os.getpid(), signal.SIGINT)
+def start_keyboard():
+    """Return a function that has SIGINT sent a random moment later."""
+    command = [sys.executable, "-S", "-c", KEYBOARD, str(os.getpid())]
+    keyboard = subprocess.Popen(command, stdin=subprocess.PIPE, bufsize=0)
+    return lambda: keyboard.stdin.write(b"!")
 
 
 def check(ctrl_c, layout, **options):
@@ -47,7 +50,7 @@ def check(ctrl_c, layout, **options):
     # The writes are a small part of an eager step, so it takes more tries to land among them.
     for _ in range(30 if options["fused"] else 150):
         try:
-            ctrl_c.armed.release()
+            ctrl_c()
             while True:
                 opt.step(grads)
         except KeyboardInterrupt:
@@ -69,7 +72,7 @@ def position(optimizer):
 if __name__ == "__main__":
     # A shell starts its background jobs with SIGINT ignored.
     signal.signal(signal.SIGINT, signal.default_int_handler)
-    ctrl_c = CtrlC()
+    ctrl_c = start_keyboard()
     check(ctrl_c, "contiguous", fused=False, update_every=2)
     check(ctrl_c, "contiguous", fused=True)
     check(ctrl_c, "16-bit", fused=True, update_every=2, loss_scale="dynamic")
