@@ -22,5 +22,6 @@ def on_ranks(ranks, *arguments, cwd=CHECKOUT, env=None, seconds=600):
     environment = {**(env or os.environ), "MPIEXEC_TIMEOUT": str(seconds)}
     # There may be more ranks than cores, so none may spin while it waits.
     environment |= {"MPIR_CVAR_CH4_PROGRESS_THROTTLE": "1", "OMP_NUM_THREADS": "1"}
+    environment["MPIR_CVAR_CH4_PROGRESS_THROTTLE_NO_PROGRESS_COUNT"] = "8"  # Polls between sleeps.
     mpiexec = Path(sys.executable).with_name("mpiexec")
     return output_of(mpiexec, "-n", ranks, sys.executable, *arguments, cwd=cwd, env=environment)

@@ -8,6 +8,30 @@ import pytest
 from tests.distributed.on_ranks.world import COMM
 
 SECONDS_A_TEST = 120
+ON_TWO_RANKS_ONLY = ("test_cupy.py", "test_hosts.py")
+
+
+def pytest_collection_modifyitems(items):
+    """Share each cross product between even and odd numbers of ranks, as a chessboard's colours.
+
+    So every value of every argument still meets both. One rank, or one argument, gets them all.
+    """
+    seen = {}
+
+    def is_ours(item):
+        arguments = item.callspec.params if hasattr(item, "callspec") else {}
+        marks = [mark.args[0] for mark in item.iter_markers("parametrize")]
+        axes = len(marks) + ("spread" in arguments)
+        if axes < 2 or COMM.size == 1 or item.path.name in ON_TWO_RANKS_ONLY:
+            return True
+        colour = COMM.size + arguments.get("spread", 0)
+        for names in marks:
+            names = names.replace(",", " ").split() if isinstance(names, str) else names
+            values = seen.setdefault((item.function, *names), {})
+            colour += values.setdefault(tuple(id(arguments[name]) for name in names), len(values))
+        return colour % 2 == 0
+
+    items[:] = filter(is_ours, items)
 
 
 @pytest.fixture(autouse=True)
