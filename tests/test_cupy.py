@@ -14,12 +14,15 @@ pytestmark = pytest.mark.skipif(
 )
 
 
-@pytest.mark.parametrize(
-    "path", sorted(CHECKOUT.glob("tests/cupy_suite/test_*.py")), ids=lambda p: p.stem
-)
-def test_cupy_suite(path):
+CATALOGUE = "tests/cupy_suite/test_catalogue.py"
+PARTS = {"catalogue": [CATALOGUE], "rest": ["tests/cupy_suite", "--ignore", CATALOGUE]}
+
+
+@pytest.mark.parametrize("part", PARTS)
+def test_cupy_suite(part):
     environment = {**os.environ, "OPTIMCORE_TEST_GPU": "0"}
-    output = output_of(sys.executable, "-m", "pytest", "-q", path, cwd=CHECKOUT, env=environment)
+    command = [sys.executable, "-m", "pytest", "-q", *PARTS[part]]
+    output = output_of(*command, cwd=CHECKOUT, env=environment)
     assert " passed" in output
 
 

@@ -9,8 +9,8 @@ from tests.cupy_suite.device import IS_REAL
 @pytest.fixture(autouse=True)
 def our_kernels_compile_for_a_gpu(request):
     """g++ accepts much that NVRTC does not."""
-    # The catalogue's hundreds of kernels only recombine the operations of the other tests.
-    optimize = request.path.name != "test_catalogue.py"
+    # The front end refuses a source, and the costly optimizer need only see whole programs.
+    optimize = request.path.name == "test_programs.py"
     start = len(cuda_on_cpu.sources)
     yield
     for source, options in [] if IS_REAL else cuda_on_cpu.sources[start:]:

@@ -1,4 +1,4 @@
-"""Every case of the rules' table gives, fused on CuPy, the numbers of its eager run on NumPy."""
+"""Every rule of the rules' table gives, fused on CuPy, the numbers of its eager run on NumPy."""
 
 import pytest
 
@@ -19,7 +19,8 @@ def assert_equals_numpy(case, dtype, fused):
     problem.assert_close(actual, (expected, reference.state_dict()["state"]), dtype)
 
 
-@pytest.mark.parametrize("case", CASES, ids=str)
+# The stand-in pays for g++ and NVRTC at each case, so it takes one of each rule.
+@pytest.mark.parametrize("case", CASES if IS_REAL else one_of_each(CASES), ids=str)
 def test_fused(case):
     assert_equals_numpy(case, "float64", fused=True)
 
