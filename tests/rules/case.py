@@ -68,7 +68,7 @@ class Case:
     needs_cuda_libraries: bool = field(default=False, kw_only=True)
     extra: Callable[..., dict] | None = field(default=None, kw_only=True)
     random: bool = field(default=False, kw_only=True)
-    shapes: dict | None = field(default=None, kw_only=True)
+    shapes: dict | None = field(default=None, kw_only=True, hash=False)
     complex: bool = field(default=True, kw_only=True)
     missing: bool = field(default=True, kw_only=True)
 

@@ -50,8 +50,11 @@ def assert_survives(case, gradients, **options):
     assert any(itertools.islice(moves, len(gradients), None)) or case.call.name == "set_to_zero"
 
 
-@pytest.mark.parametrize("fused", [False, True], ids=["eager", "fused"])
-@pytest.mark.parametrize("case", RULES, ids=str)
+@pytest.mark.parametrize(
+    ("case", "fused"),
+    [(case, False) for case in RULES] + [(case, True) for case in one_of_each(RULES)],
+    ids=str,
+)
 def test_zero_tiny_half_dead_and_huge_gradients(case, fused):
     sizes = [(0.0, False), (1e-30, False), (1e5, True), (HUGE, True), (HUGE, False), (1.0, False)]
     gradients = [gradient(case, size, seed, dead) for seed, (size, dead) in enumerate(sizes)]

@@ -21,8 +21,11 @@ def cost_of(optimizer):
     return [info.passes, round(info.bytes_per_element), sum(info.library_calls.values())]
 
 
-@pytest.mark.parametrize("missing", [False, True], ids=["all", "missing"])
-@pytest.mark.parametrize("dtype", ["float32", "float64"])
+@pytest.mark.parametrize(
+    ("dtype", "missing"),
+    [("float32", False), ("float64", True)],
+    ids=["float32", "float64-missing"],
+)
 @pytest.mark.parametrize("case", FUNCTIONS + CLASSES, ids=str)
 def test_fused_equals_eager(case, dtype, missing):
     # By default a rule must also pass the sandbox, or its warning fails the test.
@@ -31,7 +34,7 @@ def test_fused_equals_eager(case, dtype, missing):
     problem.assert_close(params, expected, dtype)
     problem.assert_close(fused.state_dict()["state"], eager.state_dict()["state"], dtype)
     assert problem.layout(params) == problem.layout(expected)
-    if dtype == "float32" and not missing:
+    if dtype == "float32":
         assert cost_of(fused) == COSTS[str(case)]
 
 

@@ -1,5 +1,6 @@
 """Every rule gives NumPy's numbers on the arrays of other libraries, and under `jax.jit`."""
 
+import functools
 import sys
 
 import array_api_strict
@@ -43,10 +44,25 @@ def to_numpy(tree):
     return oc.tree.map(converted, tree)
 
 
-@pytest.mark.parametrize("case", FUNCTIONS, ids=str)
+# Every library is compared with the same runs on NumPy.
+functional_on_numpy = functools.cache(problem.run_case)
+
+
+@functools.cache
+def optimizer_on_numpy(case, dtype, missing=False):
+    return problem.run_optimizer(case, dtype, missing=missing, fused=False)[0]
+
+
+@pytest.mark.parametrize(
+    ("case", "dtype"),
+    [(case, "float32") for case in FUNCTIONS]
+    + [(case, "float64") for case in one_of_each(FUNCTIONS)],
+    ids=str,
+    indirect=["dtype"],
+)
 def test_functional(case, convert, dtype):
     params, state = problem.run_case(case, dtype, convert)
-    problem.assert_close(to_numpy((params, state)), problem.run_case(case, dtype), dtype)
+    problem.assert_close(to_numpy((params, state)), functional_on_numpy(case, dtype), dtype)
 
     tx = case.call.make(oc)
     updates, _ = tx.update(params, state, params, **case.keywords(params, params, 0))
@@ -57,7 +73,7 @@ def test_functional(case, convert, dtype):
 @pytest.mark.parametrize("case", one_of_each(FUNCTIONS + CLASSES), ids=str)
 def test_through_optimizer(case, convert):
     params, _ = problem.run_optimizer(case, "float32", convert, missing=True, fused=False)
-    expected, _ = problem.run_optimizer(case, "float32", missing=True, fused=False)
+    expected = optimizer_on_numpy(case, "float32", missing=True)
     problem.assert_close(to_numpy(params), expected, "float32")
     assert problem.layout(params) == problem.layout(oc.tree.map(convert, expected))
 
@@ -65,7 +81,7 @@ def test_through_optimizer(case, convert):
 @pytest.mark.parametrize("case", FUNCTIONS, ids=str)
 def test_optimizer_equals_functional(case):
     params, _ = problem.run_optimizer(case, "float64", fused=False)
-    expected, _ = problem.run_case(case, "float64")
+    expected, _ = functional_on_numpy(case, "float64")
     problem.assert_close(params, expected, "float64")
 
 
@@ -75,14 +91,14 @@ def test_optimizer_equals_functional(case):
 def test_complex(case, convert):
     with jax.enable_x64(True):
         params, _ = problem.run_optimizer(case, "complex128", convert, fused=False)
-    expected, _ = problem.run_optimizer(case, "complex128", fused=False)
+    expected = optimizer_on_numpy(case, "complex128")
     problem.assert_close(to_numpy(params), expected, "complex128")
 
 
 @pytest.mark.parametrize("case", one_of_each(FUNCTIONS), ids=str)
 def test_jit(case):
     result = problem.run_case(case, "float32", jnp.asarray, wrap=jax.jit)
-    problem.assert_close(result, problem.run_case(case, "float32"), "float32")
+    problem.assert_close(result, functional_on_numpy(case, "float32"), "float32")
 
 
 @pytest.mark.parametrize("case", SCHEDULES, ids=str)

@@ -2,6 +2,7 @@
 
 import inspect
 import operator
+from unittest import mock
 
 import jax
 import jax.numpy as jnp
@@ -26,6 +27,17 @@ def peers_in_float64():
     torch.set_default_dtype(default_dtype)
 
 
+def interpreted_control_flow():
+    """Otherwise each `lax.cond` and loop of the peer is compiled anew at every step.
+
+    All else stays jitted: that dispatches faster, and reuses what other tests have compiled.
+    """
+    names = ["cond", "fori_loop", "scan", "switch", "while_loop"]
+    return mock.patch.multiple(
+        jax.lax, **{n: jax.disable_jit()(getattr(jax.lax, n)) for n in names}
+    )
+
+
 def run_optax(case, dtype):
     peer = case.make_peer(optax)
 
@@ -35,8 +47,7 @@ def run_optax(case, dtype):
         return jax.tree.map(lambda x: x.astype("int64") if x.dtype == "int32" else x, state)
 
     tx = optax.GradientTransformation(init, peer.update)
-    # Otherwise each `lax.cond` and loop of the peer is compiled anew at every step.
-    with jax.disable_jit():
+    with interpreted_control_flow():
         return problem.run_functional(tx, case.steps, dtype, jnp.asarray, optax.apply_updates, case)
 
 
