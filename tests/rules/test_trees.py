@@ -124,7 +124,8 @@ def test_has_optax_signature(name):
         parameters = inspect.signature(operator.attrgetter(name)(library)).parameters.values()
         return [(p.name, p.kind, p.name == "sampler" or p.default) for p in parameters]
 
-    assert described(oc) == described(optax)
+    added = [("count", inspect.Parameter.KEYWORD_ONLY, 0)] if name == "tree.random_like" else []
+    assert described(oc) == described(optax) + added
 
 
 def test_tree_utils_names_the_same_functions():
