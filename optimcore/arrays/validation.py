@@ -1,10 +1,16 @@
-"""Checks of hyperparameters. Each returns its value, as a Python number where it has one."""
+"""Checks of hyperparameters. Each returns its value, as a Python number where it has one.
+
+With `each=True` a check also takes an array, and holds each element to the number's condition. The
+array comes back itself, so that an edit in place takes effect. `times` applies it to a parameter.
+"""
 
 import math
 import numbers
 from collections.abc import Callable
 from functools import partial
 from typing import Any
+
+import numpy as np
 
 from optimcore.arrays import namespace
 from optimcore.arrays.control import call
@@ -16,11 +22,14 @@ def real(
     name: str,
     value: Any,
     expected: str = "a finite number",
-    holds: Callable[[float], bool] = math.isfinite,
+    holds: Callable[[Any], Any] = lambda x: abs(x) < math.inf,
+    each: bool = False,
 ) -> Scalar:
     """Return `value` as a float that satisfies `holds`. A tracer has no value yet, and passes."""
     if type(value) is float:
         number = value
+    elif each and has_axes(value):
+        return _elements(name, value, expected, holds)
     elif isinstance(value, Symbolic):
         return value
     elif is_array(value) and value.ndim == 0 and _is_real(value):
@@ -40,6 +49,23 @@ def real(
     return number
 
 
+def has_axes(value: Any) -> bool:
+    """Whether `value` is an array, traced or not, with more to it than one number."""
+    return is_array(value) and value.ndim > 0
+
+
+def _elements(name: str, array: Any, expected: str, holds: Callable[[Any], Any]) -> Any:
+    is_plain = type(array) is np.ndarray or not issubclass(type(array), np.ndarray)
+    if not is_plain or dtype_name(array.dtype) not in ("float32", "float64"):
+        raise TypeError(
+            f"{name} must be {expected}, or a plain float32 or float64 array of such numbers, not "
+            f"{type(array).__name__} of dtype {dtype_name(array.dtype)}"
+        )
+    if is_known_to_fail(holds(array)):
+        raise ValueError(f"each element of {name} must be {expected}, but it is {brief(array)}")
+    return array
+
+
 def as_float(name: str, value: Any) -> float:
     """Convert a real number, unless it is an integer or a fraction that no float can hold."""
     try:
@@ -52,11 +78,13 @@ def _is_real(array: Any) -> bool:
     return not dtype_name(array.dtype).startswith(("bool", "complex", "str", "bytes", "object"))
 
 
-def non_negative(name: str, value: Any) -> Scalar:
+def non_negative(name: str, value: Any, each: bool = False) -> Scalar:
     """Check a rate, an epsilon or a decay of weights."""
     if type(value) is float and 0 <= value < math.inf:  # Rules are rebuilt at each assignment.
         return value
-    return real(name, value, "a finite number, 0 or more", lambda x: 0 <= x < math.inf)
+    return real(
+        name, value, "a finite number, 0 or more", lambda x: (x >= 0) & (x < math.inf), each
+    )
 
 
 def positive(name: str, value: Any) -> Scalar:
@@ -64,14 +92,14 @@ def positive(name: str, value: Any) -> Scalar:
     return real(name, value, "a number above 0", lambda x: x > 0)
 
 
-def decay_rate(name: str, value: Any) -> Scalar:
+def decay_rate(name: str, value: Any, each: bool = False) -> Scalar:
     """Check the decay of a moving average whose bias is corrected."""
     if type(value) is float and 0 <= value < 1:
         return value
-    return real(name, value, "a number in [0, 1)", lambda x: 0 <= x < 1)
+    return real(name, value, "a number in [0, 1)", lambda x: (x >= 0) & (x < 1), each)
 
 
-def decay_rates(name: str, value: Any, length: int = 2) -> tuple[Scalar, ...]:
+def decay_rates(name: str, value: Any, length: int = 2, each: bool = False) -> tuple[Scalar, ...]:
     """Check a tuple or list of decays, such as Adam's `betas`."""
     if not isinstance(value, tuple | list):
         raise TypeError(f"{name} must be a tuple of {length} numbers, not {brief(value)}")
@@ -79,12 +107,12 @@ def decay_rates(name: str, value: Any, length: int = 2) -> tuple[Scalar, ...]:
         raise ValueError(f"{name} must be a tuple of {length} numbers, not {brief(value)}")
     if all(type(rate) is float and 0 <= rate < 1 for rate in value):
         return tuple(value)
-    return tuple(decay_rate(f"{name}[{index}]", rate) for index, rate in enumerate(value))
+    return tuple(decay_rate(f"{name}[{index}]", rate, each) for index, rate in enumerate(value))
 
 
-def fraction(name: str, value: Any) -> Scalar:
+def fraction(name: str, value: Any, each: bool = False) -> Scalar:
     """Check a share, which may be all or nothing."""
-    return real(name, value, "a number in [0, 1]", lambda x: 0 <= x <= 1)
+    return real(name, value, "a number in [0, 1]", lambda x: (x >= 0) & (x <= 1), each)
 
 
 def whole(name: str, value: Any, minimum: int = 0, maximum: float = math.inf) -> int:
@@ -104,12 +132,14 @@ def flag(name: str, value: Any) -> bool:
     return bool(value)
 
 
-def scheduled_rate(schedule: Callable[[Scalar], Scalar], count: Scalar) -> Scalar:
+def scheduled_rate(
+    schedule: Callable[[Scalar], Scalar], count: Scalar, each: bool = False
+) -> Scalar:
     """Return the learning rate that `schedule` gives at step `count`."""
     rate = schedule(count)
     if type(rate) is float and 0 <= rate < math.inf:
         return rate
-    return non_negative(f"the learning rate that the schedule gave at step {count}", rate)
+    return non_negative(f"the learning rate that the schedule gave at step {count}", rate, each)
 
 
 def scheduled_value(

@@ -42,12 +42,13 @@ def of_rule(hyperparameters: Hyperparameters, options: Options) -> dict[str, Any
 
 def of_dynamic_args(hyperparameters: Hyperparameters) -> dict[str, Any]:
     """Return the numbers that may change at any step."""
+    arrays = hyperparameters.arrays
     return {
         f"{name} of {owner}": value
         for owner, values in _arguments(hyperparameters)
         for name, value in values.items()
         if _is_dynamic(value)
-    }
+    } | {f"the array for {key[1]} {key[::2]}": _plain(x) for key, x in arrays.items()}
 
 
 def _arguments(hyperparameters: Hyperparameters) -> list[tuple[str, dict[str, Any]]]:

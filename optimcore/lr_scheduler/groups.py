@@ -3,6 +3,7 @@
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+from optimcore.arrays.validation import has_axes
 from optimcore.optimizers.optimizer import Optimizer
 
 
@@ -16,11 +17,11 @@ def rates(optimizer: Optimizer) -> list[float]:
     optimizer._hyperparameters.argument_for("lr")  # Raises if the rule shows no rate.
     found = [group["lr"] for group in optimizer.param_groups]
     for index, rate in enumerate(found):
-        if callable(rate) or rate is None:
+        if callable(rate) or rate is None or has_axes(rate):
+            kind = "None" if rate is None else "a schedule" if callable(rate) else "an array"
             raise ValueError(
                 f"a scheduler needs a number as the learning rate, but that of group {index} is "
-                f"{'None' if rate is None else 'a schedule'}; give the optimizer a number, or do "
-                "without the scheduler"
+                f"{kind}; give the optimizer a number, or do without the scheduler"
             )
     return found
 

@@ -10,11 +10,19 @@ from collections.abc import Callable, Container, Iterable, Iterator, Mapping
 from typing import Any
 
 from optimcore.arrays import validation
+from optimcore.arrays.memory import place_of
 from optimcore.optimizers import options, upgrade
 from optimcore.optimizers.overrides import LR_SCALE, Overrides, Subgroup, entries_of, merged
 from optimcore.optimizers.rule import Rule, is_real
 from optimcore.optimizers.spelling import letters, near_miss, synonym, unknown_argument
-from optimcore.optimizers.static_args import Dynamic, Scaled, StaticArgs, key_of
+from optimcore.optimizers.static_args import (
+    Dynamic,
+    DynamicArray,
+    DynamicArrays,
+    Scaled,
+    StaticArgs,
+    key_of,
+)
 from optimcore.params.parameters import Parameters
 from optimcore.transforms import mistakes
 
@@ -35,6 +43,7 @@ class Hyperparameters:
         schedules: For each group that has some, its schedules by name.
         overrides: The arguments that replace a group's for some of its parameters.
         dynamic_args: The dynamic numbers of all groups and overrides, for the next step.
+        arrays: The arrays that stand in the place of such numbers.
         on_static_change: Called before `static_args` changes.
     """
 
@@ -46,6 +55,7 @@ class Hyperparameters:
         self.assigned: list[set[str]] = []
         self.schedules: dict[int, dict[str, Any]] = {}
         self.dynamic_args = array("d")
+        self.arrays = DynamicArrays()
         self.on_static_change: Callable[[], None] | None = None
         self.overrides = Overrides()
         # These three are by group, and have the override at position `i` under `~i`.
@@ -71,6 +81,9 @@ class Hyperparameters:
         twin.assigned = list(map(set, self.assigned))
         twin.schedules, twin.dynamic_args = dict(self.schedules), self.dynamic_args[:]
         twin.on_static_change, twin._positions = None, dict(self._positions)
+        twin.arrays = DynamicArrays(self.arrays)
+        if self.arrays:
+            twin._drop_static_args()
         return twin
 
     @functools.cached_property
@@ -89,7 +102,7 @@ class Hyperparameters:
                 rate = template.get(rule.rate, rule.default(rule.rate))
                 template[rule.rate] = Scaled(rate, template.pop(LR_SCALE))
         count = len(self.dynamic_args)
-        return StaticArgs(rule, count, keys, templates, subgroups, overrides.splits)
+        return StaticArgs(rule, count, keys, templates, subgroups, overrides.splits, self.arrays)
 
     def argument_for(self, key: Any) -> str | None:
         """Return the argument that a group's key stands for, or `None` if the key is a label."""
@@ -193,7 +206,8 @@ class Hyperparameters:
         scale, name = own.pop(LR_SCALE, None), self.rule.rate
         values = (self.current[subgroup.group] if current is None else current) | own
         if name and scale is not None:
-            if not is_real(rate := values.get(name, self.rule.default(name))):
+            rate = values.get(name, self.rule.default(name))
+            if not (is_real(rate) or self.rule.is_dynamic_array(name, rate)):
                 raise ValueError(f"lr_scale has no rate to multiply, since {name} is {rate!r}")
             values[name] = rate * scale
         return values
@@ -221,13 +235,17 @@ class Hyperparameters:
         current = tuple(map(dict, old.current))
         changed = []
         for position, name, schedule in old.schedules():
-            if (value := self._scheduled(name, schedule, step, True)) != current[position][name]:
+            value, last = self._scheduled(name, schedule, step, True), current[position][name]
+            if not type(value) is type(last) is float or value != last:
                 current[position][name] = value
                 changed.append((position, name))
         if not changed:
             return
         overrides = dataclasses.replace(old, current=current)
-        if any(name not in (LR_SCALE, self.rule.rate) for _, name in changed):
+        if any(
+            name not in (LR_SCALE, self.rule.rate) or type(current[position][name]) is not float
+            for position, name in changed
+        ):
             for group, values in enumerate(self.current):
                 self._check_subgroups(overrides, group, values)
         for position, name in changed:
@@ -288,8 +306,14 @@ class Hyperparameters:
                     self.assign({group: {}}, step)
                 continue
             if schedules[name] is not last:
-                last, rate = schedules[name], validation.scheduled_rate(schedules[name], step)
-            self._set_rate(group, name, rate)
+                last, rate = schedules[name], validation.scheduled_rate(schedules[name], step, True)
+            if type(rate) is type(self.current[group][name]) is float:
+                self._set_rate(group, name, rate)
+            else:
+                current = self.current[group] | {name: rate}
+                self._check_rule(group, current)
+                self._store_numbers(group, current, [name])
+                self.current[group] = current
 
     def _set_rate(self, group: int, name: str, rate: Any) -> None:
         self.dynamic_args[self._positions[group, name, 0]] = self.current[group][name] = rate
@@ -321,7 +345,7 @@ class Hyperparameters:
             elif not (is_scale or rule.is_schedule(name, value)):
                 rule.check_size(name, value)
                 if name == rule.rate and value is not None:
-                    validation.non_negative(name, value)
+                    validation.non_negative(name, value, each=True)
             # `rprop` takes a schedule for its rate, as in optax.
             elif (rule.rate if is_scale else name) in rule.seeds and name != "learning_rate":
                 raise ValueError(
@@ -334,16 +358,18 @@ class Hyperparameters:
 
     def _scheduled(self, name: str, schedule: Any, step: int, is_override: bool) -> Any:
         if name == self.rule.rate:
-            return validation.scheduled_rate(schedule, step)
+            return validation.scheduled_rate(schedule, step, each=True)
         what = f"the {name} that the schedule gave at step {step}"
-        value = validation.real(what, schedule(step))
-        return validation.non_negative(what, value) if is_override and name == LR_SCALE else value
+        if is_override and name == LR_SCALE:
+            return validation.non_negative(what, schedule(step))
+        return validation.real(what, schedule(step), each=True)
 
     def _plain(self, name: str, value: Any) -> Any:
         if self.rule.needs_flag(name, value):
             return validation.flag(name, value)
         is_tuple = type(value) is tuple or (type(value) is list and "mask" not in name)
-        if is_tuple and value and all(map(is_real, value)):
+        is_array = functools.partial(self.rule.is_dynamic_array, name)
+        if is_tuple and value and all(is_real(item) or is_array(item) for item in value):
             return tuple(self._plain(name, item) for item in value)
         return validation.as_float(name, value) if self.rule.is_traced(name, value) else value
 
@@ -375,7 +401,11 @@ class Hyperparameters:
         if type(value) is tuple:
             return tuple(self._template(group, name, item, nth) for item in value)
         if type(value) is not float or not self.rule.is_traced(name, value):
-            return value
+            if not self.rule.is_dynamic_array(name, value):
+                return value
+            key = group, name, next(nth)
+            self.arrays[key] = value
+            return DynamicArray(key, (tuple(value.shape), str(value.dtype), place_of(value)))
         position = self._positions.setdefault((group, name, next(nth)), len(self.dynamic_args))
         if position == len(self.dynamic_args):
             self._drop_static_args()

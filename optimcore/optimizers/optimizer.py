@@ -362,7 +362,7 @@ class Optimizer(Picklable):
         """
         hyperparameters = self._hyperparameters
         rate = hyperparameters.value(0, hyperparameters.argument_for("lr") or "lr")
-        return validation.scheduled_rate(rate, self.steps) if callable(rate) else rate
+        return validation.scheduled_rate(rate, self.steps, each=True) if callable(rate) else rate
 
     @lr.setter
     def lr(self, value: Any) -> None:

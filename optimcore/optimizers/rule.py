@@ -8,7 +8,9 @@ import typing
 from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
-from optimcore.arrays.namespace import is_array
+from optimcore.arrays.cuda import readable
+from optimcore.arrays.namespace import array_namespace, dtype_name, is_array
+from optimcore.arrays.validation import has_axes
 from optimcore.arrays.wording import brief
 from optimcore.optimizers import objects
 from optimcore.optimizers.instances import Instances
@@ -90,8 +92,11 @@ class Rule:
 
     def check_size(self, name: str, value: Any) -> None:
         """Refuse a number that is finite, but too large to compute with."""
-        is_limited = self._is_built_in and name in _FACTORS and type(value) is float
-        if is_limited and LARGEST_FACTOR < value < math.inf:
+        if not (self._is_built_in and name in _FACTORS):
+            return
+        if self.is_dynamic_array(name, value) and 0 not in value.shape:
+            value = float(readable(array_namespace(value).max(value)))
+        if type(value) is float and LARGEST_FACTOR < value < math.inf:
             raise ValueError(f"{name} must be at most {LARGEST_FACTOR}, not {brief(value)}")
 
     @unrecorded
@@ -146,12 +151,18 @@ class Rule:
         """Whether `value` is a number that can change without a new trace."""
         if not is_real(value):
             return False
-        if name == self.rate:
+        if self._takes_floats(name):
             return True
-        declared = self._types.get(name, set())
-        if "float" in declared or isinstance(self.default(name), float):
-            return True
-        return "int" not in declared and not isinstance(value, numbers.Integral)
+        return "int" not in self._types.get(name, ()) and not isinstance(value, numbers.Integral)
+
+    def is_dynamic_array(self, name: str, value: Any) -> bool:
+        """Whether `value` is an array in the place of a float, such as a population's rates."""
+        is_float = has_axes(value) and dtype_name(value.dtype) in ("float32", "float64")
+        return is_float and self._takes_floats(name)
+
+    def _takes_floats(self, name: str) -> bool:
+        is_declared = "float" in self._types.get(name, ())
+        return name == self.rate or is_declared or isinstance(self.default(name), float)
 
 
 def _types_in(annotation: Any) -> set[str]:

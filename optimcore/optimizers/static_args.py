@@ -8,10 +8,12 @@ from typing import Any
 
 import numpy as np
 
+from optimcore.arrays.memory import Place
+from optimcore.arrays.namespace import Array, is_complex
 from optimcore.optimizers.overrides import Subgroup
 from optimcore.optimizers.rule import Rule
 from optimcore.transforms.base import GradientTransformation
-from optimcore.tree import Tree
+from optimcore.tree import Tree, leaves
 
 _IMMUTABLE = (int, float, str, bytes, type, types.NoneType, types.FunctionType, np.dtype)
 
@@ -21,6 +23,21 @@ class Dynamic:
     """Stands, in a template, for the dynamic argument at this position."""
 
     position: int
+
+
+@dataclass(frozen=True)
+class DynamicArray:
+    """Stands for the array `DynamicArrays[key]`. Any other of its `form` traces alike."""
+
+    key: tuple[int, str, int]
+    form: tuple[tuple[int, ...], str, Place]
+
+
+class DynamicArrays(dict[tuple[int, str, int], Array]):
+    """The arrays that stand for floats, by group, argument and item. A trace is tied to one."""
+
+    def __eq__(self, other: object) -> bool:
+        return self is other or not (self or other)
 
 
 @dataclass(frozen=True)
@@ -37,7 +54,7 @@ def key_of(template: Any) -> Any:
         return type(template), [(key, key_of(item)) for key, item in template.items()]
     if isinstance(template, list | tuple):
         return type(template), list(map(key_of, template))
-    if isinstance(template, (Dynamic, *_IMMUTABLE)):
+    if isinstance(template, (Dynamic, DynamicArray, *_IMMUTABLE)):
         return type(template), template
     return object()  # An array may have been edited in place, so it equals no earlier one.
 
@@ -53,6 +70,7 @@ class StaticArgs:
         templates: For each subgroup, its arguments with a `Dynamic` for each dynamic number.
         subgroups: Which they are.
         splits: For each group that has several, its tree with each parameter's label.
+        arrays: Where each step finds the dynamic arrays.
     """
 
     rule: Rule
@@ -61,6 +79,7 @@ class StaticArgs:
     templates: list[dict[str, Any]] = field(compare=False)
     subgroups: Sequence[Subgroup]
     splits: Mapping[int, Tree] = field(compare=False)
+    arrays: DynamicArrays
 
     @functools.cached_property
     def is_ours(self) -> bool:
@@ -79,12 +98,29 @@ class StaticArgs:
 
     def arguments(self, group: int, dynamic_args: Sequence[Any]) -> dict[str, Any]:
         """Return all of a subgroup's arguments."""
-        return {name: _filled(x, dynamic_args) for name, x in self.templates[group].items()}
+        return {name: self._filled(x, dynamic_args) for name, x in self.templates[group].items()}
 
+    def check_arrays(self, params: list[Array]) -> None:
+        """Refuse dynamic arrays where a class would line them up with real and imaginary parts."""
+        is_class = self.rule.state_keys is not None
+        if self.arrays and is_class and any(map(is_complex, leaves(params))):
+            held = leaves(self.templates)
+            if names := [x.key[1] for x in held if type(x) is DynamicArray]:
+                raise TypeError(
+                    f"{names[0]} is an array, which {self.rule.name} cannot apply to complex "
+                    "parameters; use Optimizer with a function, such as optimcore.adam"
+                )
 
-def _filled(template: Any, dynamic_args: Sequence[Any]) -> Any:
-    if type(template) is tuple:
-        return tuple(_filled(item, dynamic_args) for item in template)
-    if type(template) is Scaled:
-        return _filled(template.rate, dynamic_args) * _filled(template.scale, dynamic_args)
-    return dynamic_args[template.position] if type(template) is Dynamic else template
+    def array(self, template: DynamicArray) -> Array:
+        """Return the array that `template` stands for."""
+        return self.arrays[template.key]
+
+    def _filled(self, template: Any, numbers: Sequence[Any]) -> Any:
+        kind = type(template)
+        if kind is tuple:
+            return tuple(self._filled(item, numbers) for item in template)
+        if kind is Scaled:
+            return self._filled(template.rate, numbers) * self._filled(template.scale, numbers)
+        if kind is DynamicArray:
+            return self.array(template)
+        return numbers[template.position] if kind is Dynamic else template

@@ -34,7 +34,7 @@ def scale_by_adadelta(rho: float = 0.9, eps: float = 1e-6) -> base.GradientTrans
         rho: The decay of both averages.
         eps: Added under both roots. It sets the size of the first steps.
     """
-    rho = validation.fraction("rho", rho)
+    rho = validation.fraction("rho", rho, each=True)
     eps = validation.non_negative("eps", eps)
 
     def init(params: Tree) -> ScaleByAdaDeltaState:

@@ -225,9 +225,11 @@ def adafactor(
     if multiply_by_parameter_scale:
         links.append(scale_by_param_block_rms())
     if momentum is not None:
-        links.append(ema(validation.fraction("momentum", momentum), False, dtype_momentum))
+        links.append(
+            ema(validation.fraction("momentum", momentum, each=True), False, dtype_momentum)
+        )
     if weight_decay_rate is not None:
         if not callable(weight_decay_rate):
-            validation.non_negative("weight_decay_rate", weight_decay_rate)
+            validation.non_negative("weight_decay_rate", weight_decay_rate, each=True)
         links.append(weight_decay.add_decayed_weights(weight_decay_rate, weight_decay_mask))
     return combining.chain(*links, scaling.scale(-1.0))

@@ -63,6 +63,7 @@ def scale_by_adam(
     b1, b2, eps, eps_root = checked_arguments(b1, b2, eps, eps_root)
     if momentum_decay is not None:
         momentum_decay = validation.non_negative("momentum_decay", momentum_decay)
+        validation.decay_rate("b1", b1)  # One number, as the product in the state is.
         if not nesterov:
             raise ValueError("momentum_decay shapes Nesterov's momentum; also pass nesterov=True")
 
@@ -94,7 +95,7 @@ def scale_by_adam(
 
 def checked_arguments(b1: float, b2: float, eps: float, eps_root: float) -> tuple[Scalar, ...]:
     """Check the arguments that Adam shares with its relatives."""
-    b1, b2 = validation.decay_rate("b1", b1), validation.decay_rate("b2", b2)
+    b1, b2 = validation.decay_rate("b1", b1, each=True), validation.decay_rate("b2", b2, each=True)
     eps = validation.non_negative("eps", eps)
     return b1, b2, eps, validation.non_negative("eps_root", eps_root)
 

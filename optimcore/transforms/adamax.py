@@ -28,8 +28,8 @@ def scale_by_adamax(
         b2: The decay of `v`.
         eps: Keeps `v` above zero.
     """
-    b1 = validation.decay_rate("b1", b1)
-    b2 = validation.decay_rate("b2", b2)
+    b1 = validation.decay_rate("b1", b1, each=True)
+    b2 = validation.decay_rate("b2", b2, each=True)
     eps = validation.non_negative("eps", eps)
 
     def init(params: Tree) -> ScaleByAdamState:
@@ -41,7 +41,9 @@ def scale_by_adamax(
         xp = array_namespace(updates)
 
         def decaying_maximum(v: Array, g: Array) -> Array:
-            return xp.maximum(b2 * v, xp.abs(at_least_float32(g)) + ranges.nonzero(eps, v))
+            return xp.maximum(
+                numerics.times(b2, v), xp.abs(at_least_float32(g)) + ranges.nonzero(eps, v)
+            )
 
         count = state.count + 1
         mu = numerics.moving_average(state.mu, updates, b1)

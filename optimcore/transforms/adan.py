@@ -50,18 +50,20 @@ def scale_by_adan(
         eps_root: Added under the root.
         change_weight: `w`. By default it is `1 - b2`, as in optax. The class `Adan` uses `b2`.
     """
-    b1 = validation.decay_rate("b1", b1)
-    b2 = validation.decay_rate("b2", b2)
-    b3 = validation.decay_rate("b3", b3)
+    b1 = validation.decay_rate("b1", b1, each=True)
+    b2 = validation.decay_rate("b2", b2, each=True)
+    b3 = validation.decay_rate("b3", b3, each=True)
     eps = validation.non_negative("eps", eps)
     eps_root = validation.non_negative("eps_root", eps_root)
-    w = 1 - b2 if change_weight is None else validation.non_negative("change_weight", change_weight)
+    if change_weight is not None:
+        change_weight = validation.non_negative("change_weight", change_weight, each=True)
 
     def init(params: Tree) -> ScaleByAdanState:
         m, v, g = (numerics.init_moment(params) for _ in range(3))
         return ScaleByAdanState(m, v, numerics.init_magnitude(params), g, 0)
 
     def extrapolated(values: Tree, changes: Tree) -> Tree:
+        w = 1 - b2 if change_weight is None else change_weight
         return tree.map(lambda x, d: x + numerics.times(w, d), values, changes)
 
     def update(

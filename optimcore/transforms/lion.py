@@ -53,8 +53,8 @@ def scale_by_lion(
             and `"refined"` takes the sign only where `|x| >= 1`.
         smooth_beta: The slope at zero, in the smooth mode.
     """
-    b1 = validation.decay_rate("b1", b1)
-    b2 = validation.decay_rate("b2", b2)
+    b1 = validation.decay_rate("b1", b1, each=True)
+    b2 = validation.decay_rate("b2", b2, each=True)
     smooth_beta = validation.non_negative("smooth_beta", smooth_beta)
     if mode not in ("hard", "smooth", "refined"):
         raise ValueError(f"mode must be 'hard', 'smooth' or 'refined', not {brief(mode)}")

@@ -13,6 +13,7 @@ from typing import Any
 import optree
 
 from optimcore.arrays.namespace import dtype_name, is_array, is_number
+from optimcore.arrays.validation import has_axes
 from optimcore.arrays.wording import brief, shortened
 from optimcore.tree import Tree
 
@@ -123,7 +124,8 @@ def refuse_call_as_class(
     if "Transformation" not in str(signature.return_annotation):
         return
     is_open = any(x.kind is x.VAR_KEYWORD for x in takes.values())
-    if args and _are_parameters(args[0]):
+    may_be_rates = args and has_axes(args[0]) and set(kwargs) <= set(takes)
+    if args and _are_parameters(args[0]) and not may_be_rates:
         problem = "takes no parameters"
     elif not is_open and (odd := sorted(_CLASS_KEYWORDS.intersection(kwargs) - set(takes))):
         problem = f"has no argument {odd[0]!r} (it takes {', '.join(takes) or 'none'})"

@@ -50,9 +50,9 @@ def trace(
         dampening: If given, every `g` but the first enters the sum times `1 - dampening`, as in
             PyTorch.
     """
-    decay = validation.non_negative("decay", decay)
+    decay = validation.non_negative("decay", decay, each=True)
     if dampening is not None:
-        dampening = validation.fraction("dampening", dampening)
+        dampening = validation.fraction("dampening", dampening, each=True)
 
     def init(params: Tree) -> TraceState | DampedTraceState:
         zeros = numerics.init_moment(params, accumulator_dtype)
@@ -87,7 +87,7 @@ def ema(
         debias: Whether to correct for the start from zero. Otherwise `u = m`.
         accumulator_dtype: The dtype of the average.
     """
-    decay = (validation.decay_rate if debias else validation.fraction)("decay", decay)
+    decay = (validation.decay_rate if debias else validation.fraction)("decay", decay, each=True)
 
     def init(params: Tree) -> EmaState:
         return EmaState(0, numerics.init_moment(params, accumulator_dtype))
@@ -107,7 +107,9 @@ def optional_momentum(
     """Return the link of a chain that an optimizer's `momentum` argument asks for."""
     if momentum is None:
         return scaling.identity()
-    return trace(validation.non_negative("momentum", momentum), nesterov, accumulator_dtype)
+    return trace(
+        validation.non_negative("momentum", momentum, each=True), nesterov, accumulator_dtype
+    )
 
 
 @base.recorded

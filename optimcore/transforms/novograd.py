@@ -48,7 +48,8 @@ def scale_by_novograd(
         mu_dtype: The dtype of `m`.
     """
     b1, b2, eps, eps_root = checked_arguments(b1, b2, eps, eps_root)
-    weights = add_share_of_weights(validation.non_negative("weight_decay", weight_decay))
+    validation.decay_rate("b2", b2)  # One number, as the second moment is.
+    weights = add_share_of_weights(validation.non_negative("weight_decay", weight_decay, each=True))
 
     def init(params: Tree) -> ScaleByNovogradState:
         nu = tree.map(numerics.init_statistic, params)

@@ -60,6 +60,7 @@ def scale_by_radam(
             the sum, as PyTorch does.
     """
     b1, b2, eps, eps_root = checked_arguments(b1, b2, eps, eps_root)
+    validation.decay_rate("b2", b2)  # One number, since it chooses the formula.
     threshold = validation.real("threshold", threshold, "a number, 4 or more", lambda x: x >= 4)
 
     def init(params: Tree) -> ScaleByAdamState:

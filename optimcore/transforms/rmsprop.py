@@ -133,7 +133,9 @@ def _checked(
     """Return the decay, the epsilons outside and under the root, and the initial scale."""
     eps = validation.non_negative("eps", eps)
     return (
-        (validation.decay_rate if bias_correction else validation.fraction)("decay", decay),
+        (validation.decay_rate if bias_correction else validation.fraction)(
+            "decay", decay, each=True
+        ),
         (0.0, eps) if eps_in_sqrt else (eps, 0.0),
         validation.non_negative("initial_scale", initial_scale),
     )

@@ -30,7 +30,7 @@ def scale(step_size: float) -> base.GradientTransformation:
 
     Updates are added to the parameters, so descent needs `step_size` negative.
     """
-    step_size = validation.real("step_size", step_size)
+    step_size = validation.real("step_size", step_size, each=True)
     return base.without_state(lambda updates, params: numerics.scaled(step_size, updates))
 
 
@@ -45,7 +45,8 @@ def scale_by_schedule(step_size_fn: base.Schedule) -> base.GradientTransformatio
             f"step_size_fn must be a function of the count, not {brief(step_size_fn)}; "
             "for a constant, use scale"
         )
-    checked = partial(validation.scheduled_value, "step size", validation.real, step_size_fn)
+    check = partial(validation.real, each=True)
+    checked = partial(validation.scheduled_value, "step size", check, step_size_fn)
     return scale_by_count(lambda count: call(checked, count))
 
 
@@ -62,9 +63,11 @@ def scale_by_learning_rate(
     if learning_rate is None:
         return identity()
     if callable(learning_rate):
-        rate_at = partial(validation.scheduled_rate, learning_rate)
+        rate_at = partial(validation.scheduled_rate, learning_rate, each=True)
         return scale_by_count(lambda t: -call(rate_at, t) if flip_sign else call(rate_at, t))
-    rate = validation.non_negative("learning_rate", learning_rate)
+    rate = validation.non_negative("learning_rate", learning_rate, each=True)
+    if flip_sign and validation.has_axes(rate):  # Negated at each step, as it may be edited.
+        return base.without_state(lambda updates, params: numerics.scaled(-rate, updates))
     return scale(-rate if flip_sign else rate)
 
 

@@ -41,5 +41,5 @@ def signum(
         beta: The decay of `m`.
         accumulator_dtype: The dtype of `m`.
     """
-    average = momentum.ema(validation.fraction("beta", beta), False, accumulator_dtype)
+    average = momentum.ema(validation.fraction("beta", beta, each=True), False, accumulator_dtype)
     return combining.chain(average, scale_by_sign(), scaling.scale_by_learning_rate(learning_rate))

@@ -107,7 +107,7 @@ def lars(
         add_decayed_weights(weight_decay, weight_decay_mask),
         masking.masked(scale_by_trust_ratio(0.0, trust_coefficient, eps), trust_ratio_mask),
         scaling.scale_by_learning_rate(learning_rate),
-        trace(validation.non_negative("momentum", momentum), nesterov),
+        trace(validation.non_negative("momentum", momentum, each=True), nesterov),
     )
 
 

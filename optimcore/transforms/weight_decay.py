@@ -33,12 +33,11 @@ def add_decayed_weights(
             where `(p >= 0) == (g >= 0)`. From Chen et al., 2025, "Cautious weight decay".
     """
     if callable(weight_decay):
-        decay_at = partial(
-            validation.scheduled_value, "weight decay", validation.non_negative, weight_decay
-        )
+        check = partial(validation.non_negative, each=True)
+        decay_at = partial(validation.scheduled_value, "weight decay", check, weight_decay)
         decay = add_share_of_weights(partial(control.call, decay_at), cautious)
     else:
-        share = validation.non_negative("weight_decay", weight_decay)
+        share = validation.non_negative("weight_decay", weight_decay, each=True)
         decay = add_share_of_weights(share, cautious)
     return decay if mask is None else masked(decay, mask)
 

@@ -1,6 +1,9 @@
 """Moving averages of trees, computed at least in float32."""
 
+from array_api_compat import is_jax_array
+
 from optimcore.arrays import namespace
+from optimcore.arrays.memory import place_of
 from optimcore.arrays.namespace import Array, Scalar, array_namespace
 from optimcore.tree.core import Tree, map, map_present
 
@@ -21,7 +24,27 @@ def as_float(x: Array) -> Array:
 def times(factor: Scalar, x: Array) -> Array:
     """Return `factor * x`, at least in float32, and no wider because `factor` is."""
     x = as_float(x)
+    if type(factor) is not float and getattr(factor, "ndim", 0) > 0:
+        _check_fit(factor, x)
     return (factor if namespace.is_number(x) else namespace.astype(factor, x.dtype)) * x
+
+
+def _check_fit(factor: Array, x: Array) -> None:
+    """Refuse an array of rates or decays that would change the shape or the library of `x`."""
+    own, shape = tuple(factor.shape), tuple(getattr(x, "shape", ()))
+    pairs = zip(reversed(own), reversed(shape), strict=False)
+    if len(own) > len(shape) or any(length not in (1, full) for length, full in pairs):
+        raise ValueError(
+            f"a rate or a decay of shape {own} does not broadcast to a parameter of shape {shape}; "
+            "give the parameter axes of length 1, or its group an array that fits"
+        )
+    if isinstance(x, namespace.Symbolic) or is_jax_array(x):  # These convert, or refuse.
+        return
+    if namespace.library_of(factor) is not namespace.library_of(x):
+        raise TypeError(
+            f"a rate or a decay is a {place_of(factor)} array, but a parameter is a {place_of(x)} "
+            "array; move it there"
+        )
 
 
 def abs_square(x: Array) -> Array:

@@ -105,12 +105,12 @@ class RMSprop(PerParameterOptimizer):
         centered: bool,
         maximize: bool,
     ) -> GradientTransformation:
-        momentum = validation.non_negative("momentum", momentum)
+        momentum = validation.non_negative("momentum", momentum, each=True)
         normalize = scale_by_stddev if centered else scale_by_rms
         return descend(
             count_steps(),
-            normalize(validation.fraction("alpha", alpha), eps, eps_in_sqrt=False),
-            trace(momentum) if momentum != 0 else identity(),
+            normalize(validation.fraction("alpha", alpha, each=True), eps, eps_in_sqrt=False),
+            trace(momentum) if validation.has_axes(momentum) or momentum != 0 else identity(),
             lr=lr,
             weight_decay=weight_decay,
             maximize=maximize,

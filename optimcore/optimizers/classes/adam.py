@@ -56,7 +56,7 @@ class Adam(PerParameterOptimizer):
         decoupled_weight_decay: bool,
         cautious_weight_decay: bool,
     ) -> GradientTransformation:
-        b1, b2 = validation.decay_rates("betas", betas)
+        b1, b2 = validation.decay_rates("betas", betas, each=True)
         if cautious_weight_decay and not decoupled_weight_decay:
             raise ValueError(
                 "cautious_weight_decay=True needs decoupled_weight_decay=True, or the class AdamW"

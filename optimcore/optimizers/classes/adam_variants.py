@@ -54,7 +54,7 @@ class NAdam(PerParameterOptimizer):
         decoupled_weight_decay: bool,
         maximize: bool,
     ) -> GradientTransformation:
-        b1, b2 = validation.decay_rates("betas", betas)
+        b1, b2 = validation.decay_rates("betas", betas, each=True)
         momentum_decay = validation.non_negative("momentum_decay", momentum_decay)
         return descend(
             scale_by_adam(b1, b2, eps, nesterov=True, momentum_decay=momentum_decay),
@@ -92,7 +92,7 @@ class Adamax(PerParameterOptimizer):
     def rule(
         lr: float, betas: tuple[float, float], eps: float, weight_decay: float, maximize: bool
     ) -> GradientTransformation:
-        b1, b2 = validation.decay_rates("betas", betas)
+        b1, b2 = validation.decay_rates("betas", betas, each=True)
         direction = scale_by_adamax(b1, b2, eps)
         return descend(direction, lr=lr, weight_decay=weight_decay, maximize=maximize)
 
@@ -134,7 +134,7 @@ class RAdam(PerParameterOptimizer):
         decoupled_weight_decay: bool,
         maximize: bool,
     ) -> GradientTransformation:
-        b1, b2 = validation.decay_rates("betas", betas)
+        b1, b2 = validation.decay_rates("betas", betas, each=True)
         above_five = math.nextafter(5.0, math.inf)
         return descend(
             scale_by_radam(b1, b2, eps, threshold=above_five, eps_before_correction=True),

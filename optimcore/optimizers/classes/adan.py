@@ -54,9 +54,9 @@ class Adan(PerParameterOptimizer):
     def rule(
         lr: float, betas: tuple[float, float, float], eps: float, weight_decay: float, no_prox: bool
     ) -> GradientTransformation:
-        b1, b2, b3 = validation.decay_rates("betas", betas, 3)
-        lr = validation.non_negative("lr", lr)
-        weight_decay = validation.non_negative("weight_decay", weight_decay)
+        b1, b2, b3 = validation.decay_rates("betas", betas, 3, each=True)
+        lr = validation.non_negative("lr", lr, each=True)
+        weight_decay = validation.non_negative("weight_decay", weight_decay, each=True)
         # (p - lr * u) / (1 + lr * weight_decay) is a step with decoupled decay, at a lower rate.
         rate = lr if no_prox else lr / (1 + lr * weight_decay)
         direction = scale_by_adan(b1, b2, b3, eps, change_weight=b2)

@@ -39,5 +39,7 @@ class LAMB(PerParameterOptimizer):
     def rule(
         lr: float, betas: tuple[float, float], eps: float, weight_decay: float
     ) -> GradientTransformation:
-        b1, b2 = validation.decay_rates("betas", betas)
-        return lamb(validation.non_negative("lr", lr), b1, b2, eps, weight_decay=weight_decay)
+        b1, b2 = validation.decay_rates("betas", betas, each=True)
+        return lamb(
+            validation.non_negative("lr", lr, each=True), b1, b2, eps, weight_decay=weight_decay
+        )

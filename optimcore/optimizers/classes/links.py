@@ -23,14 +23,14 @@ def descend(
     cautious: bool = False,
 ) -> GradientTransformation:
     """Chain `direction` with PyTorch's `maximize`, weight decay and learning rate."""
-    weight_decay = validation.non_negative("weight_decay", weight_decay)
+    weight_decay = validation.non_negative("weight_decay", weight_decay, each=True)
     decay = add_decayed_weights(weight_decay, cautious=cautious)
     return chain(
         orient(maximize),
         identity() if decoupled else decay,
         *direction,
         decay if decoupled else identity(),
-        scale(-validation.non_negative("lr", lr)),
+        scale(-validation.non_negative("lr", lr, each=True)),
     )
 
 

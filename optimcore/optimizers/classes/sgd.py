@@ -3,6 +3,7 @@
 from typing import Any
 
 from optimcore.arrays import validation
+from optimcore.arrays.namespace import array_namespace
 from optimcore.optimizers.classes.base import PerParameterOptimizer
 from optimcore.optimizers.classes.links import descend, orient
 from optimcore.optimizers.keywords import ClassKeywords, OptionKeywords, Unpack
@@ -55,16 +56,18 @@ class SGD(PerParameterOptimizer):
         nesterov: bool,
         maximize: bool,
     ) -> GradientTransformation:
-        momentum = validation.non_negative("momentum", momentum)
+        momentum = validation.non_negative("momentum", momentum, each=True)
         dampening = validation.fraction("dampening", dampening)
-        if nesterov and (momentum == 0 or dampening != 0):
+        has_momentum = validation.has_axes(momentum) or momentum != 0
+        if nesterov and (not has_momentum or dampening != 0):
             raise ValueError(
                 "nesterov=True needs a momentum above 0 and a dampening of 0, "
                 f"not momentum={momentum} and dampening={dampening}"
             )
         direction = identity()
-        if momentum != 0:
-            direction = trace(momentum, nesterov, dampening=dampening if dampening != 0 else None)
+        if has_momentum:
+            share = dampening * array_namespace(momentum).sign(momentum) if dampening != 0 else None
+            direction = trace(momentum, nesterov, dampening=share)
         return descend(direction, lr=lr, weight_decay=weight_decay, maximize=maximize)
 
 
@@ -91,8 +94,8 @@ class Momentum(PerParameterOptimizer):
 
     @staticmethod
     def rule(lr: float, momentum: float) -> GradientTransformation:
-        average = ema(validation.decay_rate("momentum", momentum), debias=False)
-        return chain(average, scale(-validation.non_negative("lr", lr)))
+        average = ema(validation.decay_rate("momentum", momentum, each=True), debias=False)
+        return chain(average, scale(-validation.non_negative("lr", lr, each=True)))
 
 
 class ASGD(PerParameterOptimizer):
@@ -140,5 +143,7 @@ class ASGD(PerParameterOptimizer):
         expected = f"a number from 0 to {LARGEST_ASGD_POWER}"
         alpha = validation.non_negative("alpha", alpha)
         alpha = validation.real("alpha", alpha, expected, lambda x: x <= LARGEST_ASGD_POWER)
-        decay = add_decayed_weights(validation.non_negative("weight_decay", weight_decay))
+        decay = add_decayed_weights(
+            validation.non_negative("weight_decay", weight_decay, each=True)
+        )
         return chain(orient(maximize), decay, averaged_sgd(lr, lambd, alpha, t0))

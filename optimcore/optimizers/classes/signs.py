@@ -84,5 +84,5 @@ class Lion(PerParameterOptimizer):
 
     @staticmethod
     def rule(lr: float, betas: tuple[float, float], weight_decay: float) -> GradientTransformation:
-        b1, b2 = validation.decay_rates("betas", betas)
-        return lion(validation.non_negative("lr", lr), b1, b2, weight_decay=weight_decay)
+        b1, b2 = validation.decay_rates("betas", betas, each=True)
+        return lion(validation.non_negative("lr", lr, each=True), b1, b2, weight_decay=weight_decay)

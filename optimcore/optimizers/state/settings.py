@@ -8,6 +8,7 @@ Overrides are the constructor's, and must match if the saved run had any.
 import dataclasses
 import functools
 import inspect
+import math
 import re
 import zlib
 from collections.abc import Iterator, Mapping
@@ -16,8 +17,9 @@ from typing import Any
 import numpy as np
 import optree
 
-from optimcore.arrays.memory import read_only, to_numpy
+from optimcore.arrays.memory import HOST, Place, read_only, to_numpy
 from optimcore.arrays.namespace import Array, dtype_name, is_array, numpy_dtype
+from optimcore.arrays.validation import has_axes
 from optimcore.arrays.wording import missing_and_extra, shortened
 from optimcore.optimizers import upgrade
 from optimcore.optimizers.hyperparameters import Hyperparameters
@@ -29,6 +31,7 @@ from optimcore.params.parameters import Parameters
 from optimcore.transforms import recipes
 
 _NOT_PLAIN = object()
+_LARGEST_PLAIN_ARRAY = 2**16  # Settings are JSON. A larger array is only described.
 _A_MASK = "a mask that selects"
 _A_SCHEDULE = "a schedule"
 _OF_THE_PROCESS = ("comm", "shard", "fused")
@@ -40,7 +43,9 @@ _GROUP_PARTS = {"assigned": list, "keywords": list, "described": Mapping}
 def param_groups(hyperparameters: Hyperparameters) -> list[dict[str, Any]]:
     """Return each group's plain arguments, and its labels that are numbers."""
     return [
-        _plain_items(_arguments(hyperparameters, group)) | _numeric_items(labels)
+        _plain_items(_arguments(hyperparameters, group))
+        | _array_items(hyperparameters, group)
+        | _numeric_items(labels)
         for group, labels in enumerate(hyperparameters.labels)
     ]
 
@@ -101,8 +106,9 @@ def loaded(stepper: Stepper, saved: Mapping[str, Any]) -> tuple[Hyperparameters,
             elif name in assigned or not current.rule.is_schedule(name, ours[name]):
                 if name not in assigned:
                     marks[group].discard(name)
-                if repr(value) != repr(_plain(ours[name])):
-                    changes[group][name] = _from_plain(value)
+                if repr(value) != repr(_plain(ours[name], with_arrays=True)):
+                    place = next((x.place for x in stepper.state.specs if x), HOST)
+                    changes[group][name] = _from_plain(value, place)
     result.assign(changes, saved["optimizer"]["steps"])
     result.follow_overrides(saved["optimizer"]["steps"])
     result.assigned = marks
@@ -200,13 +206,15 @@ def _keywords(hyperparameters: Hyperparameters, group: int) -> list[str]:
     return sorted(hyperparameters.given[group].keys() - hyperparameters.rule.arguments.keys())
 
 
-def _plain(value: Any) -> Any:
+def _plain(value: Any, with_arrays: bool = False) -> Any:
+    if with_arrays and has_axes(value) and 0 < math.prod(value.shape) <= _LARGEST_PLAIN_ARRAY:
+        return {"array": to_numpy(value).tolist(), "dtype": dtype_name(value.dtype)}
     if is_real(value) or isinstance(value, np.bool_):
         return value.item() if hasattr(value, "item") else value
     if value is None or type(value) in (bool, str):
         return value
     if type(value) in (tuple, list):
-        items = type(value)(map(_plain, value))
+        items = type(value)(_plain(item, with_arrays) for item in value)
         return _NOT_PLAIN if any(item is _NOT_PLAIN for item in items) else items
     is_scalar_type = isinstance(value, type) and (
         issubclass(value, np.generic) or isinstance(getattr(value, "dtype", None), np.dtype)
@@ -216,9 +224,11 @@ def _plain(value: Any) -> Any:
     return _NOT_PLAIN
 
 
-def _from_plain(value: Any) -> Any:
+def _from_plain(value: Any, place: Place) -> Any:
     if type(value) in (tuple, list):
-        return type(value)(map(_from_plain, value))
+        return type(value)(_from_plain(item, place) for item in value)
+    if isinstance(value, Mapping) and set(value) == {"array", "dtype"}:
+        return place.copy(np.array(value["array"], value["dtype"]))
     is_dtype = isinstance(value, Mapping) and list(value) == ["dtype"]
     return numpy_dtype(value["dtype"]) if is_dtype else value
 
@@ -226,6 +236,17 @@ def _from_plain(value: Any) -> Any:
 def _plain_items(arguments: dict[str, Any]) -> dict[str, Any]:
     """A list of flags is a mask, which is compared by name, as the order may have changed."""
     items = ((k, _plain(x)) for k, x in arguments.items() if not _is_mask(k, x))
+    return {name: value for name, value in items if value is not _NOT_PLAIN}
+
+
+def _array_items(hyperparameters: Hyperparameters, group: int) -> dict[str, Any]:
+    """Return the arguments that hold arrays in the place of floats. They are also described."""
+    items = (
+        (name, _plain(value, with_arrays=True))
+        for name, value in hyperparameters.given[group].items()
+        for parts in [value if type(value) is tuple else [value]]
+        if any(hyperparameters.rule.is_dynamic_array(name, part) for part in parts)
+    )
     return {name: value for name, value in items if value is not _NOT_PLAIN}
 
 

@@ -175,6 +175,7 @@ class StepFunction:
     ) -> tuple[list[Array], list[Any]]:
         parameters = self.parameters
         grads, params = parameters.as_trees(gradients), parameters.as_trees(masters)
+        self.static_args.check_arrays(masters)
         if layout.evaluates_loss:  # Such a rule has one group.
             extra = {"grad": grads[0], **extra}
         update = invoking.update if is_eager else invoking.traced_update

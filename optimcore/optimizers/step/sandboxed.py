@@ -2,13 +2,14 @@
 
 import copy
 import dataclasses
+import operator
 from collections.abc import Sequence
 from typing import Any
 
 from optimcore.arrays.randomness import first_position
 from optimcore.fusion.sandbox.guards import root
 from optimcore.fusion.sandbox.sandbox import Sandbox
-from optimcore.optimizers.static_args import StaticArgs
+from optimcore.optimizers.static_args import DynamicArray, StaticArgs
 from optimcore.optimizers.step.function import StepFunction
 from optimcore.transforms.base import GradientTransformation, GradientTransformationExtraArgs
 from optimcore.transforms.combining import is_per_leaf, per_leaf
@@ -30,6 +31,13 @@ class _SandboxedArgs(StaticArgs):
         if sandbox.has_run_user_code and not rule.is_ready:
             sandbox.watch.all_within(built.update, "what the factory made")
         return _repeatable(built, sandbox) if self.repeats else built
+
+    def array(self, template: DynamicArray) -> Any:
+        guards, arrays = self.sandbox.guards, root(self.arrays, "the hyperparameters")
+        read = guards.read(arrays, operator.getitem, template.key, template.key[1])
+        # If it could not be traced as an input, `build` enters it like any other array.
+        read.pinned |= guards.is_bypassed or read.path in guards.changes.concrete
+        return read.value if read.pinned else self.sandbox.enter(read)
 
 
 class _AnyPosition:
