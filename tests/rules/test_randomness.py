@@ -254,3 +254,15 @@ def test_multi_normal_samples():
     assert (samples.shape, samples.dtype) == ((20_000, 2), np.float32)
     np.testing.assert_allclose(samples.mean(0), loc, atol=0.02)
     np.testing.assert_allclose(np.cov(samples.T), np.eye(2) / 4, atol=0.02)
+
+
+@pytest.mark.parametrize("make", [jax.random.PRNGKey, jax.random.key])
+def test_a_jax_key_among_the_hyperparameters_fuses(make):
+    results = []
+    for fused in (None, False):
+        hyperparams = {"learning_rate": 0.1, "key": make(5)}
+        opt = oc.Optimizer(w := np.zeros(9), oc.noisy_sgd, hyperparams, fused=fused)
+        opt.step(np.ones(9))
+        results.append(w)
+        assert opt.step_info().fused == (fused is None)
+    np.testing.assert_allclose(*results, rtol=1e-12)

@@ -3,6 +3,7 @@
 import builtins
 import enum
 import inspect
+import sys
 import types
 from typing import Any
 
@@ -41,6 +42,8 @@ def is_immutable(value: Any) -> bool:
     """Whether nothing can change `value`, or be reached through it."""
     kind = type(value)
     if kind in _IMMUTABLE or kind.__module__ == "typing":
+        return True
+    if (jax := sys.modules.get("jax")) and issubclass(kind, jax.Array):
         return True
     return issubclass(kind, np.number | np.bool_ | np.dtype) or kind.__module__ == "ml_dtypes"
 

@@ -6,7 +6,6 @@ import operator
 from collections.abc import Sequence
 from typing import Any
 
-from optimcore.arrays.randomness import first_position
 from optimcore.fusion.sandbox.guards import root
 from optimcore.fusion.sandbox.sandbox import Sandbox
 from optimcore.optimizers.static_args import DynamicArray, StaticArgs
@@ -40,21 +39,13 @@ class _SandboxedArgs(StaticArgs):
         return read.value if read.pinned else self.sandbox.enter(read)
 
 
-class _AnyPosition:
-    """The position of a leaf that stands for many. It can be counted on, but used for nothing."""
-
-    def __add__(self, other: int) -> "_AnyPosition":
-        return self
-
-
 def _repeatable(tx: GradientTransformation, sandbox: Sandbox) -> GradientTransformation:
     """Return `tx`, in a form that refuses all by which it could tell two leaves of a kind apart."""
     if not is_per_leaf(tx):
         sandbox.graph.refuse("the rule may tie one parameter to another")
 
     def update(*args: Any, **extra_args: Any) -> Any:
-        position: Any = _AnyPosition()
-        with groups.setting(first_position, position), groups.setting(folding, None):
+        with groups.setting(folding, None):
             result = tx.update(*args, **extra_args)
         sandbox.check_changes()  # The next leaf might undo a change.
         return result
