@@ -1,6 +1,5 @@
 """The namespace that losses compute with. On a small batch, wrappers cost more than arithmetic."""
 
-import functools
 from typing import Any
 
 import numpy as np
@@ -8,13 +7,16 @@ import numpy as np
 from optimcore.arrays.namespace import ELEMENTWISE, Array, array_namespace
 
 
+def _reduction(reduce: Any) -> Any:
+    return lambda x, axis=None, keepdims=False: reduce(x, axis, None, None, keepdims)
+
+
 class _BareNumPy:
-    """NumPy's compiled functions, with no Python around them."""
+    """NumPy's compiled functions, with little Python around them."""
 
     def __init__(self) -> None:
         vars(self).update({name: getattr(np, name) for name in ELEMENTWISE})
-        self.sum = functools.partial(np.add.reduce, axis=None)
-        self.max = functools.partial(np.maximum.reduce, axis=None)
+        self.sum, self.max = _reduction(np.add.reduce), _reduction(np.maximum.reduce)
 
     def __getattr__(self, name: str) -> Any:
         return vars(self).setdefault(name, getattr(np, name))
