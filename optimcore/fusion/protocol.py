@@ -7,8 +7,11 @@ from typing import Any, NamedTuple, Protocol
 import numpy as np
 from numpy.typing import NDArray
 
-OUTER, INNER = "outer", "inner"
-"""The spans of a stream that has one element for each line of a row, and for each column."""
+OUTER = "outer"
+"""The span of a stream that has one element for each line of a row."""
+
+INNER = "inner"
+"""The span of a stream that has one element for each column."""
 
 
 class Buffer(NamedTuple):

@@ -18,6 +18,8 @@ from optimcore.fusion.trace.journal import Journal, watching
 from optimcore.fusion.trace.lowerings import LOWERINGS
 from optimcore.fusion.trace.tracer import Tracer, apply, to_node, watch_call
 
+_MOST_RETRIES = 3
+
 
 class Input(NamedTuple):
     """An array that a step is given.
@@ -76,7 +78,7 @@ def trace(
     graph_type: type[Graph] = Graph,
 ) -> Trace:
     """Trace the step that these values take. Its first guards are known to give `outcomes`."""
-    while True:
+    for _ in range(_MOST_RETRIES):
         try:
             return _trace(signature, arrays, numbers, outcomes, journal, graph_type)
         except Untraceable as error:
@@ -85,6 +87,7 @@ def trace(
                 raise
         if journal:
             journal.rewind()
+    return _trace(signature, arrays, numbers, outcomes, journal, graph_type)
 
 
 def _trace(

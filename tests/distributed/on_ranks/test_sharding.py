@@ -177,3 +177,13 @@ def test_a_state_dict_is_one_ranks_shard_and_a_whole_one_loads_too():
         pair.alone.load_state_dict(own)
     pair.step()
     pair.check()
+
+
+@pytest.mark.parametrize("shard", [False, True])
+def test_an_array_of_rates(shard):
+    def population(params, **options):
+        return oc.AdamW(params, lr=np.array([[0.1], [0.02], [0.3]]), **options)
+
+    pair = Pair(population, {"comm": COMM, "shard": shard}, shapes={"a": (3, 4), "b": (3, 1)})
+    pair.step(times=3)
+    pair.check()
