@@ -3,9 +3,9 @@
 CuPy reaches CUDA through function pointers. These are swapped for host versions, and kernels are
 built by g++, so CuPy's own checks, code generation and argument passing run unchanged.
 
-Not modelled: cuBLAS (so matmul), cuSOLVER, cuRAND, CUB, graphs, stream order, several devices,
-flush-to-zero, true races, speed. It is tied to CuPy 14.2.0's private ABI: use it in tests only, in
-a process of its own.
+NumPy does the matrix products, sorts and cumulative sums. Not modelled: the rest of cuBLAS,
+cuSOLVER, cuRAND, CUB, graphs, stream order, several devices, flush-to-zero, true races, speed. It
+is tied to CuPy 14.2.0's private ABI: use it in tests only, in a process of its own.
 
 Needs g++ and: pip install cupy-cuda13x==14.2.0 'cuda-toolkit[cudart,nvrtc,crt,cccl]==13.0.*'
 """
@@ -20,6 +20,8 @@ import subprocess
 import sys
 import tempfile
 from pathlib import Path
+
+from tests.cuda_on_cpu import libraries
 
 _HERE = Path(__file__).parent
 _CACHE = Path(os.environ.get("CUDA_ON_CPU_CACHE", Path(tempfile.gettempdir(), "cuda_on_cpu")))
@@ -102,6 +104,7 @@ def install():
         return module
 
     cupy.cuda.compiler._compile_module_with_cache = compile_for_host
+    libraries.install(cupy, counter("launches"))
     return cupy
 
 

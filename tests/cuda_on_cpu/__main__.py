@@ -29,6 +29,20 @@ x, out = np.arange(512, dtype=np.float32), cp.empty(2, np.float32)
 total((2,), (256,), (cp.asarray(x), out))
 assert (out.get() == x.reshape(2, 256).sum(axis=1)).all()
 
+rows = np.array([[3.0, 1, 2], [0, 5, 4]])
+for call in (
+    lambda xp, x: x[:, ::-1] @ x[1],
+    lambda xp, x: xp.matmul(x[0, :2], x),
+    lambda xp, x: xp.dot(x[0], x[1]),
+    lambda xp, x: xp.argsort(x[0]),
+    lambda xp, x: xp.sort(x),
+    lambda xp, x: xp.cumsum(x, axis=1),
+):
+    x, before = cp.asarray(rows), cuda_on_cpu.counter("launches").value
+    result = call(cp, x)
+    assert cuda_on_cpu.counter("launches").value == before + 1
+    np.testing.assert_array_equal(result.get(), call(np, rows), strict=True)
+
 for source, options in cuda_on_cpu.sources:
     assert ".entry" in cuda_on_cpu.compile_for_gpu(source, options)
 print(f"{len(cuda_on_cpu.sources)} kernels ran on the host and compiled for sm_90")
