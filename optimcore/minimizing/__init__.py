@@ -1,0 +1,1 @@
+"""`minimize`: L-BFGS-B, or any transformation, behind SciPy's interface."""
