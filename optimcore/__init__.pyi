@@ -44,6 +44,10 @@ from .losses import (
     softmax_cross_entropy_with_integer_labels as softmax_cross_entropy_with_integer_labels,
 )
 from .losses import squared_error as squared_error
+from .minimizing.bounds import Bounds as Bounds
+from .minimizing.gradient_check import check_grad as check_grad
+from .minimizing.run import minimize as minimize
+from .minimizing.run import scipy_lbfgsb as scipy_lbfgsb
 from .optimizers.classes.adafactor import Adafactor as Adafactor
 from .optimizers.classes.adagrad import Adadelta as Adadelta
 from .optimizers.classes.adagrad import Adagrad as Adagrad

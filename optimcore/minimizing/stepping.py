@@ -1,0 +1,65 @@
+"""Any transformation as a solver: the steps of `Optimizer`, projected onto the bounds."""
+
+import math
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+from optimcore.arrays.namespace import Array
+from optimcore.minimizing.bounds import Box
+from optimcore.minimizing.space import Space
+from optimcore.optimizers.optimizer import Optimizer
+from optimcore.transforms.base import GradientTransformation
+
+
+class Iterate(NamedTuple):
+    """A point, with the largest entry of its projected gradient."""
+
+    x: Array
+    value: float
+    grad: Array
+    largest_slope: float
+
+
+def iterates(
+    evaluate: Callable[[Array], tuple[float, Array]],
+    x: Array,
+    box: Box,
+    space: Space,
+    rule: GradientTransformation,
+) -> Iterator[Iterate]:
+    """Yield the start, then the point after each step, until one is not finite."""
+    xp, weights = space.xp, space.moved(x)
+    # As a group, the tree may have a key "params" of its own.
+    optimizer = Optimizer([{"params": space.views(weights)}], rule)
+
+    def at(x: Array) -> Iterate:
+        value, grad = evaluate(x)
+        slope = grad
+        if box.lower is not None:
+            slope = xp.minimum(xp.maximum(grad, x - box.upper), x - box.lower)
+        return Iterate(x, value, grad, float(xp.max(xp.abs(slope))))
+
+    def visit() -> Iterate:
+        """A step begins at the last point, and a line search ends there, so it is kept."""
+        nonlocal last
+        if not xp.all((x := box.clip(weights)) == last.x):
+            last = at(space.moved(x))
+        return last
+
+    def closure(_: Any) -> tuple[float, Any]:
+        """A line search sees the loss of the projected point, which is flat beyond a bound."""
+        x, value, grad, _ = visit()
+        if box.lower is not None:
+            is_held = ((x == box.lower) & (grad > 0)) | ((x == box.upper) & (grad < 0))
+            grad = xp.where(is_held | (x != weights), xp.zeros_like(grad), grad)
+        return value, [space.views(grad)]
+
+    last = at(x)
+    while math.isfinite(last.value) and space.is_finite(last.grad):
+        yield last
+        optimizer.step(closure)
+        if not space.is_finite(weights):
+            return
+        if box.lower is not None:
+            weights[...] = box.clip(weights)
+        visit()
