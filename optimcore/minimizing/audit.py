@@ -1,5 +1,6 @@
 """Whether a run ended because its gradient is wrong. Most runs pay no evaluation for this."""
 
+import itertools
 import math
 from typing import Any
 
@@ -24,28 +25,30 @@ def is_borne_out(before: Any, last: Any, space: Space) -> bool:
 
 
 def is_wrong(objective: Objective, box: Box, last: Any, gtol: float) -> bool:
-    """Whether the gradient misses the slope along one line, by the same amount at three lengths.
+    """Whether the gradient misses the slope by the same amount on four stretches of one line.
 
-    Noise, curvature and kinks also make a difference miss the slope, but not alike at each length.
+    Noise, curvature and kinks also make a difference miss the slope, but not alike on each.
     """
     space, eps = objective.space, objective.eps
-    x, grad = space.rounded(on_host(last.x)), on_host(last.grad)
-    lengths = [factor * math.sqrt(eps) for factor in (2, 6, 18)]
-    draws = np.random.default_rng(0).uniform(-1, 1, x.size)
-    line = np.where(grad == 0, draws, -np.sign(grad) * abs(draws)) * np.maximum(1, abs(x))
-    far = x + lengths[-1] * line
+    origin = x = space.rounded(on_host(last.x))
+    value, grad = last.value, on_host(last.grad)
+    ends = [factor * math.sqrt(eps) for factor in (0, 0.5, 1.5, 3, 5)]
+    draws = np.random.default_rng(0).uniform(0.5, 1, x.size)
+    line = np.where(grad > 0, -draws, draws) * np.maximum(1, abs(x))
+    far = x + ends[-1] * line
     line = np.where(far == np.clip(far, *box.host), line, -line)
     misses = []
-    for length in lengths:
-        point = space.rounded(np.clip(x + length * line, *box.host))
-        value, other = objective.value_and_grad(space.moved(point))
-        if not (math.isfinite(value) and space.is_finite(other)) or value == last.value:
+    for start, end in itertools.pairwise(ends):
+        point = space.rounded(np.clip(origin + end * line, *box.host))
+        new_value, new_grad = objective.value_and_grad(space.moved(point))
+        if not (math.isfinite(new_value) and space.is_finite(new_grad)) or new_value == value:
             return False
-        step = point - x
-        first, second = float(grad @ step), float(on_host(other) @ step)
-        miss = value - last.value - (first + second) / 2
-        harmless = 0.01 * abs(first) + 10 * gtol * float(np.linalg.norm(step))
-        if abs(miss) <= abs(second - first) + harmless + 4 * eps * abs(value):
+        step, new_grad = point - x, on_host(new_grad)
+        predicted = float((grad + new_grad) @ step) / 2
+        miss = new_value - value - predicted
+        harmless = 0.01 * abs(predicted) + 10 * gtol * float(np.linalg.norm(step))
+        if abs(miss) <= harmless + 2 * eps * abs(value):
             return False
-        misses.append(miss / length)
-    return max(misses) - min(misses) < 0.25 * abs(misses[-1])
+        misses.append(miss / (end - start))
+        x, value, grad = point, new_value, new_grad
+    return max(misses) - min(misses) < 0.5 * abs(misses[0])

@@ -3,6 +3,7 @@
 import functools
 from typing import Any
 
+import numpy as np
 from scipy.optimize import LbfgsInvHessProduct
 from scipy.sparse.linalg import LinearOperator
 
@@ -18,8 +19,8 @@ class InverseHessian(LbfgsInvHessProduct):  # type: ignore[misc]
 
     @functools.cached_property
     def _product(self) -> Any:
-        rows = (on_host(each).reshape(-1, self.shape[0]) for each in self._history.pairs())
-        return LbfgsInvHessProduct(*rows)
+        rows = np.array([[on_host(s), on_host(y)] for s, y in self._history.pairs()])
+        return LbfgsInvHessProduct(*rows.reshape(-1, 2, self.shape[0]).swapaxes(0, 1))
 
     def __getattr__(self, name: str) -> Any:
         if name not in ("sk", "yk", "rho", "n_corrs"):

@@ -2,12 +2,14 @@
 
 import math
 from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
+from optimcore import tree
 from optimcore.arrays.namespace import Array
 from optimcore.minimizing.bounds import Box
 from optimcore.minimizing.space import Space
 from optimcore.optimizers.optimizer import Optimizer
+from optimcore.params.param import Param
 from optimcore.transforms.base import GradientTransformation
 
 
@@ -29,8 +31,8 @@ def iterates(
 ) -> Iterator[Iterate]:
     """Yield the start, then the point after each step, until one is not finite."""
     xp, weights = space.xp, space.moved(x)
-    # As a group, the tree may have a key "params" of its own.
-    optimizer = Optimizer([{"params": space.views(weights)}], rule)
+    params = tree.map(Param, space.views(weights))
+    optimizer = Optimizer([{"params": params}], rule)  # In a group, a key "params" is a plain key.
 
     def at(x: Array) -> Iterate:
         value, grad = evaluate(x)
@@ -46,13 +48,15 @@ def iterates(
             last = at(space.moved(x))
         return last
 
-    def closure(_: Any) -> tuple[float, Any]:
+    def closure() -> float:
         """A line search sees the loss of the projected point, which is flat beyond a bound."""
         x, value, grad, _ = visit()
         if box.lower is not None:
             is_held = ((x == box.lower) & (grad > 0)) | ((x == box.upper) & (grad < 0))
             grad = xp.where(is_held | (x != weights), xp.zeros_like(grad), grad)
-        return value, [space.views(grad)]
+        for param, piece in zip(tree.leaves(params), tree.leaves(space.views(grad)), strict=True):
+            param.grad = piece
+        return value
 
     last = at(x)
     while math.isfinite(last.value) and space.is_finite(last.grad):
