@@ -60,7 +60,7 @@ bench-gpu: $(GPU_SETUP:.installed=.pytorch)
 
 clean:
 	rm -rf .venv .venv-demo .venv-cuda12 .venv-cuda13 build dist site benchmarks/results
-	rm -f char_gpt.safetensors data_parallel.safetensors digits.png paths_and_schedules.png
+	rm -f char_gpt.safetensors data_parallel.safetensors digits.png fit_model.png paths_and_schedules.png
 	rm -f fine_tune.safetensors fine_tuned_model.safetensors
 
 .venv/bin/python .venv-demo/bin/python .venv-$(GPU_EXTRA)/bin/python:

@@ -20,6 +20,7 @@ nav:
       - estimators.md
       - frameworks.md
       - migrating.md
+      - minimize.md
       - compat.md
       - conventions.md
       - limits.md

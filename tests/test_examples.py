@@ -46,6 +46,17 @@ def test_paths_and_schedules(tmp_path):
     assert (tmp_path / "paths_and_schedules.png").read_bytes().startswith(b"\x89PNG")
 
 
+def test_fit_model(tmp_path):
+    warnings = ["-W", "error::UserWarning", "-W", "error::RuntimeWarning"]
+    output = output_of(sys.executable, *warnings, CHECKOUT / "examples/fit_model.py", cwd=tmp_path)
+
+    rough, fine = map(float, re.findall(r"loss (\S+)", output))
+    assert fine < min(rough, 0.91), output
+    assert "CONVERGENCE" in output
+    assert "WRONG" not in output
+    assert (tmp_path / "fit_model.png").read_bytes().startswith(b"\x89PNG")
+
+
 def char_gpt(*arguments):
     warnings = ["-W", "error::UserWarning", "-W", "error::RuntimeWarning"]
     return [sys.executable, *warnings, CHECKOUT / "examples/char_gpt.py", *arguments]

@@ -50,7 +50,7 @@ def projected(
                 "projected cannot wrap a rule that evaluates the loss, such as a line search: it "
                 "would try points outside the set, and stall above the minimum. Project a rule "
                 "such as sgd or adam; optimize free parameters that the loss maps into the set; "
-                "or, for a box, use scipy.optimize.minimize(method='L-BFGS-B', bounds=...)"
+                "or, for a box, use the L-BFGS-B of oc.minimize(..., bounds=...)"
             )
         return state
 
