@@ -211,6 +211,20 @@ def test_a_wrong_gradient_is_no_success(jac, bounds, dtype):
     assert not oc.check_grad(rosen, x0, jac)
 
 
+@pytest.mark.parametrize("seed", range(10))
+def test_a_forgotten_penalty_is_no_success(seed):
+    generator = np.random.default_rng(seed)
+    data = generator.normal(size=(60, 12)) * generator.uniform(0.1, 10, 12)
+    targets = generator.normal(size=60)
+
+    def ridge(x, share):
+        error = data @ x - targets
+        return error @ error / 60 + x @ x, error @ data / 30 + share * 2 * x
+
+    assert oc.minimize(ridge, np.ones(12), 1, jac=True).success
+    assert "check_grad" in oc.minimize(ridge, np.ones(12), 0, jac=True).message
+
+
 def test_a_kink_is_not_called_a_wrong_gradient():
     result = oc.minimize(lambda x: (abs(x).sum() + x @ x, np.sign(x) + 2 * x), START, jac=True)
     assert "does not match" not in result.message

@@ -2,30 +2,40 @@
 
 import itertools
 import math
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 
+from optimcore.arrays.namespace import Array
 from optimcore.minimizing.bounds import Box
 from optimcore.minimizing.objective import Objective
-from optimcore.minimizing.space import Space, on_host
+from optimcore.minimizing.space import on_host
 
 
-def is_borne_out(before: Any, last: Any, space: Space) -> bool:
-    """Whether the last step changed the value as the gradients at its two ends predict.
-
-    An entry that is 0 at both may be one that the gradient forgot, which no step would show.
-    """
-    if before is None:
-        return False
-    xp, step = space.xp, last.x - before.x
-    first, second = (float(xp.sum(point.grad * step)) for point in (before, last))
-    error = last.value - before.value - (first + second) / 2
-    return abs(error) < 0.1 * abs(first) and not xp.any((before.grad == 0) & (last.grad == 0))
+def is_wrong(objective: Objective, box: Box, before: Any, last: Any, gtol: float) -> bool:
+    """Whether the gradient is clearly wrong at `last`. The step from `before` may vouch for it."""
+    lines = _doubtful_lines(objective.space.xp, before, last)
+    return any(_misses(objective, box, last, line, gtol) for line in lines)
 
 
-def is_wrong(objective: Objective, box: Box, last: Any, gtol: float) -> bool:
-    """Whether the gradient misses the slope by the same amount on four stretches of one line.
+def _doubtful_lines(xp: Any, before: Any, last: Any) -> Iterator[Array]:
+    if before is not None:
+        step = last.x - before.x
+        first, second = (float(point.grad @ step) for point in (before, last))
+        if abs(last.value - before.value - (first + second) / 2) < 0.1 * abs(first):
+            # An entry that stays 0 may be one that the gradient forgot, which no step would show.
+            if not xp.any((before.grad == 0) & (last.grad == 0)):
+                return
+        elif xp.any(step != 0):
+            yield on_host(step)
+    grad = on_host(last.grad)
+    draws = np.random.default_rng(0).uniform(0.5, 1, grad.size)
+    yield np.where(grad > 0, -draws, draws) * np.maximum(1, abs(on_host(last.x)))
+
+
+def _misses(objective: Objective, box: Box, last: Any, line: Array, gtol: float) -> bool:
+    """Whether the gradient misses the slope by the same amount on four stretches of a line.
 
     Noise, curvature and kinks also make a difference miss the slope, but not alike on each.
     """
@@ -33,8 +43,7 @@ def is_wrong(objective: Objective, box: Box, last: Any, gtol: float) -> bool:
     origin = x = space.rounded(on_host(last.x))
     value, grad = last.value, on_host(last.grad)
     ends = [factor * math.sqrt(eps) for factor in (0, 0.5, 1.5, 3, 5)]
-    draws = np.random.default_rng(0).uniform(0.5, 1, x.size)
-    line = np.where(grad > 0, -draws, draws) * np.maximum(1, abs(x))
+    line = line / np.max(abs(line) / np.maximum(1, abs(x)))
     far = x + ends[-1] * line
     line = np.where(far == np.clip(far, *box.host), line, -line)
     misses = []
@@ -51,4 +60,4 @@ def is_wrong(objective: Objective, box: Box, last: Any, gtol: float) -> bool:
             return False
         misses.append(miss / (end - start))
         x, value, grad = point, new_value, new_grad
-    return max(misses) - min(misses) < 0.5 * abs(misses[0])
+    return bool(max(misses) - min(misses) < 0.5 * abs(misses[0]))

@@ -43,7 +43,9 @@ class Box:
             bounds = _from_scipy(bounds, space)
         lows, highs = (_spread(side, space.structure) for side in (bounds.lower, bounds.upper))
         pairs = map(_of_leaf, space.leaves, lows, highs)
-        lower, upper = map(np.concatenate, zip(*pairs, strict=True))
+        lower, upper = (
+            x[0] if len(x) == 1 else np.concatenate(x) for x in zip(*pairs, strict=True)
+        )
         if np.isfinite(lower).any() or np.isfinite(upper).any():
             self.host, self.lower, self.upper = (lower, upper), *map(space.moved, (lower, upper))
 
@@ -75,10 +77,11 @@ def _sides_of_pairs(bounds: Any, size: int) -> list[np.ndarray[Any, Any]]:
         table = np.array(pairs, dtype=np.float64)
     except (TypeError, ValueError):
         raise TypeError(f"{expected}, not {brief(bounds)}") from None
-    if table.shape not in ((size, 2), (1, 2)):
+    if table.shape[:2] not in ((size, 2), (1, 2)) or table.size != 2 * len(table):
         raise ValueError(f"{expected}, not {brief(bounds)}")
+    table = table.reshape(-1, 2)  # A bound may be an array of one number.
     if np.isnan(table).any():  # NumPy has read each None as a NaN.
-        is_open = np.equal(np.array(pairs, dtype=object), np.array(None))
+        is_open = np.equal(np.array(pairs, dtype=object).reshape(-1, 2), np.array(None))
         table = np.where(is_open, [-math.inf, math.inf], table)
     return list(table.T)
 

@@ -97,12 +97,8 @@ def minimize(
         last = run.last
         # L-BFGS-B does not reach a limit on a wrong gradient, but a transformation may.
         is_open = end is _STALLED or end[0] == 0 or (end[0] == 1 and rule is not None)
-        if (
-            has_gradient
-            and is_open
-            and (end is _STALLED or not audit.is_borne_out(run.before, last, space))
-            and audit.is_wrong(objective, box, last, max(settings.gtol, 1e-5))
-        ):
+        before, gtol = None if end is _STALLED else run.before, max(settings.gtol, 1e-5)
+        if has_gradient and is_open and audit.is_wrong(objective, box, before, last, gtol):
             end = _WRONG
         elif end is _STALLED and objective.eps > FLOAT64_EPS:
             end = _SETTLED  # Rounding hides any further descent.

@@ -5,7 +5,6 @@ import math
 import numbers
 from typing import Any, NamedTuple
 
-import ml_dtypes
 import numpy as np
 import optree
 
@@ -17,6 +16,7 @@ from optimcore.tree import Tree
 from optimcore.tree.differences import at, difference
 
 FLOAT64_EPS = 2.0**-52
+_NARROW_EPS = {"float32": 2.0**-23, "float16": 2.0**-10, "bfloat16": 2.0**-7}
 
 
 class Leaf(NamedTuple):
@@ -124,9 +124,7 @@ def on_host(array: Any) -> np.ndarray[Any, Any]:
 
 def precision(dtype: Any) -> float:
     """Return the epsilon of any library's dtype, and float64's for what is finer or exact."""
-    name = dtype_name(dtype)
-    is_narrow = name in ("float32", "float16", "bfloat16")
-    return float(ml_dtypes.finfo(name).eps) if is_narrow else FLOAT64_EPS
+    return _NARROW_EPS.get(dtype_name(dtype), FLOAT64_EPS)
 
 
 def _is_numbers(value: Any) -> bool:

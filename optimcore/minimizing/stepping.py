@@ -41,6 +41,8 @@ def iterates(
             slope = xp.minimum(xp.maximum(grad, x - box.upper), x - box.lower)
         return Iterate(x, value, grad, float(xp.max(xp.abs(slope))))
 
+    last = at(x)
+
     def visit() -> Iterate:
         """A step begins at the last point, and a line search ends there, so it is kept."""
         nonlocal last
@@ -58,7 +60,6 @@ def iterates(
             param.grad = piece
         return value
 
-    last = at(x)
     while math.isfinite(last.value) and space.is_finite(last.grad):
         yield last
         optimizer.step(closure)
