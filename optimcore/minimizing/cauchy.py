@@ -5,10 +5,12 @@ from typing import NamedTuple
 
 import numpy as np
 
-from optimcore.arrays.memory import place_of
 from optimcore.arrays.namespace import Array
+from optimcore.minimizing.box import Box
 from optimcore.minimizing.history import Small, on_host
 from optimcore.minimizing.model import Model
+
+_EPSILON = np.finfo(float).eps
 
 
 class CauchyPoint(NamedTuple):
@@ -16,9 +18,9 @@ class CauchyPoint(NamedTuple):
 
     Attributes:
         time: How far along the path it is.
-        stopped: The variables that have reached a bound on the way.
+        stopped: The variables that have reached a bound on the way, or `None`.
         dots: `V @ gradient`, over the variables that still move.
-        pull: `N @ V @ z`, where `z` is the move of those that have stopped.
+        pull: `N @ V @ z`, where `z` is the move of those that have stopped, or `None`.
     """
 
     time: float
@@ -27,23 +29,22 @@ class CauchyPoint(NamedTuple):
     pull: Small
 
 
-def cauchy_point(model: Model, gradient: Array, to_lower: Array, to_upper: Array) -> CauchyPoint:
-    """Find it, given `x` less each bound, and a gradient that is 0 where a bound holds `x`.
+def cauchy_point(model: Model, box: Box, x: Array, gradient: Array) -> CauchyPoint:
+    """Find it, given a gradient that is 0 where a bound holds `x`.
 
     The path bends where a variable stops. Only the bends up to a horizon are found and sorted, and
     the horizon grows until the minimum lies before it.
     """
-    place, path = place_of(gradient), _Path(model, gradient)
-    xp, horizon, passed = place.xp, 0.0, None
-    stopped = [np.zeros(0, np.int64)]
+    place, path = box.place, _Path(model, gradient)
+    horizon, passed, stopped = 0.0, None, []
     while horizon < path.time < math.inf:
         horizon = 2 * path.time
-        move = horizon * gradient
-        crosses = (move > to_lower) | (move < to_upper)
-        (indices,) = xp.nonzero(crosses if passed is None else crosses & ~passed)
-        passed = crosses
-        slopes, down, up = (on_host(xp.take(x, indices)) for x in (gradient, to_lower, to_upper))
-        moves = -np.where(slopes > 0, down, up)
+        crosses = box.crosses(x, gradient, horizon)
+        (indices,) = place.xp.nonzero(crosses if passed is None else crosses & ~passed)
+        if not indices.shape[0]:
+            break
+        passed, slopes = crosses, on_host(gradient[indices])
+        moves = on_host(box.ahead(gradient, indices) - x[indices])
         order = np.argsort(times := -moves / slopes)
         in_order = on_host(indices).astype(np.int64)[order]
         for batch, columns in model.history.columns(place.copy(in_order, indices.dtype)):
@@ -53,7 +54,9 @@ def cauchy_point(model: Model, gradient: Array, to_lower: Array, to_upper: Array
             if count < len(some):
                 horizon = math.inf
                 break
-    indices = place.copy(np.concatenate(stopped), xp.int64)
+    if not any(map(len, stopped)):
+        return CauchyPoint(path.time, None, path.dots, None)
+    indices = place.copy(np.concatenate(stopped), place.xp.int64)
     return CauchyPoint(path.time, indices, path.dots, path.middle @ path.moved)
 
 
@@ -71,7 +74,7 @@ class _Path:
         self.theta, self.middle = model.theta, model.middle()
         self.squares, self.dots = float(gradient @ gradient), model.history.dots(gradient)
         self.moved = np.zeros_like(self.dots)
-        self.least_curvature = np.finfo(float).eps * self.theta * self.squares
+        self.least_curvature = _EPSILON * self.theta * self.squares
         self.time = float(self._minima(self.squares, self.dots, self.moved))
 
     def _minima(self, squares: Small, dots: Small, moved: Small) -> Small:

@@ -71,10 +71,9 @@ class History:
 
     def columns(self, indices: Array) -> Iterator[tuple[slice, Small]]:
         """Yield these columns of `V` a few at a time, each batch after its place in `indices`."""
-        take = self._place.xp.take
         for start in range(0, indices.shape[0], _COLUMNS_AT_ONCE):
             some = indices[batch := slice(start, start + _COLUMNS_AT_ONCE)]
-            yield batch, self._on_host([take(x, some, axis=1) for _, x in self._in_use], some.shape)
+            yield batch, self._on_host([x[:, some] for _, x in self._in_use], some.shape)
 
     def _on_host(self, parts: list[Array], shape: tuple[int, ...]) -> Small:
         if not parts:

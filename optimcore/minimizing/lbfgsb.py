@@ -11,6 +11,7 @@ from typing import NamedTuple
 import numpy as np
 
 from optimcore.arrays.namespace import Array, library_of
+from optimcore.minimizing.box import Box
 from optimcore.minimizing.cauchy import cauchy_point
 from optimcore.minimizing.history import History
 from optimcore.minimizing.model import Model
@@ -37,17 +38,15 @@ class _Unbounded:
     is_boxed = False
 
     def __init__(self, model: Model, x: Array) -> None:
-        self.model, self.xp, self._dots = model, library_of(x), np.zeros(0)
+        self.model, self.xp = model, library_of(x)
 
     def largest_slope(self, x: Array, grad: Array) -> float:
         return max(float(self.xp.max(grad)), -float(self.xp.min(grad))) if x.shape[0] else 0.0
 
-    def aim(self, x: Array, grad: Array, new_row: int | None) -> tuple[Array, Array, float]:
+    def aim(self, x: Array, grad: Array) -> tuple[Array, Array, float]:
         """Return the model's minimum if it is at hand, the direction to it, and the slope."""
-        before, self._dots = self._dots, self.model.history.dots(grad)
-        if new_row is not None:
-            self.model.complete(new_row, before, self._dots)
-        direction = self.model.newton_step(grad, self._dots)
+        self.model.move_to(grad, self.model.history.dots(grad))
+        direction = self.model.newton_step(grad)
         return None, direction, float(grad @ direction)
 
     def inside(self, x: Array) -> Array:
@@ -62,44 +61,38 @@ class _Bounded(_Unbounded):
 
     def __init__(self, model: Model, x: Array, lower: Array, upper: Array) -> None:
         super().__init__(model, x)
-        self.lower, self.upper = lower, upper
+        self.box = Box(lower, upper)
         self.is_boxed = bool(self.xp.all(self.xp.isfinite(lower) & self.xp.isfinite(upper)))
 
     def largest_slope(self, x: Array, grad: Array) -> float:
-        self._room = to_lower, to_upper = x - self.lower, x - self.upper
-        projected = self.xp.minimum(self.xp.maximum(grad, to_upper), to_lower)
-        self._can_move = (projected != 0) | ((to_lower > 0) & (to_upper < 0))
-        return super().largest_slope(x, projected)
+        sizes, self._can_move, self._moving = self.box.slopes(x, grad)
+        return float(sizes.max()) if x.shape[0] else 0.0
 
-    def aim(self, x: Array, grad: Array, new_row: int | None) -> tuple[Array, Array, float]:
-        xp, is_free = self.xp, self._can_move & self._can_move
-        time, stopped, dots, pull = cauchy_point(self.model, grad * is_free, *self._room)
-        is_free[stopped] = False
-        self.model.set_free(is_free)
-        minimum = self.model.newton_step(grad, dots, pull)
-        minimum *= is_free
-        minimum += x
-        minimum[stopped] = xp.where(grad[stopped] > 0, self.lower[stopped], self.upper[stopped])
-        direction = (target := self.inside(minimum)) - x
+    def aim(self, x: Array, grad: Array) -> tuple[Array, Array, float]:
+        xp, box, is_free = self.xp, self.box, self._can_move
+        time, stopped, dots, pull = cauchy_point(self.model, box, x, self._moving)
+        if stopped is not None:
+            is_free = is_free & is_free
+            is_free[stopped] = False
+        self.model.move_to(grad, dots, is_free)
+        step = self.model.newton_step(grad, pull)
+        target, direction = box.projected(x, step, is_free)
+        if stopped is not None:
+            target[stopped] = box.ahead(grad, stopped)
+            direction[stopped] = target[stopped] - x[stopped]
         if not (slope := float(grad @ direction)) < 0:
             # The projection has turned it uphill, so it stops at the first bound instead.
-            start = xp.where(is_free, self.inside(x - time * grad), target)
-            share = min(self._room_along(start, minimum - start), 1.0)
-            direction = (target := self.inside(start + share * (minimum - start))) - x
-            slope = float(grad @ direction)
+            start = xp.where(is_free, box.inside(x - time * grad), target)
+            rest = (x + step - start) * is_free
+            target = box.inside(start + min(box.room_along(start, rest), 1.0) * rest)
+            slope = float(grad @ (direction := target - x))
         return target, direction, slope
 
     def inside(self, x: Array) -> Array:
-        return self.xp.minimum(self.xp.maximum(x, self.lower), self.upper)
+        return self.box.inside(x)
 
     def longest_step(self, x: Array, direction: Array, is_first: bool = False) -> float:
-        return 1.0 if is_first else min(max(self._room_along(x, direction), 1.0), _LONGEST_STEP)
-
-    @np.errstate(all="ignore")
-    def _room_along(self, x: Array, direction: Array) -> float:
-        xp = self.xp
-        steps = (xp.where(direction > 0, self.upper, self.lower) - x) / direction
-        return float(xp.min(xp.where(direction == 0, math.inf, steps)))
+        return 1.0 if is_first else min(max(self.box.room_along(x, direction), 1.0), _LONGEST_STEP)
 
 
 def iterates(
@@ -119,19 +112,18 @@ def iterates(
     region = _Unbounded(model, x) if lower is None else _Bounded(model, x, lower, upper)
     epsilon = float(library_of(x).finfo(x.dtype).eps)
     value, grad = evaluate(x)
-    new_row, is_first = None, True
+    is_first = True
     while True:
         yield Iterate(x, value, grad, region.largest_slope(x, grad), model.history)
-        while not (found := _step(evaluate, region, x, value, grad, new_row, is_first, maxls)):
+        while not (found := _step(evaluate, region, x, value, grad, is_first, maxls)):
             if model.is_empty:
                 return
             model.clear()
-            new_row = None
         direction, slope, (step, value, new_slope, (x, new_grad)) = found
-        new_row, is_first = None, False
+        is_first = False
         if new_slope - slope > -epsilon * slope:
             with np.errstate(all="ignore"):
-                new_row = model.add(direction, step, grad, new_grad, step * (new_slope - slope))
+                model.add(direction, step, grad, new_grad, step * (new_slope - slope))
         grad = new_grad
         del found, direction
 
@@ -142,14 +134,13 @@ def _step(
     x: Array,
     value: float,
     grad: Array,
-    new_row: int | None,
     is_first: bool,
     maxls: int,
 ) -> tuple[Array, float, Trial] | None:
     """Return a direction, its slope and the trial chosen along it, unless any of them fails."""
     with np.errstate(all="ignore"):
         try:
-            target, direction, slope = region.aim(x, grad, new_row)
+            target, direction, slope = region.aim(x, grad)
         except np.linalg.LinAlgError:
             return None
         if not -math.inf < slope < 0:

@@ -31,15 +31,16 @@ class Model:
         self.theta = 1.0
         self._whole, self._free, self._active = np.zeros((3, 0, 0))
         self._is_lower = np.zeros((0, 0), bool)
-        self._curvatures = self._scales = np.zeros(0)
+        self._curvatures = self._scales = self._dots = np.zeros(0)
+        self._new_row: int | None = None
 
     @property
     def is_empty(self) -> bool:
         """Whether it has no pairs."""
         return not self.history.ages
 
-    def add(self, direction: Array, step: float, old: Array, new: Array, curvature: float) -> int:
-        """Take in a step, the gradients at its ends, and `s @ y`. Return the row of `s`."""
+    def add(self, direction: Array, step: float, old: Array, new: Array, curvature: float) -> None:
+        """Take in a step, the gradients at its ends, and `s @ y`. `move_to` must follow."""
         row, s, y = self.history.add()
         s[...] = direction
         if step != 1:
@@ -54,14 +55,13 @@ class Model:
         # The lower entries pair an `s` with any `s`, or with an older `y`.
         _set(self._is_lower, row, True)
         _set(self._is_lower, row + 1, False)
-        self._curvatures[row + 1], self._squared_change = curvature, float(y @ y)
-        self.theta = self._squared_change / curvature
+        self._curvatures[row + 1], square = curvature, float(y @ y)
+        self.theta, self._new_row, self._own_products = square / curvature, row, (curvature, square)
         # Pairs differ in size by many orders, which would mislead the pivoting of a solve.
         self._scales = np.repeat(self._curvatures[1::2] ** -0.5, 2)
         self._scales[::2] *= self.theta
         if self.is_free is not None:
             self._add_products(row, s, y)
-        return row
 
     def _add_products(self, row: int, s: Array, y: Array) -> None:
         history, xp = self.history, self._xp
@@ -72,41 +72,41 @@ class Model:
         _set(self._whole, row, whole)
         _set(self._active, row, active)
         _set(self._free, row, whole - active)
-        _set(self._free, row + 1, history.dots(y * self.is_free))
+        self._own_products = self._free[row, row + 1], float(y @ (y * self.is_free))
 
-    def complete(self, row: int, before: Small, after: Small) -> None:
-        """With no bounds, finish `add` from `V @ gradient` at the step's ends, to save a pass."""
-        products = after.copy()
-        products[: len(before)] -= before
-        products[row : row + 2] = self._curvatures[row + 1], self._squared_change
-        _set(self._free, row + 1, products)
+    def move_to(self, gradient: Array, dots: Small, is_free: Array = None) -> None:
+        """Take in the next iterate's free variables, and `V @ gradient` over them.
 
-    def set_free(self, is_free: Array) -> None:
-        """Move the products of the variables that have reached a bound, or left one."""
-        if not self.is_empty:
+        The newest `y`'s products are the change in those dots, which saves a pass over `V`.
+        """
+        change, freed = dots.copy(), None
+        change[: len(self._dots)] -= self._dots
+        if is_free is not None and not self.is_empty:
             (changed,) = self._xp.nonzero(is_free != self.is_free)
-            signs = 2 * on_host(self._xp.take(is_free, changed)) - 1
             for batch, columns in self.history.columns(changed):
-                freed = (columns * signs[batch]) @ columns.T
-                self._free += freed
-                self._active -= freed
-        self.is_free = is_free
+                signed = columns * (2 * on_host(is_free[changed[batch]]) - 1)
+                change -= signed @ on_host(gradient[changed[batch]])
+                freed = signed @ columns.T + (0 if freed is None else freed)
+        if (row := self._new_row) is not None:
+            change[row : row + 2] = self._own_products
+            _set(self._free, row + 1, change)
+        if freed is not None:
+            self._free += freed
+            self._active -= freed
+        self.is_free, self._dots, self._new_row = is_free, dots, None
 
     def middle(self) -> Small:
         """Return `N`."""
         return self._solve(self._whole * self._is_lower, np.eye(len(self._scales)))
 
-    def newton_step(self, gradient: Array, dots: Small, pull: Small | None = None) -> Array:
+    def newton_step(self, gradient: Array, pull: Small = None) -> Array:
         """Return the step to the model's minimum over the free variables; the rest is meaningless.
 
-        Args:
-            gradient: The gradient.
-            dots: `V @ gradient`, over the free variables.
-            pull: `N @ V @ z`, if the others move by `z`.
+        `pull` is `N @ V @ z`, if the others move by `z`.
         """
         if self.is_empty:
             return -gradient
-        dots = dots if pull is None else dots - self._free @ pull
+        dots = self._dots if pull is None else self._dots - self._free @ pull
         products = np.where(self._is_lower, self._active, -self._free)
         weights = self._solve(products, dots[:, None])[:, 0] / self.theta
         step = self.history.combination(weights if pull is None else weights - pull)
