@@ -7,7 +7,7 @@ import pytest
 import torch
 from scipy import optimize
 
-from optimcore.minimizing import box, lbfgsb
+from optimcore.minimizing import feasible, lbfgsb
 
 
 def rosenbrock(x):
@@ -53,7 +53,7 @@ def test_the_iterates_are_scipy_s(kind, maxcor, library):
 
 @pytest.mark.parametrize("shortest_to_fuse", [1, 10**9], ids=["fused", "eager"])
 def test_many_variables_reach_their_bounds_in_one_iteration(shortest_to_fuse, monkeypatch):
-    monkeypatch.setattr(box, "_SHORTEST_TO_FUSE", shortest_to_fuse)
+    monkeypatch.setattr(feasible, "_SHORTEST_TO_FUSE", shortest_to_fuse)
     rng = np.random.default_rng(0)
     scales, centre = rng.uniform(1, 100, 50_000), rng.normal(size=50_000)
 

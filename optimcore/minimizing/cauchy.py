@@ -6,9 +6,10 @@ from typing import NamedTuple
 import numpy as np
 
 from optimcore.arrays.namespace import Array
-from optimcore.minimizing.box import Box
-from optimcore.minimizing.history import Small, on_host
+from optimcore.minimizing.feasible import FeasibleSet
+from optimcore.minimizing.history import Small
 from optimcore.minimizing.model import Model
+from optimcore.minimizing.space import on_host
 
 _EPSILON = np.finfo(float).eps
 
@@ -29,7 +30,7 @@ class CauchyPoint(NamedTuple):
     pull: Small
 
 
-def cauchy_point(model: Model, box: Box, x: Array, gradient: Array) -> CauchyPoint:
+def cauchy_point(model: Model, box: FeasibleSet, x: Array, gradient: Array) -> CauchyPoint:
     """Find it, given a gradient that is 0 where a bound holds `x`.
 
     The path bends where a variable stops. Only the bends up to a horizon are found and sorted, and

@@ -5,8 +5,9 @@ from typing import Any
 
 import numpy as np
 
-from optimcore.arrays.memory import place_of, to_numpy
+from optimcore.arrays.memory import place_of
 from optimcore.arrays.namespace import Array
+from optimcore.minimizing.space import on_host
 
 _FIRST_BLOCK = 16
 """In pairs. Each later block doubles the room, so no row is ever copied."""
@@ -80,8 +81,3 @@ class History:
             return np.zeros((0, *shape))
         whole = parts[0] if len(parts) == 1 else self._place.xp.concat(parts)
         return on_host(whole)
-
-
-def on_host(array: Array) -> Any:
-    """Return a float64 NumPy array."""
-    return np.asarray(array if type(array) is np.ndarray else to_numpy(array), np.float64)

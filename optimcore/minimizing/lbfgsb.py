@@ -11,8 +11,8 @@ from typing import NamedTuple
 import numpy as np
 
 from optimcore.arrays.namespace import Array, library_of
-from optimcore.minimizing.box import Box
 from optimcore.minimizing.cauchy import cauchy_point
+from optimcore.minimizing.feasible import FeasibleSet
 from optimcore.minimizing.history import History
 from optimcore.minimizing.model import Model
 from optimcore.minimizing.more_thuente import Trial, search
@@ -61,7 +61,7 @@ class _Bounded(_Unbounded):
 
     def __init__(self, model: Model, x: Array, lower: Array, upper: Array) -> None:
         super().__init__(model, x)
-        self.box = Box(lower, upper)
+        self.box = FeasibleSet(lower, upper)
         self.is_boxed = bool(self.xp.all(self.xp.isfinite(lower) & self.xp.isfinite(upper)))
 
     def largest_slope(self, x: Array, grad: Array) -> float:

@@ -7,7 +7,8 @@ optimization". All but the products with `V` are small, and are computed on the 
 import numpy as np
 
 from optimcore.arrays.namespace import Array, library_of
-from optimcore.minimizing.history import History, Small, on_host
+from optimcore.minimizing.history import History, Small
+from optimcore.minimizing.space import on_host
 
 
 class Model:

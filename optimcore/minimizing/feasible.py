@@ -26,7 +26,7 @@ class _Formula:
         given = arrays[: -len(self.flags)]
         return [*given, *self.function(library_of(given[0]), *given, *numbers)]
 
-    def __call__(self, box: "Box", vectors: list[Array], *numbers: float) -> Any:
+    def __call__(self, box: "FeasibleSet", vectors: list[Array], *numbers: float) -> Any:
         vectors, place, like = [*vectors, box.lower, box.upper], box.place, box.lower
         if like.shape[0] >= _SHORTEST_TO_FUSE and isinstance(like.dtype, np.dtype):
             outputs = [place.empty(like.shape, bool if x else like.dtype) for x in self.flags]
@@ -58,7 +58,7 @@ _CROSSES = _Formula(_crosses, True)
 _PROJECTED = _Formula(_projected, False, False)
 
 
-class Box:
+class FeasibleSet:
     """The vectors between `lower` and `upper`, which may have infinities."""
 
     def __init__(self, lower: Array, upper: Array) -> None:
