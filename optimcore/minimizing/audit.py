@@ -15,20 +15,24 @@ from optimcore.minimizing.space import on_host
 
 def is_wrong(objective: Objective, box: Box, before: Any, last: Any, gtol: float) -> bool:
     """Whether the gradient is clearly wrong at `last`. The step from `before` may vouch for it."""
-    lines = _doubtful_lines(objective.space.xp, before, last)
+    lines = _doubtful_lines(objective, before, last, gtol)
     return any(_misses(objective, box, last, line, gtol) for line in lines)
 
 
-def _doubtful_lines(xp: Any, before: Any, last: Any) -> Iterator[Array]:
+def _doubtful_lines(objective: Objective, before: Any, last: Any, gtol: float) -> Iterator[Array]:
+    xp = objective.space.xp
     if before is not None:
         step = last.x - before.x
         first, second = (float(point.grad @ step) for point in (before, last))
-        if abs(last.value - before.value - (first + second) / 2) < 0.1 * abs(first):
+        miss = last.value - before.value - (first + second) / 2
+        if abs(miss) + objective.eps * abs(last.value) < 0.1 * abs(first):
             # An entry that stays 0 may be one that the gradient forgot, which no step would show.
             if not xp.any((before.grad == 0) & (last.grad == 0)):
                 return
         elif xp.any(step != 0):
             yield on_host(step)
+    elif last.largest_slope > gtol:
+        yield -on_host(last.grad)
     grad = on_host(last.grad)
     draws = np.random.default_rng(0).uniform(0.5, 1, grad.size)
     yield np.where(grad > 0, -draws, draws) * np.maximum(1, abs(on_host(last.x)))
