@@ -30,6 +30,7 @@ CASES = {
     "cross-entropy": "toolbox:cross_entropy",
     "clipping": "toolbox:clipping",
     "population": "toolbox:population",
+    "lbfgs": "lbfgs:against_pytorch",
     "ranks": "ranks:on_two_ranks",
     "training": "training:whole_steps",
 }

@@ -20,12 +20,10 @@ _GONE = """compat.neunet_rules contrib.arguments contrib.scalars control distrib
     optimizers.runner optimizers.stepper param randomness target_networks threads
     transforms.class_rules transforms.moments transforms.slots transforms.vectors user_functions
     validation"""
-_MOVED = {
-    "DiagonalNormal": "optimcore.utilities.distributions",
-    "LBFGSState": "optimcore.transforms.lbfgs_iterations",
-}
+_MOVED = {"DiagonalNormal": "optimcore.utilities.distributions"}
 _FIELDS = """steps pending skipped skips_in_a_row loss_scale clean_steps grad_norm rule residual
     accumulated seen average"""
+_LBFGS_FIELDS = "func_evals n_iter d t prev_grad H_diag num_old old_stps old_dirs ro"
 
 
 class Old:
@@ -55,6 +53,13 @@ class _LoneGroup(collections.UserDict[str, Any]):
         return {"params": old._owner.parameters.trees[index], **values, **rate}
 
 
+class _OldLBFGSState(collections.namedtuple("LBFGSState", _LBFGS_FIELDS)):  # type: ignore[misc]
+    """Has the fields that a pickled tree structure counts, and builds today's state."""
+
+    def __new__(cls, *fields: Any) -> Any:
+        return pkgutil.resolve_name("optimcore.transforms.lbfgs_iterations:LBFGSState")(*fields)
+
+
 def expired(*args: Any, **keywords: Any) -> NoReturn:
     """Stands for a function of a ready transformation, which was pickled as bytecode."""
     raise ValueError(
@@ -71,6 +76,7 @@ def is_expired(tx: Any) -> bool:
 
 _STAND_INS = {
     "Attached": list,
+    "LBFGSState": _OldLBFGSState,
     "ParamGroup": _LoneGroup,
     "Whole": collections.namedtuple("Whole", _FIELDS),
     "_rebuilt": lambda *code: expired,

@@ -115,7 +115,8 @@ def marked(**marks: bool | str) -> Callable[[_Marked], _Marked]:
 
     Args:
         **marks: On a state's class, `evaluates_loss=True` if the rule needs the closure,
-            `handles_nonfinite=True` if it deals with NaN gradients itself, or
+            `handles_nonfinite=True` if it deals with NaN gradients itself,
+            `loads_defaults=True` if a saved state may lack the fields that have defaults, or
             `functional_only="why"` if `Optimizer` must refuse it. On a factory,
             `keeps_hyperparameters=True` if only the values in its rule's state count, or
             `has_secret_key=True` if its `key` or `seed` must not be printed.

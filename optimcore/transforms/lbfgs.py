@@ -1,13 +1,12 @@
 """Limited-memory BFGS."""
 
-from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from optimcore import tree
 from optimcore.arrays import validation
 from optimcore.arrays.control import call
 from optimcore.arrays.namespace import Array, Scalar, array_namespace, astype, device_of
-from optimcore.transforms import base, numerics, ranges
+from optimcore.transforms import base, numerics, ranges, secants
 from optimcore.transforms.combining import chain
 from optimcore.transforms.scaling import identity, scale, scale_by_learning_rate
 from optimcore.transforms.zoom_linesearch import scale_by_zoom_linesearch
@@ -36,18 +35,6 @@ class Secant(NamedTuple):
     s: Tree
     y: Tree
     rho: Scalar
-
-
-def two_loop_recursion(vector: Tree, secants: Sequence[Secant], gamma: Scalar) -> Tree:
-    """Multiply by the inverse Hessian that `secants`, oldest first, make of `gamma * I`."""
-    alphas = []
-    for s, y, rho in reversed(secants):
-        alphas.append(rho * numerics.dot(s, vector))
-        vector = numerics.add_scaled(vector, -alphas[-1], y)
-    vector = numerics.scaled(gamma, vector)
-    for (s, y, rho), alpha in zip(secants, reversed(alphas), strict=True):
-        vector = numerics.add_scaled(vector, alpha - rho * numerics.dot(y, vector), s)
-    return vector
 
 
 @base.recorded
@@ -118,17 +105,17 @@ def _ratio(numerator: Scalar, denominator: Scalar, if_undefined: float) -> Scala
 
 
 def _for_all_groups(given: list[Any]) -> list[tuple[Tree, Secant]]:
-    """Run one recursion over the trees of all groups, with the scalars of the first."""
-    counts, gammas, memories, secants, grads = zip(*given, strict=True)
+    """Make one estimate for the trees of all groups, with the scalars of the first."""
+    counts, gammas, memories, latests, grads = zip(*given, strict=True)
     if len(sizes := {memory.rho.shape[0] for memory in memories}) > 1:
         raise ValueError(
             f"all groups share one L-BFGS memory, so give them one memory_size, not {sorted(sizes)}"
         )
     memory, latest = (
         Secant(tuple(x.s for x in each), tuple(x.y for x in each), each[0].rho)
-        for each in (memories, secants)
+        for each in (memories, latests)
     )
-    # The ring buffer's indices depend on the count, so the recursion is a call, not traced.
+    # The ring buffer's indices depend on the count, so this is a call, not traced.
     updates, (s, y, rho) = call(_remember_and_apply, counts[0], memory, latest, grads, gammas[0])
     return [
         (updates[i], Secant(s[i], y[i], astype(rho, own.rho.dtype)))
@@ -140,18 +127,23 @@ def _remember_and_apply(
     count: Scalar, memory: Secant, latest: Secant, grads: Tree, gamma: Scalar
 ) -> tuple[Tree, Secant]:
     xp, size = array_namespace(memory.rho), memory.rho.shape[0]
-    is_oldest = xp.arange(size, device=device_of(memory.rho)) == (count - 1) % size
+    age = (xp.arange(size, device=device_of(memory.rho)) - count % size) % size
+    is_latest = age == size - 1
 
     def overwritten(ring: Array, new: Array) -> Array:
-        chosen = xp.reshape(is_oldest, (size,) + (1,) * (ring.ndim - 1))
+        chosen = xp.reshape(is_latest, (size,) + (1,) * (ring.ndim - 1))
         return xp.where(chosen, astype(new, ring.dtype), ring)
 
-    def row(index: Scalar) -> Secant:
-        return Secant(*tree.map(lambda ring: ring[index, ...], memory))
-
-    memory = tree.map(overwritten, memory, latest)
-    secants = [row((count + age) % size) for age in range(size)]
-    return two_loop_recursion(grads, secants, gamma), memory
+    s, y, rho = memory = tree.map(overwritten, memory, latest)
+    if not tree.leaves(grads):
+        return grads, memory
+    if type(count) is int and count < size:  # The rest of a long memory would only cost time.
+        used = max(count, 1)
+        s, y, rho = tree.map(lambda ring: ring[:used, ...], memory)
+        age = xp.arange(used, device=device_of(rho))
+    along_s = astype(secants.project([s], grads), rho.dtype)
+    r_inverse = secants.inverse_of_r(s, y, rho, age)
+    return secants.times_inverse_hessian(grads, along_s, [s], [y], rho, r_inverse, gamma), memory
 
 
 @base.recorded

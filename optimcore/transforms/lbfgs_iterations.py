@@ -1,7 +1,6 @@
 """The rule of the class `LBFGS`: several iterations in one update, with PyTorch's numbers."""
 
 import math
-from collections import deque
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -9,11 +8,13 @@ import optree
 
 from optimcore import tree
 from optimcore.arrays import namespace, validation
+from optimcore.arrays.cuda import readable
 from optimcore.arrays.namespace import Array, Scalar, array_namespace
 from optimcore.arrays.wording import brief
 from optimcore.transforms import base, line
-from optimcore.transforms.lbfgs import MOST_SECANTS, Secant, two_loop_recursion
-from optimcore.transforms.numerics import coordinate_zeros, dot, init_moment, stacked_zeros
+from optimcore.transforms.lbfgs import MOST_SECANTS
+from optimcore.transforms.lbfgs_history import History
+from optimcore.transforms.numerics import coordinate_zeros, init_moment, stacked_zeros
 from optimcore.transforms.strong_wolfe import strong_wolfe
 from optimcore.tree import Tree
 
@@ -21,7 +22,7 @@ from optimcore.tree import Tree
 _LEAST_CURVATURE = 1e-10
 
 
-@base.marked(evaluates_loss=True)
+@base.marked(evaluates_loss=True, loads_defaults=True)
 class LBFGSState(NamedTuple):
     """What `LBFGS` remembers, mostly under PyTorch's names.
 
@@ -32,10 +33,13 @@ class LBFGSState(NamedTuple):
         t: The step that was taken along it, or else the step to try next.
         prev_grad: The gradient before that step.
         H_diag: The scale of the first estimate of the inverse Hessian.
-        num_old: How many rows of the next three are in use, oldest first.
+        num_old: How many rows of the next three are in use. They are rings.
         old_stps: The moves.
         old_dirs: The changes that they made to the gradient.
         ro: The reciprocals of the inner products of those two.
+        oldest: The row of the oldest.
+        r_inverse: The inverse of the triangle of the inner products of all moves and changes,
+            oldest first. If it is a number, the next update computes it.
     """
 
     func_evals: int
@@ -48,6 +52,8 @@ class LBFGSState(NamedTuple):
     old_stps: Tree
     old_dirs: Tree
     ro: Array
+    oldest: int = 0
+    r_inverse: Array = 0.0
 
 
 def lbfgs_rule(
@@ -96,39 +102,44 @@ def lbfgs_rule(
 
         loss, grad = float(value), _flatten(tree.cast_like(grads, like))
         d, t, gamma = _flatten(state.d), state.t, state.H_diag
-        prev_grad, secants = _flatten(state.prev_grad), _recall(state)
+        prev_grad, history = _flatten(state.prev_grad), History(state, max_iter)
         move, iterations, evaluations = xp.zeros_like(grad), 0, 1
-        # Unlike `>`, this goes on with NaN, which must not pass for convergence.
-        while iterations < max_iter and not _largest(grad) <= tolerance_grad:
-            iterations += 1
+        has_failed = t > 0 and _read(_largest(d)) == [0]
+        while iterations < max_iter:
             s, y = t * d, grad - prev_grad
-            if (curvature := float(dot(s, y))) > _LEAST_CURVATURE:
-                secants.append(Secant(s, y, 1 / dot(s, y)))
-                gamma = curvature / float(dot(y, y))
-            has_failed = t > 0 and _largest(d) == 0
-            d, t = two_loop_recursion(-grad, secants, gamma), min(t, lr) if has_failed else lr
+            largest, curvature, yy = _read(_largest(grad), s @ y, y @ y)
+            if largest <= tolerance_grad:  # NaN must not pass for convergence.
+                break
+            iterations += 1
+            secant = None
+            if curvature > _LEAST_CURVATURE:
+                secant = _unflatten(s, like), _unflatten(y, like), 1 / curvature
+                gamma = curvature / yy
+            d = -_flatten(history.times(_unflatten(grad, like), gamma, secant))
+            t, has_failed = min(t, lr) if has_failed else lr, False
             if state.n_iter + iterations == 1:
                 t *= min(1.0, 1 / float(xp.sum(xp.abs(grad))))
-            start, prev_grad = line.trial_of(0.0, loss, grad, d), grad
+            slope, reach = _read(grad @ d, _largest(d))
+            start, prev_grad = line.Trial(0.0, loss, slope, grad), grad
             if start.slope > -tolerance_change:
                 break
             if line_search_fn is not None:
                 along = partial(line.try_step, evaluate, move, d)
                 retries = limit + spare - evaluations - 1
-                (t, loss, _, grad), tried = strong_wolfe(along, start, t, _largest(d), retries)
+                (t, loss, _, grad), tried = strong_wolfe(along, start, t, reach, retries)
                 evaluations += len(tried)
                 if t == 0 and iterations == 1:  # A later one may only have run out of calls.
-                    d, t = xp.zeros_like(d), line.step_to_retry(start, tried)
+                    d, t, reach = xp.zeros_like(d), line.step_to_retry(start, tried), 0.0
             move = move + t * d
             if line_search_fn is None and iterations < max_iter and evaluations < limit:
                 loss, grad = evaluate(move)
                 evaluations += 1
             has_stalled = (
-                t * _largest(d) <= tolerance_change or abs(loss - start.value) < tolerance_change
+                t * reach <= tolerance_change or abs(loss - start.value) < tolerance_change
             )
             if has_stalled or evaluations >= limit:
                 break
-        return _unflatten(move, like), _remember(state, secants)._replace(
+        return _unflatten(move, like), history.next_state()._replace(
             func_evals=state.func_evals + evaluations,
             n_iter=state.n_iter + iterations,
             d=_unflatten(d, like),
@@ -140,38 +151,22 @@ def lbfgs_rule(
     return base.GradientTransformationExtraArgs(init, update)
 
 
-def _largest(vector: Array) -> float:
+def _largest(vector: Array) -> Array:
     xp = array_namespace(vector)
-    return float(xp.max(xp.abs(vector))) if vector.shape[0] else 0.0
+    return xp.max(xp.abs(vector)) if vector.shape[0] else xp.sum(vector)
 
 
-def _recall(state: LBFGSState) -> deque[Secant]:
-    s, y = (
-        _flatten(tree.map(lambda rows: rows[: state.num_old, ...], history), leading=1)
-        for history in (state.old_stps, state.old_dirs)
-    )
-    secants = (Secant(s[i, :], y[i, :], state.ro[i]) for i in range(state.num_old))
-    return deque(secants, maxlen=state.ro.shape[0])
+def _read(*scalars: Array) -> list[float]:
+    """Return 0-d arrays as numbers, with one wait for their device."""
+    values = readable(array_namespace(scalars).stack(scalars))
+    return [float(values[i]) for i in range(len(scalars))]
 
 
-def _remember(state: LBFGSState, secants: deque[Secant]) -> LBFGSState:
-    if not secants:
-        return state
-    xp = array_namespace(state.ro)
-    s, y, rho = (xp.stack(column) for column in zip(*secants, strict=True))
-    s, y, rho = tree.map(
-        lambda used, rows: xp.concat([used, rows[len(secants) :, ...]]),
-        (_unflatten(s, state.d), _unflatten(y, state.d), rho),
-        (state.old_stps, state.old_dirs, state.ro),
-    )
-    return state._replace(num_old=len(secants), old_stps=s, old_dirs=y, ro=rho)
-
-
-def _flatten(vectors: Tree, leading: int = 0) -> Array:
+def _flatten(vectors: Tree) -> Array:
     """Join the leaves into one real vector, so that an iteration's cost ignores their number."""
     xp = array_namespace(vectors)
     parts = [
-        xp.reshape(part, (*x.shape[:leading], math.prod(x.shape[leading:])))
+        xp.reshape(part, (math.prod(x.shape),))
         for x in tree.leaves(vectors)
         for part in (
             (xp.real(x), xp.imag(x))
@@ -179,11 +174,11 @@ def _flatten(vectors: Tree, leading: int = 0) -> Array:
             else (namespace.at_least_float32(x),)
         )
     ]
-    return xp.concat(parts, axis=-1)
+    return xp.concat(parts)
 
 
 def _unflatten(flat: Array, like: Tree) -> Tree:
-    """Undo `_flatten`. The leading axes of `flat` are kept."""
+    """Undo `_flatten`."""
     xp = array_namespace(flat)
     leaves, structure = optree.tree_flatten(like)
     position = 0
@@ -191,7 +186,7 @@ def _unflatten(flat: Array, like: Tree) -> Tree:
     def take(x: Array) -> Array:
         nonlocal position
         begin, position = position, position + math.prod(x.shape)
-        part = xp.reshape(flat[..., begin:position], (*flat.shape[:-1], *x.shape))
+        part = xp.reshape(flat[begin:position], x.shape)
         return namespace.astype(part, x.dtype)
 
     return structure.unflatten(

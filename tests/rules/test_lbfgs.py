@@ -1,5 +1,8 @@
 """The class `LBFGS` against PyTorch's and SciPy's."""
 
+import pickle
+import tracemalloc
+
 import numpy as np
 import pytest
 import scipy.optimize
@@ -140,3 +143,78 @@ def test_parameter_objects_with_one_gradient_buffer(library):
         optimizer.step(closure)
     np.testing.assert_allclose(to_numpy(x.data), np.ones(2, "float32"), atol=1e-3, strict=True)
     np.testing.assert_array_equal(to_numpy(unused.data), rosenbrock_start(2).astype("float32"))
+
+
+def bowl(params):
+    curvatures = np.geomspace(1e-3, 1, params["x"].size)
+    return curvatures @ params["x"] ** 2 / 2, {"x": curvatures * params["x"]}
+
+
+@pytest.mark.parametrize(("size", "max_iter"), [(1, 3), (5, 1), (5, 3), (3, 7), (50, 6)])
+def test_the_ring_turns_as_pytorchs_history_does(size, max_iter):
+    options = {"history_size": size, "max_iter": max_iter, "max_eval": 99}
+    start = {"x": np.ones(40)}
+    params = oc.tree.map(np.array, start)
+    optimizer = oc.LBFGS(params, **options)
+    for _ in range(8):
+        optimizer.step(bowl)
+    expected, theirs = run_torch(bowl, start, 8, options)
+    np.testing.assert_allclose(params["x"], expected["x"], atol=1e-8)
+    state = optimizer.state
+    moves = np.roll(state.old_stps["x"][: state.num_old], -state.oldest, axis=0)
+    np.testing.assert_allclose(moves, torch.stack(theirs["old_stps"]), atol=1e-8)
+
+
+@pytest.mark.parametrize("steps", range(5))
+def test_any_fill_resumes_and_survives_an_interrupt(steps, tmp_path):
+    def make():
+        params = {"x": np.ones(40)}
+        return params, oc.LBFGS(params, max_iter=3, history_size=7)
+
+    def interrupted(params):
+        if next(calls) == 2:
+            raise KeyboardInterrupt
+        return bowl(params)
+
+    (params, optimizer), calls = make(), iter(range(3))
+    for _ in range(steps):
+        optimizer.step(bowl)
+    before = optimizer.state_dict()
+    with pytest.raises(KeyboardInterrupt):
+        optimizer.step(interrupted)
+    np.testing.assert_equal(optimizer.state_dict(), before)
+
+    oc.save(tmp_path / "run", optimizer)
+    fresh, used, without_inverse = make(), make(), make()
+    used[1].step(bowl)
+    for _, other in (fresh, used, without_inverse):
+        oc.load(tmp_path / "run", other)
+    del before["shared"][0]["r_inverse"]
+    without_inverse[1].load_state_dict(before)
+    pickled = pickle.loads(pickle.dumps((params, optimizer)))
+    for _, each in [(params, optimizer), fresh, used, pickled, without_inverse] * 2:
+        each.step(bowl)
+    for other, _ in (fresh, used, pickled):
+        np.testing.assert_array_equal(other["x"], params["x"])
+    np.testing.assert_allclose(without_inverse[0]["x"], params["x"], atol=1e-10)
+
+
+def test_a_step_does_not_copy_the_history():
+    optimizer = oc.LBFGS({"x": np.ones(5000)}, max_iter=2, max_eval=9)
+    optimizer.step(bowl)
+    ring = optimizer.state.old_stps["x"]
+    tracemalloc.start()
+    optimizer.step(bowl)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert optimizer.state.old_stps["x"] is ring
+    assert ring[2].any()
+    assert peak < ring.nbytes / 2
+
+
+def test_the_rule_is_pure_outside_an_optimizer():
+    tx, params = oc.LBFGS.rule(1.0, 4, None, 0.0, 0.0, 2, None), {"x": np.ones(9)}
+    state, (value, grads) = tx.init(params), bowl(params)
+    _, new = tx.update(grads, state, params, value=value, value_and_grad_fn=bowl)
+    np.testing.assert_equal(state, tx.init(params))
+    assert new.old_stps["x"].all()

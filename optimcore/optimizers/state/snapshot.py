@@ -139,7 +139,7 @@ def prepare_load(
     state = stepper.state_for(arrays, hyperparameters, options=options, without=frozen)
     # The last norm is a report, which optimizers with other options need not agree on.
     norm = Address(None, None, "grad_norm")
-    ours = _by_address(state)
+    ours, grown = _by_address(state), set()
     if not (described and described.get("overrides")):
         values = shared_out(values, state.addresses)
     if norm in ours:
@@ -151,13 +151,18 @@ def prepare_load(
         values.setdefault(bias, float(steps == 0))
     if (weight := Address(None, None, "window_weight")) in ours:
         values.setdefault(weight, float(pending))  # In format 1 each micro-batch weighs 1.
+    for address, default in _defaults(state).items():
+        values.setdefault(address, default)
+        ours[address] = default
+        if isinstance(default, float) and form_of(values[address]).startswith("shape"):
+            grown.add(address)
     # An optimizer that keeps state for all makes the first values, once it has the weights.
     unsaved = {x: ours[x] for x, i in zip(ours, state.owners, strict=True) if i in frozen}
     if "shard" not in saved:
         values |= _own_parts(state, arrays, values, frozen) | unsaved
     elif saved["shard"] != _extents(state):
         refuse(["it holds the shard of another rank; optimcore.save writes one file for all"])
-    refuse(_differences_in_state(ours, values))
+    refuse(_differences_in_state(ours, values | {x: ours[x] for x in grown}))
     refuse(_differences_in_order(stepper, ours, arrays, saved["groups"]))
     refuse(_impossible_numbers(state, values))
     place, writes = place_of_first(arrays), filling or Filling()
@@ -172,6 +177,16 @@ def prepare_load(
             stepper.prepare_reset(frozen, is_loading=True)()
 
     return commit
+
+
+def _defaults(state: FlatState) -> dict[Address, Any]:
+    """Return the fields that a file may lack. One that starts as a float may grow to any shape."""
+    found = {}
+    for address, accessor in zip(state.addresses, state.structure.accessors(), strict=True):
+        kind, field = accessor[-1].type, getattr(accessor[-1], "field", "")
+        if getattr(kind, "loads_defaults", False) and field in kind._field_defaults:
+            found[address] = kind._field_defaults[field]
+    return found
 
 
 def _frozen_positions(stepper: Stepper, saved: Mapping[str, Any], names: Any) -> frozenset[int]:

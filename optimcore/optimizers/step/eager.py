@@ -1,12 +1,12 @@
 """Compute a step with the array library itself. This is the reference for the fused one."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 import optree
 
-from optimcore.arrays import memory
+from optimcore.arrays import memory, rows
 from optimcore.arrays.memory import read_only
 from optimcore.arrays.namespace import Array, dtype_name, is_array, is_number
 from optimcore.optimizers.state.flat import FlatState, own_copy
@@ -20,8 +20,11 @@ def compute_step(
     dynamic_args: Sequence[float],
     extra: dict[str, Any],
     is_batch: bool,
-) -> tuple[dict[int, Array], FlatState]:
-    """Return the parameters that change, by position, and the next state. Nothing is written."""
+) -> tuple[dict[int, Array], FlatState, Callable[[], None]]:
+    """Return the parameters that change, by position, the next state, and what completes it.
+
+    Nothing is written until that last function is called.
+    """
     if state.evaluates_loss:  # Its trials overwrite the parameters, and perhaps the gradients.
         arrays, gradients = list(map(own_copy, arrays)), list(map(own_copy, gradients))
     given = list(map(read_only, arrays))
@@ -35,7 +38,11 @@ def compute_step(
     old_leaves = state.leaves()
     given_leaves = list(map(read_only, old_leaves))
     place = next(memory.place_of(array) for array in arrays if array is not None)
-    with np.errstate(all="ignore"), place.activated():  # Kernels do not warn either.
+    # A user's wrapper might read the next state, or discard it, so its rows cannot wait.
+    pairs = zip(map(id, given_leaves), old_leaves, strict=True)
+    deferred = rows.Deferred(dict(pairs) if state.function.static_args.is_our_class else {})
+    # Kernels do not warn either.
+    with np.errstate(all="ignore"), place.activated(), deferred.collecting():
         new_arrays, whole = state.function.apply(
             state,
             state.whole(given_leaves),
@@ -59,9 +66,10 @@ def compute_step(
                 )
     leaves, structure = optree.tree_flatten(whole)
     if structure == state.structure:
-        return changed, state.holding(list(map(_successor, leaves, given_leaves, old_leaves)))
+        leaves = list(map(_successor, leaves, given_leaves, old_leaves))
+        return changed, state.holding(leaves), deferred.write
     reshaped = FlatState(whole, state.function, state.specs, state.known_owners, state.frozen)
-    return changed, reshaped.holding(list(map(own_copy, leaves)))
+    return changed, reshaped.holding(list(map(own_copy, leaves))), deferred.write
 
 
 def _successor(new: Any, given: Any, old: Any) -> Any:

@@ -166,7 +166,7 @@ class Stepper(StateKeeper):
                     failure = error
         # A rule's own error comes before any complaint about tracing it.
         with replaying(getattr(failure, "journal", None)):
-            changed, state = eager.compute_step(
+            changed, state, write_rows = eager.compute_step(
                 state, arrays, gradients, dynamic_args, extra, is_batch
             )
         write = self.parameters.prepare_write(arrays, changed)
@@ -175,6 +175,7 @@ class Stepper(StateKeeper):
             if entry and reason:
                 self.cache.put(EagerStep(entry.key, entry.guards, reason))
             self.adopt(state)
+            write_rows()
             write()
 
     def _accept_eager(self, reason: str | None, failure: Exception | None) -> str | None:
