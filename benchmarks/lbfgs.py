@@ -65,7 +65,9 @@ def in_a_process(library):
 
 
 def against_pytorch(effort):
-    rounds = [[in_a_process(x) for x in ("optimcore", "torch")] for _ in range(min(effort.rounds, 2))]
+    rounds = [
+        [in_a_process(x) for x in ("optimcore", "torch")] for _ in range(min(effort.rounds, 2))
+    ]
     (seconds, peak, loss), (their_seconds, their_peak, their_loss) = np.median(rounds, axis=0)
     np.testing.assert_allclose(loss, their_loss, rtol=1e-3)
     case = f"LBFGS, {STEPS} steps on {SIZE:,} variables"

@@ -4,6 +4,8 @@ import contextlib
 import contextvars
 from collections.abc import Iterator
 
+from array_api_compat import is_jax_array
+
 from optimcore.arrays.memory import is_writable
 from optimcore.arrays.namespace import Array, array_namespace
 
@@ -62,5 +64,7 @@ def with_rows(array: Array, runs: list[Run]) -> Array:
 
 def _spliced(array: Array, start: int, rows: Array) -> Array:
     stop = start + rows.shape[0]
+    if is_jax_array(array):
+        return array.at[start:stop].set(rows)
     after = [array[stop:, ...]] if stop < array.shape[0] else []
     return array_namespace(array).concat([array[:start, ...], rows, *after])

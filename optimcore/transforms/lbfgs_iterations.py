@@ -5,11 +5,12 @@ from functools import partial
 from typing import Any, NamedTuple
 
 import optree
+from array_api_compat import is_cupy_array
 
 from optimcore import tree
 from optimcore.arrays import namespace, validation
 from optimcore.arrays.cuda import readable
-from optimcore.arrays.namespace import Array, Scalar, array_namespace
+from optimcore.arrays.namespace import Array, Scalar, array_namespace, library_of, on_numbers
 from optimcore.arrays.wording import brief
 from optimcore.transforms import base, line
 from optimcore.transforms.lbfgs import MOST_SECANTS
@@ -96,26 +97,32 @@ def lbfgs_rule(
         line.require_keywords("LBFGS", value=value, value_and_grad_fn=value_and_grad_fn)
         xp, like = array_namespace(params), state.d
 
-        def evaluate(move: Array) -> tuple[float, Array]:
+        def evaluate(move: Array) -> tuple[Scalar, Array]:
             loss, grads = value_and_grad_fn(base.apply_updates(params, _unflatten(move, like)))
-            return float(loss), _flatten(tree.cast_like(grads, like))
+            return loss, _flatten(tree.cast_like(grads, like))
+
+        def try_step(move: Array, d: Array, step: float) -> line.Trial:
+            loss, grad = evaluate(move + (d if step == 1 else step * d))
+            loss, slope = _read(loss, grad @ d)
+            return line.Trial(step, loss, slope, grad)
 
         loss, grad = float(value), _flatten(tree.cast_like(grads, like))
         d, t, gamma = _flatten(state.d), state.t, state.H_diag
         prev_grad, history = _flatten(state.prev_grad), History(state, max_iter)
         move, iterations, evaluations = xp.zeros_like(grad), 0, 1
-        has_failed = t > 0 and _read(_largest(d)) == [0]
+        s, has_failed = t * d, t > 0 and _read(_largest(d)) == [0]
         while iterations < max_iter:
-            s, y = t * d, grad - prev_grad
-            largest, curvature, yy = _read(_largest(grad), s @ y, y @ y)
+            y, leaves = grad - prev_grad, _unflatten(grad, like)
+            largest, curvature, yy, along_grad = history.look_at(
+                leaves, _largest(grad), s @ y, y @ y, s @ grad
+            )
             if largest <= tolerance_grad:  # NaN must not pass for convergence.
                 break
             iterations += 1
-            secant = None
             if curvature > _LEAST_CURVATURE:
-                secant = _unflatten(s, like), _unflatten(y, like), 1 / curvature
-                gamma = curvature / yy
-            d = -_flatten(history.times(_unflatten(grad, like), gamma, secant))
+                history.add(_unflatten(s, like), _unflatten(y, like), curvature, along_grad)
+                gamma = on_numbers("divide", curvature, yy)
+            d = -_flatten(history.times(leaves, gamma), copy=False)
             t, has_failed = min(t, lr) if has_failed else lr, False
             if state.n_iter + iterations == 1:
                 t *= min(1.0, 1 / float(xp.sum(xp.abs(grad))))
@@ -124,16 +131,17 @@ def lbfgs_rule(
             if start.slope > -tolerance_change:
                 break
             if line_search_fn is not None:
-                along = partial(line.try_step, evaluate, move, d)
+                along = partial(try_step, move, d)
                 retries = limit + spare - evaluations - 1
                 (t, loss, _, grad), tried = strong_wolfe(along, start, t, reach, retries)
                 evaluations += len(tried)
                 if t == 0 and iterations == 1:  # A later one may only have run out of calls.
                     d, t, reach = xp.zeros_like(d), line.step_to_retry(start, tried), 0.0
-            move = move + t * d
+            s = d if t == 1 else t * d
+            move = move + s
             if line_search_fn is None and iterations < max_iter and evaluations < limit:
                 loss, grad = evaluate(move)
-                evaluations += 1
+                [loss], evaluations = _read(loss), evaluations + 1
             has_stalled = (
                 t * reach <= tolerance_change or abs(loss - start.value) < tolerance_change
             )
@@ -156,13 +164,14 @@ def _largest(vector: Array) -> Array:
     return xp.max(xp.abs(vector)) if vector.shape[0] else xp.sum(vector)
 
 
-def _read(*scalars: Array) -> list[float]:
-    """Return 0-d arrays as numbers, with one wait for their device."""
-    values = readable(array_namespace(scalars).stack(scalars))
-    return [float(values[i]) for i in range(len(scalars))]
+def _read(*scalars: Scalar) -> list[float]:
+    """Return scalars as numbers. Those of CuPy share one wait for their device."""
+    if len(scalars) > 1 and all(is_cupy_array(x) and not x.shape for x in scalars):
+        return list(map(float, readable(library_of(scalars[0]).stack(scalars))))
+    return [float(readable(x)) for x in scalars]
 
 
-def _flatten(vectors: Tree) -> Array:
+def _flatten(vectors: Tree, copy: bool = True) -> Array:
     """Join the leaves into one real vector, so that an iteration's cost ignores their number."""
     xp = array_namespace(vectors)
     parts = [
@@ -174,7 +183,7 @@ def _flatten(vectors: Tree) -> Array:
             else (namespace.at_least_float32(x),)
         )
     ]
-    return xp.concat(parts)
+    return xp.concat(parts) if copy or len(parts) > 1 else parts[0]
 
 
 def _unflatten(flat: Array, like: Tree) -> Tree:

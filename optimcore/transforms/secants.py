@@ -13,7 +13,15 @@ import math
 import operator
 
 from optimcore import tree
-from optimcore.arrays.namespace import Array, Scalar, array_namespace, astype, is_complex
+from optimcore.arrays.memory import place_of
+from optimcore.arrays.namespace import (
+    Array,
+    Scalar,
+    array_namespace,
+    astype,
+    is_complex,
+    library_of,
+)
 from optimcore.transforms import numerics
 from optimcore.tree import Tree
 
@@ -29,20 +37,21 @@ def times_inverse_hessian(
 ) -> Tree:
     """Return `H vector`, given `along_s = project(s, vector)`. `H` starts as `gamma * I`.
 
-    In this order it needs no `Y Y'`, and rounding in `R` cannot make `H` indefinite.
+    In this order it needs no `Y Y'`, and rounding in `R` cannot make `H` indefinite. The small
+    arrays may be on the host while the trees are on a device.
     """
     xp = array_namespace(rho)
     alpha = r_inverse @ along_s
     vector = numerics.scaled(gamma, _add_rows(vector, -alpha, y))
-    residual = alpha / xp.where(rho == 0, 1.0, rho) - astype(project(y, vector), rho.dtype)
+    residual = alpha / xp.where(rho == 0, 1.0, rho) - _beside(rho, project(y, vector))
     return _add_rows(vector, residual @ r_inverse, s)
 
 
-def project(blocks: list[Tree], vector: Tree) -> Array:
-    """Return the inner product of each row with `vector`."""
-    xp = array_namespace(blocks)
+def project(blocks: list[Tree], vector: Tree, *more: Array) -> Array:
+    """Return the inner product of each row with `vector`, and then the 0-d arrays `more`."""
+    xp = array_namespace(blocks, more)
     vector = tree.map(lambda x: xp.reshape(x, (math.prod(numerics.shape_of(x)),)), vector)
-    parts = [_products(block, vector) for block in blocks]
+    parts = [_products(block, vector) for block in blocks] + [x[None] for x in more]
     return xp.concat(parts) if len(parts) > 1 else parts[0]
 
 
@@ -62,6 +71,11 @@ def inverse_of_r(s: Tree, y: Tree, rho: Array, age: Array) -> Array:
     return inverse
 
 
+def _beside(like: Array, x: Array) -> Array:
+    is_there = library_of(x) is library_of(like)
+    return astype(x, like.dtype) if is_there else place_of(like).copy(x, like.dtype)
+
+
 def _matrix(rows: Array) -> Array:
     return array_namespace(rows).reshape(rows, (rows.shape[0], math.prod(rows.shape[1:])))
 
@@ -78,7 +92,9 @@ def _products(block: Tree, columns: Tree) -> Array:
 
 
 def _add_rows(vector: Tree, weights: Array, blocks: list[Tree]) -> Tree:
-    xp = array_namespace(weights)
+    xp, first = array_namespace(blocks), tree.leaves(blocks)[0]
+    if library_of(weights) is not library_of(first):
+        weights = _beside(numerics.coordinate_zeros(blocks[0], (0,)), weights)
 
     def added(x: Array, *leaves: Array) -> Array:
         stop = 0

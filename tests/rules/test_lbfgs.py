@@ -218,3 +218,21 @@ def test_the_rule_is_pure_outside_an_optimizer():
     _, new = tx.update(grads, state, params, value=value, value_and_grad_fn=bowl)
     np.testing.assert_equal(state, tx.init(params))
     assert new.old_stps["x"].all()
+
+
+@pytest.mark.parametrize("library", CONVERTERS)
+def test_the_ring_turns_in_any_library(library):
+    def run(convert):
+        x = oc.Param(convert(np.ones(40, "float32")))
+        optimizer = oc.LBFGS([x], max_iter=3, max_eval=9, history_size=4)
+
+        def closure():
+            value, grads = bowl({"x": to_numpy(x.data)})
+            x.grad = convert(grads["x"].astype("float32"))
+            return float(value)
+
+        for _ in range(4):
+            optimizer.step(closure)
+        return to_numpy(x.data)
+
+    np.testing.assert_allclose(run(CONVERTERS[library]), run(np.array), atol=1e-4)
