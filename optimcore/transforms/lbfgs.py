@@ -2,6 +2,8 @@
 
 from typing import Any, NamedTuple
 
+from array_api_compat import is_jax_array
+
 from optimcore import tree
 from optimcore.arrays import validation
 from optimcore.arrays.control import call
@@ -137,7 +139,8 @@ def _remember_and_apply(
     s, y, rho = memory = tree.map(overwritten, memory, latest)
     if not tree.leaves(grads):
         return grads, memory
-    if type(count) is int and count < size:  # The rest of a long memory would only cost time.
+    # The rest of a long memory would only cost time, but JAX compiles for each new shape.
+    if type(count) is int and count < size and not is_jax_array(rho):
         used = max(count, 1)
         s, y, rho = tree.map(lambda ring: ring[:used, ...], memory)
         age = xp.arange(used, device=device_of(rho))
