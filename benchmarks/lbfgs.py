@@ -65,16 +65,14 @@ def in_a_process(library):
 
 
 def against_pytorch(effort):
-    rounds = [
-        [in_a_process(x) for x in ("optimcore", "torch")] for _ in range(min(effort.rounds, 2))
-    ]
-    (seconds, peak, loss), (their_seconds, their_peak, their_loss) = np.median(rounds, axis=0)
+    seconds, peak, loss = in_a_process("optimcore")
+    their_seconds, their_peak, their_loss = in_a_process("torch")
     np.testing.assert_allclose(loss, their_loss, rtol=1e-3)
     case = f"LBFGS, {STEPS} steps on {SIZE:,} variables"
     detail = f"{duration(seconds)}; PyTorch {duration(their_seconds)}"
-    yield Measurement(case, detail, float(their_seconds / seconds), "x faster", at_least=2)
+    yield Measurement(case, detail, their_seconds / seconds, "x faster", at_least=2)
     detail = f"{peak / 1e6:.0f} MB; PyTorch {their_peak / 1e6:.0f} MB"
-    yield Measurement(f"{case}, peak", detail, float(peak / their_peak), "x the memory", at_most=1)
+    yield Measurement(f"{case}, peak", detail, peak / their_peak, "x the memory", at_most=1)
 
 
 if __name__ == "__main__":
