@@ -31,6 +31,8 @@ CASES = {
     "clipping": "toolbox:clipping",
     "population": "toolbox:population",
     "lbfgs": "lbfgs:against_pytorch",
+    "minimize": "minimizing:own_time",
+    "problems": "problems:public_set",
     "ranks": "ranks:on_two_ranks",
     "training": "training:whole_steps",
 }
