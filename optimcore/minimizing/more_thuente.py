@@ -31,7 +31,7 @@ def search(
 ) -> Trial | None:
     """Return a trial that meets the strong Wolfe conditions, or else the lowest below `start`.
 
-    `longest()` is the greatest step allowed. It is at least 1, and only asked for beyond that.
+    `longest()` is the greatest step allowed. It is at least 1, and most searches never ask.
     """
     best = other = start
     wanted, is_bracketed, is_tilted = _DECREASE * start.slope, False, True
@@ -61,7 +61,8 @@ def search(
                 break
             if right - left >= _SHRINK * earlier_width or not left < step < right:
                 step = (left + right) / 2
-            earlier_width, width = width, right - left
+            # The first bracket counts as narrowed from the whole of the steps allowed.
+            earlier_width, width = (width if width < math.inf else longest()), right - left
         else:
             step = min(step, (best.step + undefined) / 2)
             if (step := min(step, longest()) if step > 1 else step) <= best.step:
