@@ -35,6 +35,7 @@ def with_groups(count, path):
 def with_tensors(count, path):
     params = {f"w{i}": np.ones(4, np.float32) for i in range(count)}
     opt = oc.AdamW(params)
+    opt.step(oc.tree.ones_like(params))  # Until then it holds no state.
     return {
         "read every opt.state[name]": lambda: [opt.state[name] for name in params],
         "save": lambda: oc.save(path, opt),

@@ -483,9 +483,14 @@ class Optimizer(Picklable):
     def state_dict(self) -> dict[str, Any]:
         """Return a copy of the state and the hyperparameters, without the parameters.
 
-        With `shard`, it holds this rank's part alone.
+        With `shard`, it holds this rank's part alone. Once the run has started, a parameter that
+        has had no gradient may have an empty entry.
         """
-        return snapshot.state_dict(self._stepper, self._state_to_show())
+        stepper, state = self._stepper, self._state_to_show()
+        if state.frozen and not (self.steps or state.numbers[PENDING]):
+            # Editing a new optimizer's entries is the way to bring state from elsewhere.
+            state = stepper.state_for(checks.checked_parameters(stepper.parameters), without=())
+        return snapshot.state_dict(stepper, state)
 
     @synchronized
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:

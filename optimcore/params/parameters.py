@@ -233,8 +233,8 @@ class Parameters:
         """Find a parameter by its name, its path, its position or itself, or raise `KeyError`."""
         if isinstance(key, str | int | tuple):
             position = self._by_name.get(dotted(key if isinstance(key, tuple) else (key,)))
-            if position is not None and self.paths[position] != key and key in self.paths:
-                position = self.paths.index(key)  # Another path spells the same name.
+            if position is not None and self.paths[position] != key:
+                position = self._by_path.get(key, position)  # Another path may spell the same name.
             if position is None and isinstance(key, int) and 0 <= key < len(self.names):
                 position = key
         elif (position := self._by_id.get(id(key))) is None or self.held(position) is not key:
@@ -248,6 +248,10 @@ class Parameters:
     @functools.cached_property
     def _by_name(self) -> dict[str, int]:
         return {name: position for position, name in enumerate(self.names)}
+
+    @functools.cached_property
+    def _by_path(self) -> dict[Any, int]:
+        return {path: position for position, path in reversed(list(enumerate(self.paths)))}
 
     def prepare_write(
         self, arrays: list[Array] | dict[int, Array], values: dict[int, Array]

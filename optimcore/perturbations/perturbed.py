@@ -177,6 +177,9 @@ _OUTPUT = "each result of fun, like the others,"
 
 def _outer(weights: Array, scores: Tree) -> Tree:
     xp = array_namespace(weights)
-    return tree.map(
-        lambda s: times(xp.reshape(weights, (*weights.shape, *[1] * s.ndim)), s), scores
-    )
+
+    def product(score: Array) -> Array:
+        factors = xp.reshape(weights, (*weights.shape, *[1] * score.ndim))
+        return times(factors, xp.broadcast_to(score, (*weights.shape, *score.shape)))
+
+    return tree.map(product, scores)

@@ -48,7 +48,7 @@ def test_unfreezing_matches_pytorch_and_costs_a_trace_a_stage(fused):
     params = weights()
     tensors = {name: torch.tensor(x) for name, x in params.items()}
     ours, theirs = oc.AdamW(params, fused=fused), torch.optim.AdamW(tensors.values())
-    assert ours.state_dict()["state"] == {name: {} for name in SHAPES}
+    assert all(ours.state_dict()["state"].values()) and ours.step_info().state_bytes == 0
     for step, names in enumerate(STAGES):
         ours.step(grads := gradients(step))
         for name in names:
