@@ -40,7 +40,10 @@ class EveryOther(oc.MultiSteps):
 def test_every_public_factory_is_recorded_and_found_by_its_public_name():
     kinds = (oc.GradientTransformation, oc.GradientTransformationExtraArgs, oc.Schedule)
     functions = [f for f in PUBLIC.values() if inspect.isfunction(f)]
-    factories = [f for f in functions if typing.get_type_hints(f).get("return") in kinds]
+    unloaded = {"OptimizeResult": object}  # `minimize` imports SciPy only when it runs.
+    factories = [
+        f for f in functions if typing.get_type_hints(f, None, unloaded).get("return") in kinds
+    ]
     assert len(factories) > 140
     assert [f.__name__ for f in factories if not hasattr(f, "__wrapped__")] == []
     assert [f.__name__ for f in factories if not public_name(f)] == []
