@@ -6,6 +6,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple, TypeAlias
 
+from optimcore.arrays.control import call_watcher
 from optimcore.arrays.memory import Place
 from optimcore.fusion.plan.passes import Output
 from optimcore.fusion.plan.planner import Trace
@@ -14,7 +15,7 @@ from optimcore.fusion.protocol import Buffer
 from optimcore.fusion.trace import exactness, operations
 from optimcore.fusion.trace.dtypes import BOOL, NUMBER_DTYPES
 from optimcore.fusion.trace.graph import SHARED, Graph, Impure, Node, Untraceable, current_graph
-from optimcore.fusion.trace.journal import Journal, watching
+from optimcore.fusion.trace.journal import Journal
 from optimcore.fusion.trace.lowerings import LOWERINGS
 from optimcore.fusion.trace.tracer import Tracer, apply, to_node, watch_call
 
@@ -117,17 +118,18 @@ def _trace(
         inputs[node] = Buffer(spec.shape, spec.dtype, spec.writable, presence)
         graph.known(node, absent(node) if array is None or spec.part else array, spec.owner)
 
-    token = current_graph.set(graph)
+    # A signal's error could leave a context manager unfinished, and the watcher set.
+    watcher, token = call_watcher.get(), current_graph.set(graph)
     try:
         operands = [operations.as_operand(graph, node) for node in inputs]
         for node in operands:
             exactness.fits_register(graph, node)
-        with watching(functools.partial(watch_call, graph)):
-            new_arrays, new_numbers = signature.function(
-                [Tracer(graph, node).read_only() for node in operands],
-                [Tracer(graph, node) for node in registers[len(numbers) :]],
-                [Tracer(graph, node) for node in registers[: len(numbers)]],
-            )
+        call_watcher.set(functools.partial(watch_call, graph))
+        new_arrays, new_numbers = signature.function(
+            [Tracer(graph, node).read_only() for node in operands],
+            [Tracer(graph, node) for node in registers[len(numbers) :]],
+            [Tracer(graph, node) for node in registers[: len(numbers)]],
+        )
         stores = [
             Output(target, _storable(graph, target, new))
             for target, new in zip(
@@ -143,6 +145,7 @@ def _trace(
         first = graph.refusal or error
         raise Untraceable(_explain(first)) from first
     finally:
+        call_watcher.set(watcher)
         current_graph.reset(token)
     whole = Trace(graph, inputs, len(registers), [s for s in stores if s.value is not s.target])
     if signature.exchange is None:
