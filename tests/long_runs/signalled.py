@@ -4,6 +4,7 @@ Run as `python -m tests.long_runs.signalled FOLDER`, away from pytest.
 """
 
 import contextlib
+import gc
 import itertools
 import os
 import random
@@ -40,6 +41,7 @@ def alarm_within(seconds, handler=ring):
 
 
 def until_it_rings(seconds, action):
+    gc.collect()  # Python drops an error in a finalizer, and the last trial may have left one.
     deadline = time.monotonic() + 20 + seconds
     try:
         with alarm_within(seconds):
