@@ -7,10 +7,11 @@ cache line. Thousands of separate arrays have none of that.
 import contextlib
 import contextvars
 import math
-from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
+
+from optimcore.arrays.context import setting
 
 _LINE = 64
 
@@ -42,11 +43,6 @@ class Arena:
         """Whether `array` came from here. Each array can be claimed once, so no two slots share."""
         return self._unclaimed.pop(id(array), None) is not None and array.flags.writeable
 
-    @contextlib.contextmanager
-    def in_use(self) -> Iterator[None]:
+    def in_use(self) -> contextlib.AbstractContextManager[None]:
         """Have `Place.zeros` take NumPy arrays from here."""
-        token = current.set(self)
-        try:
-            yield
-        finally:
-            current.reset(token)
+        return setting(current, self)

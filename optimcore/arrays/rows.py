@@ -2,10 +2,10 @@
 
 import contextlib
 import contextvars
-from collections.abc import Iterator
 
 from array_api_compat import is_jax_array
 
+from optimcore.arrays.context import setting
 from optimcore.arrays.memory import is_writable
 from optimcore.arrays.namespace import Array, array_namespace
 
@@ -24,14 +24,9 @@ class Deferred:
         self.live = live
         self.writes: list[tuple[Array, int, Array]] = []
 
-    @contextlib.contextmanager
-    def collecting(self) -> Iterator[None]:
+    def collecting(self) -> contextlib.AbstractContextManager[None]:
         """Have `with_rows` leave its writes here."""
-        token = _deferred.set(self)
-        try:
-            yield
-        finally:
-            _deferred.reset(token)
+        return setting(_deferred, self)
 
     def write(self) -> None:
         """Make the writes. That takes no memory, and frees each source once it is used."""

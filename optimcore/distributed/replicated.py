@@ -5,6 +5,7 @@ import warnings
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from optimcore.arrays.context import setting
 from optimcore.arrays.control import call_watcher
 from optimcore.arrays.cuda import readable
 from optimcore.arrays.namespace import PYTHON_NUMBERS, Array
@@ -21,7 +22,6 @@ from optimcore.optimizers.step.function import StepFunction
 from optimcore.optimizers.step.stepper import NO_GRADIENT, Stepper
 from optimcore.params import checks
 from optimcore.params.parameters import Parameters
-from optimcore.tree.groups import setting
 
 
 class ReplicatedStepper(Stepper):

@@ -8,6 +8,7 @@ import optree
 
 from optimcore import tree
 from optimcore.arrays import namespace
+from optimcore.arrays.context import setting
 from optimcore.arrays.control import select
 from optimcore.arrays.namespace import Array, array_namespace, dtype_name, is_number
 from optimcore.projections.checks import require_alike
@@ -69,7 +70,7 @@ def projected(
         with np.errstate(over="ignore"):  # A box takes an infinity back.
             free = base.apply_updates(params, updates)
         reduced: list[Tree] = []
-        with groups.setting(groups.reductions_seen, reduced if gaps else None):
+        with setting(groups.reductions_seen, reduced if gaps else None):
             targets = projection(free)
         require_alike("the result of projection", targets, "the parameters", params)
         targets = tree.cast_like(targets, params)

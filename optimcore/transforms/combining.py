@@ -13,6 +13,7 @@ import optree
 
 from optimcore import tree
 from optimcore.arrays import memory, randomness
+from optimcore.arrays.context import setting
 from optimcore.arrays.namespace import is_array
 from optimcore.arrays.wording import brief
 from optimcore.transforms import base, missing, mistakes
@@ -128,8 +129,8 @@ def per_leaf(inner: base.GradientTransformation) -> base.GradientTransformationE
         # All state here is one parameter's own, so discarding it is right for any rule.
         with (
             groups.narrowed(None),
-            groups.setting(missing.presence, None),
-            groups.setting(position, position.get()),
+            setting(missing.presence, None),
+            setting(position, position.get()),
         ):
             for arguments in zip(leaves, leaf_states, leaf_params, strict=True):
                 results.append(inner.update(*arguments, **extra_args))

@@ -10,7 +10,7 @@ import collections
 import contextlib
 import functools
 import inspect
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, TypeAlias, TypeVar, cast
@@ -18,6 +18,7 @@ from typing import Any, NamedTuple, TypeAlias, TypeVar, cast
 import optree
 
 from optimcore.arrays import control, randomness
+from optimcore.arrays.context import setting
 from optimcore.tree import core
 from optimcore.tree.core import Tree, leaves
 from optimcore.tree.turns import Turns
@@ -77,16 +78,6 @@ whole_groups = ContextVar[dict[int, Tree] | None]("whole_groups", default=None)
 
 unmarked = ContextVar[Callable[[Tree], Tree] | None]("unmarked", default=None)
 """While `init` is probed with marker nodes around the parameters, what takes those off."""
-
-
-@contextlib.contextmanager
-def setting(variable: ContextVar[T], value: T) -> Iterator[None]:
-    """Give a context variable a value within a block."""
-    token = variable.set(value)
-    try:
-        yield
-    finally:
-        variable.reset(token)
 
 
 def narrowed(whole: Tree, is_flat: bool = False) -> contextlib.AbstractContextManager[None]:

@@ -1,9 +1,10 @@
 """Run each function given to `call` once a step, however often the step is begun."""
 
 import contextlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
+from optimcore.arrays.context import setting
 from optimcore.arrays.control import call_watcher
 
 
@@ -53,14 +54,9 @@ def replaying(journal: Journal | None) -> contextlib.AbstractContextManager[None
     return watching(watcher)
 
 
-@contextlib.contextmanager
-def watching(watcher: Callable[..., Any] | None) -> Iterator[None]:
+def watching(watcher: Callable[..., Any] | None) -> contextlib.AbstractContextManager[None]:
     """Set the watcher of `call` within a block."""
-    token = call_watcher.set(watcher)
-    try:
-        yield
-    finally:
-        call_watcher.reset(token)
+    return setting(call_watcher, watcher)
 
 
 def _identity(given: Sequence[Any]) -> tuple[Any, ...]:

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from optimcore.arrays.context import setting
 from optimcore.arrays.randomness import position_watcher
 from optimcore.fusion.plan.planner import Plan, make_plan
 from optimcore.fusion.plan.repeats import FOLD, Expansion, Indices, copies_of
@@ -13,7 +14,6 @@ from optimcore.fusion.protocol import Buffer
 from optimcore.fusion.trace import tracing
 from optimcore.fusion.trace.graph import SHARED, Graph, Node, ancestors, current_graph
 from optimcore.fusion.trace.tracer import Tracer
-from optimcore.tree.groups import setting
 
 
 class Kinds(NamedTuple):

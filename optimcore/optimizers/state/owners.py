@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 import optree
 
+from optimcore.arrays.context import setting
 from optimcore.fusion.trace.graph import SHARED
 from optimcore.params.forms import Path
 from optimcore.tree import Tree, groups
@@ -40,7 +41,7 @@ def find_owners(init: Callable[[list[Any]], Any], arrays: list[Any]) -> dict[Pat
     """Return the owner of each leaf of the state, as far as `init` shows it."""
     marked = [None if x is None else _Marked(_Owner(i), x) for i, x in enumerate(arrays)]
     try:
-        with groups.setting(groups.unmarked, _unmarked):
+        with setting(groups.unmarked, _unmarked):
             state: Any = init(marked)
     except Exception:  # It reads the arrays without tree.map; the paths will have to tell.
         return {}

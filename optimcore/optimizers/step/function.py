@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from optimcore import tree
+from optimcore.arrays.context import setting
 from optimcore.arrays.control import check, select
 from optimcore.arrays.memory import place_of
 from optimcore.arrays.namespace import (
@@ -21,7 +22,6 @@ from optimcore.optimizers.step import invoking, nonfinite, precision, weights
 from optimcore.params.parameters import Parameters
 from optimcore.transforms import missing
 from optimcore.transforms.clipping import clip, scale_to_norm
-from optimcore.tree import groups
 from optimcore.tree.averages import times
 from optimcore.tree.norms import wide_norm
 
@@ -124,7 +124,7 @@ class StepFunction:
 
         masters = list(map(precision.master, arrays, self.parameters.from_trees(state.residual)))
         presence = missing.Presence(masters, present)
-        with groups.setting(missing.presence, presence):
+        with setting(missing.presence, presence):
             updates, rule = self._run_rule(
                 layout, state, limited, masters, dynamic_args, extra, is_eager
             )

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import optree
 
+from optimcore.arrays.context import setting
 from optimcore.arrays.interrupts import uninterrupted
 from optimcore.arrays.namespace import Array, dtype_name
 from optimcore.fusion.plan.sharding import Exchange
@@ -20,7 +21,6 @@ from optimcore.optimizers.step.cache import StepKey
 from optimcore.optimizers.step.kinds import by_kind
 from optimcore.optimizers.step.sandboxed import sandboxed
 from optimcore.params.checks import Spec, spec_of
-from optimcore.tree import groups
 from optimcore.tree.norms import folding
 
 _LOADABLE = ("float16", "bfloat16", "float32", "float64")
@@ -226,7 +226,7 @@ def _function(key: StepKey, layout: FlatState, guards: Guards, repeats: bool = F
         unlike_new = step.static_args.rule.instances.unlike_new()
         with (
             sandbox.checking([layout.structure, structure], unlike_new),
-            groups.setting(folding, graph.fold if repeats else None),
+            setting(folding, graph.fold if repeats else None),
         ):
             return run_in(sandbox, arrays, present, numbers)
 

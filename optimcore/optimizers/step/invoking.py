@@ -11,6 +11,7 @@ import numpy as np
 
 from optimcore import tree
 from optimcore.arrays import memory
+from optimcore.arrays.context import setting
 from optimcore.arrays.namespace import Array, at_least_float32, is_array
 from optimcore.optimizers import side_effects
 from optimcore.optimizers.static_args import StaticArgs
@@ -37,7 +38,7 @@ def _init(
     rule, instances = static_args.rule, static_args.rule.instances
     if static_args.is_ours:
         rules = [static_args.build(group, dynamic_args) for group in range(len(params))]
-        with groups.setting(combining.init_is_plain, static_args.is_our_class):
+        with setting(combining.init_is_plain, static_args.is_our_class):
             return groups.run_groups(lambda group: rules[group].init(params[group]), params)
 
     def first_state(group: int) -> Any:

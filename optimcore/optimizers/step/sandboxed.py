@@ -6,13 +6,13 @@ import operator
 from collections.abc import Sequence
 from typing import Any
 
+from optimcore.arrays.context import setting
 from optimcore.fusion.sandbox.guards import root
 from optimcore.fusion.sandbox.sandbox import Sandbox
 from optimcore.optimizers.static_args import DynamicArray, StaticArgs
 from optimcore.optimizers.step.function import StepFunction
 from optimcore.transforms.base import GradientTransformation, GradientTransformationExtraArgs
 from optimcore.transforms.combining import is_per_leaf, per_leaf
-from optimcore.tree import groups
 from optimcore.tree.norms import folding
 
 
@@ -45,7 +45,7 @@ def _repeatable(tx: GradientTransformation, sandbox: Sandbox) -> GradientTransfo
         sandbox.graph.refuse("the rule may tie one parameter to another")
 
     def update(*args: Any, **extra_args: Any) -> Any:
-        with groups.setting(folding, None):
+        with setting(folding, None):
             result = tx.update(*args, **extra_args)
         sandbox.check_changes()  # The next leaf might undo a change.
         return result

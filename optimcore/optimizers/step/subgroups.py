@@ -11,6 +11,7 @@ from typing import Any
 import optree
 
 from optimcore import tree
+from optimcore.arrays.context import setting
 from optimcore.optimizers.overrides import Subgroup
 from optimcore.optimizers.static_args import StaticArgs
 from optimcore.tree import Tree, groups
@@ -27,7 +28,7 @@ def shares_of(static_args: StaticArgs, params: list[Tree]) -> Iterator[list[Tree
     shares = split(static_args, params)
     pairs = zip(shares, static_args.subgroups, strict=True)
     wholes = {id(x): params[group] for x, (group, _) in pairs if group in static_args.splits}
-    with groups.setting(groups.whole_groups, wholes):
+    with setting(groups.whole_groups, wholes):
         yield shares
 
 
