@@ -2,11 +2,12 @@
 
 from typing import Any, NamedTuple
 
-from array_api_compat import is_jax_array
+from array_api_compat import is_cupy_array, is_jax_array
 
 from optimcore import tree
-from optimcore.arrays import validation
+from optimcore.arrays import joining, validation
 from optimcore.arrays.control import call
+from optimcore.arrays.cuda import readable
 from optimcore.arrays.namespace import Array, Scalar, array_namespace, astype, device_of
 from optimcore.transforms import base, numerics, ranges, secants
 from optimcore.transforms.combining import chain
@@ -72,24 +73,34 @@ def scale_by_lbfgs(
         updates: Tree, state: ScaleByLBFGSState, params: Tree = None
     ) -> tuple[Tree, ScaleByLBFGSState]:
         base.require_params(params, "scale_by_lbfgs")
+        vectors = [updates, params, state.params, state.updates]
+        rings = [state.diff_params_memory, state.diff_updates_memory]
+        if joining.pays(vectors, rings):
+            grad, point, *fields = (
+                *map(joining.joined, vectors),
+                *(joining.joined(x, 1) for x in rings),
+            )
+            state = ScaleByLBFGSState._make([state.count, *fields, state.weights_memory])
+            direction, (count, *fields, rho) = update(grad, state, point)
+            direction, *fields = (joining.split(x, updates) for x in (direction, *fields))
+            return direction, ScaleByLBFGSState._make([count, *fields, rho])
         xp = array_namespace(updates)
         updates = ranges.bounded(updates, state.updates, summed=True)
         point, grads = tree.cast_like(
             numerics.copied((params, updates)), (state.params, state.updates)
         )
         has_moved = state.count > 0
-        s, y = tree.map(
-            lambda new, old: xp.where(has_moved, new - old, xp.zeros_like(new)),
-            (point, grads),
-            (state.params, state.updates),
-        )
+        s, y = numerics.difference((point, grads), (state.params, state.updates))
+        if has_moved is not True:
+            s, y = tree.map(lambda x: xp.where(has_moved, x, xp.zeros_like(x)), (s, y))
         curvature = numerics.dot(s, y)
         gamma = 1.0
         if scale_init_precond:
             first = 1 / xp.maximum(xp.sqrt(numerics.dot(grads, grads)), 1.0)
             ss, yy = numerics.dot(s, s), numerics.dot(y, y)
-            gamma = _ratio(xp.where(curvature > 0, curvature, xp.sqrt(ss) * xp.sqrt(yy)), yy, 1.0)
-            gamma = xp.where(xp.logical_or(curvature > 0, ss > 0), gamma, first)
+            is_convex = curvature > 0
+            gamma = _ratio(xp.where(is_convex, curvature, xp.sqrt(ss) * xp.sqrt(yy)), yy, 1.0)
+            gamma = xp.where(xp.logical_or(is_convex, ss > 0), gamma, first)
         memory = Secant(state.diff_params_memory, state.diff_updates_memory, state.weights_memory)
         latest = Secant(s, y, _ratio(1.0, curvature, 0.0))
         given = state.count, gamma, memory, latest, grads
@@ -128,9 +139,14 @@ def _for_all_groups(given: list[Any]) -> list[tuple[Tree, Secant]]:
 def _remember_and_apply(
     count: Scalar, memory: Secant, latest: Secant, grads: Tree, gamma: Scalar
 ) -> tuple[Tree, Secant]:
+    if joining.pays([grads, *latest[:2]], [memory.s, memory.y]):
+        memory = Secant(joining.joined(memory.s, 1), joining.joined(memory.y, 1), memory.rho)
+        latest = Secant(joining.joined(latest.s), joining.joined(latest.y), latest.rho)
+        flat, (s, y, rho) = _remember_and_apply(count, memory, latest, joining.joined(grads), gamma)
+        flat, s, y = (joining.split(x, grads) for x in (flat, s, y))
+        return flat, Secant(s, y, rho)
     xp, size = array_namespace(memory.rho), memory.rho.shape[0]
-    age = (xp.arange(size, device=device_of(memory.rho)) - count % size) % size
-    is_latest = age == size - 1
+    is_latest = xp.arange(size, device=device_of(memory.rho)) == (count - 1) % size
 
     def overwritten(ring: Array, new: Array) -> Array:
         chosen = xp.reshape(is_latest, (size,) + (1,) * (ring.ndim - 1))
@@ -139,13 +155,14 @@ def _remember_and_apply(
     s, y, rho = memory = tree.map(overwritten, memory, latest)
     if not tree.leaves(grads):
         return grads, memory
+    oldest = count % size
     # The rest of a long memory would only cost time, but JAX compiles for each new shape.
     if type(count) is int and count < size and not is_jax_array(rho):
-        used = max(count, 1)
-        s, y, rho = tree.map(lambda ring: ring[:used, ...], memory)
-        age = xp.arange(used, device=device_of(rho))
+        oldest, (s, y, rho) = 0, tree.map(lambda ring: ring[: max(count, 1), ...], memory)
     along_s = astype(secants.project([s], grads), rho.dtype)
-    r_inverse = secants.inverse_of_r(s, y, rho, age)
+    if is_cupy_array(rho):  # One read spares the small matrices their many launches.
+        (along_s, rho), oldest = readable(xp.stack([along_s, rho])), readable(oldest)
+    r_inverse = secants.inverse_of_r(s, y, rho, oldest)
     return secants.times_inverse_hessian(grads, along_s, [s], [y], rho, r_inverse, gamma), memory
 
 

@@ -7,8 +7,9 @@ import numpy as np
 from array_api_compat import is_jax_array
 
 from optimcore import tree
+from optimcore.arrays import joining
 from optimcore.arrays.memory import HOST, place_of
-from optimcore.arrays.namespace import Array, array_namespace, device_of
+from optimcore.arrays.namespace import Array
 from optimcore.arrays.rows import put_rows, with_rows
 from optimcore.transforms import numerics, secants
 from optimcore.tree import Tree
@@ -21,14 +22,20 @@ class History:
     """The state's rings, and smaller ones for the at most `room` secants that this update adds.
 
     The small matrices are on the host, where they take no launches.
+
+    Attributes:
+        is_flat: Each ring is one matrix, so the methods take flat vectors instead of trees.
     """
 
     def __init__(self, state: "LBFGSState", room: int) -> None:
-        xp, self._state, self._size = array_namespace(state.ro), state, state.ro.shape[0]
+        self._state, self._size = state, state.ro.shape[0]
         self._old = min(state.num_old, self._size)
         self._oldest = state.oldest % self._size if self._old == self._size else 0
         self._room, self._added = min(room, self._size), 0
-        self._rings = state.old_stps, state.old_dirs
+        rings = state.old_stps, state.old_dirs
+        matrices = tuple(map(joining.matrix_under, rings))
+        self.is_flat = all(x is not None for x in matrices)
+        self._rings: Tree = matrices if self.is_flat else rings
         self._new = tree.map(
             lambda ring: place_of(ring).empty((self._room, *ring.shape[1:]), ring.dtype),
             self._rings,
@@ -40,8 +47,7 @@ class History:
             self._r_inverse = _on_host(state.r_inverse)
         else:
             s, y, rho = tree.map(lambda x: x[: self._old, ...], (*self._rings, state.ro))
-            age = (xp.arange(self._old, device=device_of(rho)) - self._oldest) % self._old
-            inverse = _on_host(secants.inverse_of_r(s, y, rho, age))
+            inverse = _on_host(secants.inverse_of_r(s, y, rho, self._oldest))
             self._r_inverse = np.roll(inverse, -self._oldest, axis=(0, 1))
         self._along_s: Array = None
         self._along_s_before: Array = None
@@ -124,14 +130,17 @@ class History:
                 length = target.stop - target.start
                 moves.append((target.start, slice(start, start + length)))
                 start, position = start + length, position + length
+        state, added = self._state, self._new
+        if self.is_flat:
+            added = tuple(joining.split(rows, state.d) for rows in added)
         s, y = tree.map(
             lambda ring, rows: with_rows(ring, [(at, rows[part, ...]) for at, part in moves]),
-            self._rings,
-            self._new,
+            (state.old_stps, state.old_dirs),
+            added,
         )
-        oldest, ro = (end - used) % self._size, self._state.ro
+        oldest, ro = (end - used) % self._size, state.ro
         place = place_of(ro)
-        return self._state._replace(
+        return state._replace(
             num_old=used,
             old_stps=s,
             old_dirs=y,

@@ -96,9 +96,18 @@ def lbfgs_rule(
     ) -> tuple[Tree, LBFGSState]:
         line.require_keywords("LBFGS", value=value, value_and_grad_fn=value_and_grad_fn)
         xp, like = array_namespace(params), state.d
+        history = History(state, max_iter)
+        origin = _flatten(params) if history.is_flat else None
+
+        def like_a_row(flat: Array) -> Tree:
+            return flat if history.is_flat else _unflatten(flat, like)
 
         def evaluate(move: Array) -> tuple[Scalar, Array]:
-            loss, grads = value_and_grad_fn(base.apply_updates(params, _unflatten(move, like)))
+            loss, grads = value_and_grad_fn(
+                _unflatten(origin + move, params)
+                if history.is_flat
+                else base.apply_updates(params, _unflatten(move, like))
+            )
             return loss, _flatten(tree.cast_like(grads, like))
 
         def try_step(move: Array, d: Array, step: float) -> line.Trial:
@@ -108,11 +117,11 @@ def lbfgs_rule(
 
         loss, grad = float(value), _flatten(tree.cast_like(grads, like))
         d, t, gamma = _flatten(state.d), state.t, state.H_diag
-        prev_grad, history = _flatten(state.prev_grad), History(state, max_iter)
+        prev_grad = _flatten(state.prev_grad)
         move, iterations, evaluations = xp.zeros_like(grad), 0, 1
         s, has_failed = t * d, t > 0 and _read(_largest(d)) == [0]
         while iterations < max_iter:
-            y, leaves = grad - prev_grad, _unflatten(grad, like)
+            y, leaves = grad - prev_grad, like_a_row(grad)
             largest, curvature, yy, along_grad = history.look_at(
                 leaves, _largest(grad), s @ y, y @ y, s @ grad
             )
@@ -120,7 +129,7 @@ def lbfgs_rule(
                 break
             iterations += 1
             if curvature > _LEAST_CURVATURE:
-                history.add(_unflatten(s, like), _unflatten(y, like), curvature, along_grad)
+                history.add(like_a_row(s), like_a_row(y), curvature, along_grad)
                 gamma = on_numbers("divide", curvature, yy)
             d = -_flatten(history.times(leaves, gamma), copy=False)
             t, has_failed = min(t, lr) if has_failed else lr, False

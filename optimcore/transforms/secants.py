@@ -19,6 +19,7 @@ from optimcore.arrays.namespace import (
     Scalar,
     array_namespace,
     astype,
+    device_of,
     is_complex,
     library_of,
 )
@@ -55,14 +56,15 @@ def project(blocks: list[Tree], vector: Tree, *more: Array) -> Array:
     return xp.concat(parts) if len(parts) > 1 else parts[0]
 
 
-def inverse_of_r(s: Tree, y: Tree, rho: Array, age: Array) -> Array:
-    """Return the inverse of `R` for one block. `age` numbers the rows from the oldest.
+def inverse_of_r(s: Tree, y: Tree, rho: Array, oldest: Scalar) -> Array:
+    """Return the inverse of `R` beside `rho`, for a ring that starts at the row `oldest`.
 
     A `rho` of 0 leaves a step out. Each round joins the inverses of two neighbouring runs of steps,
     which needs no solver, and holds for rows in any order.
     """
     xp = array_namespace(rho)
-    products = astype(_products(s, tree.map(lambda rows: _matrix(rows).T, y)), rho.dtype)
+    products = _beside(rho, _products(s, tree.map(lambda rows: _matrix(rows).T, y)))
+    age = (xp.arange(rho.shape[0], device=device_of(rho)) - oldest) % rho.shape[0]
     row, column = age[:, None], age[None, :]
     inverse = xp.where(row == column, rho[:, None], 0.0)
     products, distance = xp.where(row < column, products, 0.0), row ^ column

@@ -1,8 +1,11 @@
 """The class `LBFGS`."""
 
+import contextlib
 from typing import Any
 
-from optimcore.arrays import validation
+from optimcore import tree
+from optimcore.arrays import joining, validation
+from optimcore.arrays.memory import place_of
 from optimcore.optimizers.classes.base import FixedRuleOptimizer
 from optimcore.optimizers.keywords import OptionKeywords, Unpack
 from optimcore.transforms.base import ScalarOrSchedule
@@ -48,3 +51,23 @@ class LBFGS(FixedRuleOptimizer):
         if max_eval is None and line_search_fn is None:
             max_eval = validation.whole("max_iter", max_iter) * 5 // 4
         super().__init__(locals())
+
+    def _keywords(self, value: Any, extra: Any, closure: Any) -> dict[str, Any] | None:
+        keywords = super()._keywords(value, extra, closure)
+        with contextlib.suppress(MemoryError):  # Separate leaves only take more launches.
+            self._join_ring("old_stps")
+            self._join_ring("old_dirs")
+        return keywords
+
+    def _join_ring(self, name: str) -> None:
+        """Make a ring's CuPy leaves views of one matrix, unless they are. Loads keep them so."""
+        state = self._stepper.state
+        [rule] = state.whole().rule
+        ring = getattr(rule, name, None)  # A subclass may have another rule.
+        if not joining.can_join(ring) or joining.matrix_under(ring) is not None:
+            return
+        leaves = tree.leaves(ring)
+        with place_of(leaves[0]).activated():
+            views = joining.split(joining.joined(ring, 1), rule.d)
+        new = dict(zip(map(id, leaves), tree.leaves(views), strict=True))
+        self._stepper.adopt(state.holding([new.get(id(x), x) for x in state.leaves()]))
