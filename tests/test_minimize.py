@@ -225,6 +225,48 @@ def test_a_forgotten_penalty_is_no_success(seed):
     assert "check_grad" in oc.minimize(ridge, np.ones(12), 0, jac=True).message
 
 
+@pytest.mark.parametrize("dtype", [np.float64, np.float32])
+@pytest.mark.parametrize("bounds", [None, [(-2, 0.7)]])
+@pytest.mark.parametrize("factor", [0.01, 0.5, 0.8, 2, 30])
+def test_a_multiple_of_the_gradient_is_no_success(factor, bounds, dtype):
+    x0 = np.array(START, dtype)
+    result = oc.minimize(rosen, x0, jac=lambda x: factor * rosen_der(x), bounds=bounds)
+    assert not result.success
+    assert "check_grad" in result.message
+
+
+def test_a_multiple_of_the_gradient_is_no_success_for_a_transformation():
+    result = oc.minimize(lambda x: (x @ x, x), START, method=oc.sgd(0.3), jac=True)
+    assert "check_grad" in result.message
+
+
+@pytest.mark.parametrize("noise", [1e-6, 1e-3])
+@pytest.mark.parametrize("seed", range(5))
+def test_noise_is_not_called_a_wrong_gradient(seed, noise):
+    generator = np.random.default_rng(seed)
+    data, targets = generator.normal(size=(30, 4)), generator.normal(size=30)
+
+    def noisy(x):
+        error = data @ x - targets
+        return error @ error + noise * generator.normal(), 2 * error @ data
+
+    assert "does not match" not in oc.minimize(noisy, START, jac=True).message
+
+
+def test_a_flat_minimum_is_not_called_a_wrong_gradient():
+    assert oc.minimize(lambda x: ((x**4).sum(), 4 * x**3), START, jac=True).success
+
+
+def test_gtol_holds_for_the_last_entries_of_a_long_vector():
+    scales, x0 = np.linspace(1, 9, 40_000), np.zeros(40_000)
+    x0[-9000:] = 1
+    result = oc.minimize(
+        lambda x: (scales @ x**2 / 2, scales * x), x0, jac=True, options={"ftol": 0}
+    )
+    assert "PGTOL" in result.message
+    assert abs(result.jac).max() <= 1e-5
+
+
 def test_a_kink_is_not_called_a_wrong_gradient():
     result = oc.minimize(lambda x: (abs(x).sum() + x @ x, np.sign(x) + 2 * x), START, jac=True)
     assert "does not match" not in result.message

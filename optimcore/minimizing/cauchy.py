@@ -1,5 +1,6 @@
 """The generalized Cauchy point: the model's first minimum along the projected gradient."""
 
+import functools
 import math
 from typing import NamedTuple
 
@@ -57,7 +58,7 @@ def cauchy_point(model: Model, box: FeasibleSet, x: Array, gradient: Array) -> C
                 break
     if not any(map(len, stopped)):
         return CauchyPoint(path.time, None, path.dots, None)
-    indices = place.copy(np.concatenate(stopped), place.xp.int64)
+    indices = place.copy(np.sort(np.concatenate(stopped)), place.xp.int64)
     return CauchyPoint(path.time, indices, path.dots, path.middle @ path.moved)
 
 
@@ -72,25 +73,27 @@ class _Path:
     """
 
     def __init__(self, model: Model, gradient: Array) -> None:
-        self.theta, self.middle = model.theta, model.middle()
+        self.model, self.theta = model, model.theta
         self.squares, self.dots = float(gradient @ gradient), model.history.dots(gradient)
-        self.moved = np.zeros_like(self.dots)
+        self.moved = np.zeros(len(self.dots))
         self.least_curvature = _EPSILON * self.theta * self.squares
-        self.time = float(self._minima(self.squares, self.dots, self.moved))
+        curvature = self.theta * self.squares - self.dots @ model.middle_times(self.dots)
+        self.time = float(self.squares / max(curvature, self.least_curvature))
 
-    def _minima(self, squares: Small, dots: Small, moved: Small) -> Small:
-        pulled = self.middle @ dots
-        curvature = self.theta * squares - (pulled * dots).sum(axis=0)
-        return (squares - (pulled * moved).sum(axis=0)) / np.maximum(
-            curvature, self.least_curvature
-        )
+    @functools.cached_property
+    def middle(self) -> Small:
+        """`N`, which a path with no bends does without."""
+        return self.model.middle_times(np.eye(len(self.dots)))
 
     def follow(self, times: Small, slopes: Small, moves: Small, columns: Small) -> int:
         """Pass bends, given in order, until the minimum comes first. Return how many there were."""
         squares = self.squares - np.cumsum(slopes * slopes)
         dots = self.dots[:, None] - np.cumsum(columns * slopes, axis=1)
         moved = self.moved[:, None] + np.cumsum(columns * moves, axis=1)
-        minima = np.maximum(self._minima(squares, dots, moved), times)
+        pulled = self.middle @ dots
+        curvatures = self.theta * squares - (pulled * dots).sum(axis=0)
+        descents = squares - (pulled * moved).sum(axis=0)
+        minima = np.maximum(descents / np.maximum(curvatures, self.least_curvature), times)
         comes_first = np.append(self.time, minima) < np.append(times, math.inf)
         if count := int(np.argmax(comes_first)):
             last = count - 1

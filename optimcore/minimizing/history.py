@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from optimcore.arrays.memory import place_of
+from optimcore.arrays.memory import HOST, place_of
 from optimcore.arrays.namespace import Array
 from optimcore.minimizing.space import on_host
 
@@ -13,6 +13,7 @@ _FIRST_BLOCK = 16
 """In pairs. Each later block doubles the room, so no row is ever copied."""
 
 _COLUMNS_AT_ONCE = 2**14
+_COLUMNS_IN_CACHE = 2**15
 
 Small = Any
 """A float64 NumPy array, with an entry for each row of `V` along its first axis."""
@@ -23,12 +24,16 @@ class History:
 
     Attributes:
         ages: For each slot in use, the number of pairs that came before its own.
+        parts: Slices of a row, so short that the CPU's cache holds one through several operations.
     """
 
     def __init__(self, like: Array, capacity: int) -> None:
         self._place, self._dtype, self._length = place_of(like), like.dtype, like.shape[0]
         self._capacity = capacity
         self._blocks: list[tuple[int, Array]] = []
+        self._rows: list[Array] = []
+        width = _COLUMNS_IN_CACHE if self._place is HOST else max(self._length, 1)
+        self.parts = [slice(i, min(i + width, self._length)) for i in range(0, self._length, width)]
         self.clear()
 
     def clear(self) -> None:
@@ -44,19 +49,17 @@ class History:
         self._count += 1
         if self._count <= self._capacity:
             rows = 2 * self._count
-            if rows > (held := sum(block.shape[0] for _, block in self._blocks)):
+            if rows > (held := len(self._rows)):
                 more = min(max(held, 2 * _FIRST_BLOCK), 2 * self._capacity - held)
-                self._blocks.append((held, self._place.empty((more, self._length), self._dtype)))
+                block = self._place.empty((more, self._length), self._dtype)
+                self._blocks.append((held, block))
+                self._rows += [block[i, :] for i in range(more)]
             self._in_use = [(i, x[: rows - i, :]) for i, x in self._blocks if i < rows]
-        return 2 * slot, self._row(2 * slot), self._row(2 * slot + 1)
-
-    def _row(self, row: int) -> Array:
-        first, block = next(each for each in reversed(self._in_use) if each[0] <= row)
-        return block[row - first, :]
+        return 2 * slot, self._rows[2 * slot], self._rows[2 * slot + 1]
 
     def pairs(self) -> list[tuple[Array, Array]]:
         """Return each `s` and `y`, the oldest first."""
-        return [(self._row(2 * i), self._row(2 * i + 1)) for i in np.argsort(self.ages).tolist()]
+        return [(self._rows[2 * i], self._rows[2 * i + 1]) for i in np.argsort(self.ages).tolist()]
 
     def dots(self, vector: Array) -> Small:
         """Return `V @ vector`."""
@@ -65,9 +68,9 @@ class History:
     def combination(self, weights: Small) -> Array:
         """Return `weights @ V`, which is a new vector."""
         weights = self._place.copy(weights, self._dtype)
-        total, *rest = (weights[i : i + x.shape[0]] @ x for i, x in self._in_use)
-        for part in rest:
-            total += part
+        total = weights[: self._in_use[0][1].shape[0]] @ self._in_use[0][1]
+        for first, block in self._in_use[1:]:
+            total += weights[first : first + block.shape[0]] @ block
         return total
 
     def columns(self, indices: Array) -> Iterator[tuple[slice, Small]]:

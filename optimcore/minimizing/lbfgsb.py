@@ -20,16 +20,37 @@ from optimcore.minimizing.more_thuente import Trial, search
 Evaluate = Callable[[Array], tuple[float, Array]]
 
 _LONGEST_STEP = 1e10
+_SAMPLE = 2**12
 
 
 class Iterate(NamedTuple):
-    """An accepted point. `largest_slope` is the largest entry of its projected gradient."""
+    """An accepted point.
+
+    Attributes:
+        bounded_slope: The largest entry of the projected gradient, if there are bounds.
+        predicted: The change of value that the slopes at both ends of the last step imply.
+    """
 
     x: Array
     value: float
     grad: Array
-    largest_slope: float
+    bounded_slope: float | None
+    predicted: float
     history: History
+
+    @property
+    def largest_slope(self) -> float:
+        """The largest entry of the projected gradient."""
+        return _largest(self.grad) if self.bounded_slope is None else self.bounded_slope
+
+    def is_flat(self, gtol: float) -> bool:
+        """Whether `largest_slope <= gtol`. Until the end, a few entries show that it is not."""
+        is_long = self.bounded_slope is None and self.grad.shape[0] > _SAMPLE
+        return not (is_long and _largest(self.grad[:_SAMPLE]) > gtol) and self.largest_slope <= gtol
+
+
+def _largest(vector: Array) -> float:
+    return float(abs(vector).max()) if vector.shape[0] else 0.0
 
 
 class _Unbounded:
@@ -40,8 +61,9 @@ class _Unbounded:
     def __init__(self, model: Model, x: Array) -> None:
         self.model, self.xp = model, library_of(x)
 
-    def largest_slope(self, x: Array, grad: Array) -> float:
-        return max(float(self.xp.max(grad)), -float(self.xp.min(grad))) if x.shape[0] else 0.0
+    def visit(self, x: Array, grad: Array) -> float | None:
+        """Take in an iterate before `aim`, and return its `bounded_slope`."""
+        return None
 
     def aim(self, x: Array, grad: Array) -> tuple[Array, Array, float]:
         """Return the model's minimum if it is at hand, the direction to it, and the slope."""
@@ -64,7 +86,7 @@ class _Bounded(_Unbounded):
         self.box = FeasibleSet(lower, upper)
         self.is_boxed = bool(self.xp.all(self.xp.isfinite(lower) & self.xp.isfinite(upper)))
 
-    def largest_slope(self, x: Array, grad: Array) -> float:
+    def visit(self, x: Array, grad: Array) -> float:
         sizes, self._can_move, self._moving = self.box.slopes(x, grad)
         return float(sizes.max()) if x.shape[0] else 0.0
 
@@ -72,9 +94,9 @@ class _Bounded(_Unbounded):
         xp, box, is_free = self.xp, self.box, self._can_move
         time, stopped, dots, pull = cauchy_point(self.model, box, x, self._moving)
         if stopped is not None:
-            is_free = is_free & is_free
+            is_free = xp.asarray(is_free, copy=True)  # A failed search aims again from here.
             is_free[stopped] = False
-        self.model.move_to(grad, dots, is_free)
+        self.model.move_to(grad, dots, is_free, stopped)
         step = self.model.newton_step(grad, pull)
         target, direction = box.projected(x, step, is_free)
         if stopped is not None:
@@ -112,15 +134,15 @@ def iterates(
     region = _Unbounded(model, x) if lower is None else _Bounded(model, x, lower, upper)
     epsilon = float(library_of(x).finfo(x.dtype).eps)
     value, grad = evaluate(x)
-    is_first = True
+    is_first, predicted = True, math.nan
     while True:
-        yield Iterate(x, value, grad, region.largest_slope(x, grad), model.history)
+        yield Iterate(x, value, grad, region.visit(x, grad), predicted, model.history)
         while not (found := _step(evaluate, region, x, value, grad, is_first, maxls)):
             if model.is_empty:
                 return
             model.clear()
         direction, slope, (step, value, new_slope, (x, new_grad)) = found
-        is_first = False
+        is_first, predicted = False, step * (slope + new_slope) / 2
         if new_slope - slope > -epsilon * slope:
             with np.errstate(all="ignore"):
                 model.add(direction, step, grad, new_grad, step * (new_slope - slope))

@@ -22,17 +22,20 @@ class Model:
     """
 
     def __init__(self, like: Array, capacity: int) -> None:
+        from scipy.linalg.lapack import dgesv  # NumPy's `solve` spends longer on checks than on it.
+
+        self._dgesv = dgesv
         self.history, self._xp = History(like, capacity), library_of(like)
         self.is_free: Array = None
+        self._stopped: Array = None
         self.clear()
 
     def clear(self) -> None:
         """Go back to `B = I`."""
         self.history.clear()
         self.theta = 1.0
-        self._whole, self._free, self._active = np.zeros((3, 0, 0))
-        self._is_lower = np.zeros((0, 0), bool)
-        self._curvatures = self._scales = self._dots = np.zeros(0)
+        self._whole, self._free, self._active, self._is_lower = np.zeros((4, 0, 0))
+        self._roots = self._dots = np.zeros(0)
         self._new_row: int | None = None
 
     @property
@@ -46,39 +49,51 @@ class Model:
         s[...] = direction
         if step != 1:
             s *= step
-        y[...] = new
-        y -= old
-        if row == len(self._curvatures):
-            self._whole, self._free, self._active, self._is_lower, self._curvatures = (
-                np.pad(x, (0, 2))
-                for x in (self._whole, self._free, self._active, self._is_lower, self._curvatures)
-            )
+        for part in self.history.parts:
+            change = y[part]
+            change[...] = new[part]
+            change -= old[part]
+        if row == len(self._roots):
+            self._grow()
         # The lower entries pair an `s` with any `s`, or with an older `y`.
         _set(self._is_lower, row, True)
         _set(self._is_lower, row + 1, False)
-        self._curvatures[row + 1], square = curvature, float(y @ y)
+        square = float(y @ y)
         self.theta, self._new_row, self._own_products = square / curvature, row, (curvature, square)
         # Pairs differ in size by many orders, which would mislead the pivoting of a solve.
-        self._scales = np.repeat(self._curvatures[1::2] ** -0.5, 2)
+        self._roots[row : row + 2] = np.float64(curvature) ** -0.5
+        self._scales = self._roots.copy()
         self._scales[::2] *= self.theta
+        self._scaling = self._scales[:, None] * (self._scales / self.theta)
         if self.is_free is not None:
             self._add_products(row, s, y)
 
+    def _grow(self) -> None:
+        self._whole, self._free, self._active, is_lower, self._roots = (
+            np.pad(x, (0, 2))
+            for x in (self._whole, self._free, self._active, self._is_lower, self._roots)
+        )
+        self._is_lower = is_lower.astype(bool)
+        self._scaled_curvatures = np.diag(np.arange(len(self._roots)) % 2.0)
+
     def _add_products(self, row: int, s: Array, y: Array) -> None:
-        history, xp = self.history, self._xp
-        whole, active = history.dots(s), np.zeros(len(self._curvatures))
-        (moved,) = xp.nonzero((s != 0) & ~self.is_free)
-        for _, columns in history.columns(moved):
-            active += columns @ columns[row]
+        whole = free = self.history.dots(s)
+        active: Small = 0.0
+        if self._stopped is not None:  # No other active variable has moved.
+            active = sum(x @ x[row] for _, x in self.history.columns(self._stopped))
+            free = whole - active
         _set(self._whole, row, whole)
         _set(self._active, row, active)
-        _set(self._free, row, whole - active)
-        self._own_products = self._free[row, row + 1], float(y @ (y * self.is_free))
+        _set(self._free, row, free)
+        self._own_products = free[row + 1], float(y @ (y * self.is_free))
 
-    def move_to(self, gradient: Array, dots: Small, is_free: Array = None) -> None:
+    def move_to(
+        self, gradient: Array, dots: Small, is_free: Array = None, stopped: Array = None
+    ) -> None:
         """Take in the next iterate's free variables, and `V @ gradient` over them.
 
         The newest `y`'s products are the change in those dots, which saves a pass over `V`.
+        `stopped` has the indices of those that are not free, but will move to reach their bounds.
         """
         change, freed = dots.copy(), None
         change[: len(self._dots)] -= self._dots
@@ -94,11 +109,11 @@ class Model:
         if freed is not None:
             self._free += freed
             self._active -= freed
-        self.is_free, self._dots, self._new_row = is_free, dots, None
+        self.is_free, self._stopped, self._dots, self._new_row = is_free, stopped, dots, None
 
-    def middle(self) -> Small:
-        """Return `N`."""
-        return self._solve(self._whole * self._is_lower, np.eye(len(self._scales)))
+    def middle_times(self, right: Small) -> Small:
+        """Return `N @ right`."""
+        return right if self.is_empty else self._solve(self._whole * self._is_lower, right)
 
     def newton_step(self, gradient: Array, pull: Small = None) -> Array:
         """Return the step to the model's minimum over the free variables; the rest is meaningless.
@@ -109,16 +124,22 @@ class Model:
             return -gradient
         dots = self._dots if pull is None else self._dots - self._free @ pull
         products = np.where(self._is_lower, self._active, -self._free)
-        weights = self._solve(products, dots[:, None])[:, 0] / self.theta
+        weights = self._solve(products, dots) / self.theta
         step = self.history.combination(weights if pull is None else weights - pull)
-        step += gradient
-        step *= -1 / self.theta
+        for part in self.history.parts:
+            piece = step[part]
+            piece += gradient[part]
+            piece *= -1 / self.theta
         return step
 
     def _solve(self, products: Small, right: Small) -> Small:
-        scales = self._scales[:, None]
-        matrix = (products / self.theta - np.diag(self._curvatures)) * scales * self._scales
-        return scales * np.linalg.solve(matrix, scales * right)
+        """Solve with `products / theta`, less each `s @ y` at its `y`'s place on the diagonal."""
+        scales = self._scales if right.ndim == 1 else self._scales[:, None]
+        matrix = products * self._scaling - self._scaled_curvatures
+        _, _, solution, failure = self._dgesv(matrix, scales * right)
+        if failure:
+            raise np.linalg.LinAlgError("The model's matrix is singular")
+        return scales * solution
 
 
 def _set(matrix: Small, row: int, values: Small) -> None:

@@ -57,7 +57,7 @@ class Objective:
 
     def _number(self, result: Any) -> float:
         self.nfev += 1
-        if type(result) is not float:
+        if not isinstance(result, float):
             if isinstance(result, tuple) and len(result) == 2:
                 raise TypeError("fun returned a pair; if it is (value, gradient), pass jac=True")
             array = to_numpy(result) if is_array(result) else np.asarray(result)

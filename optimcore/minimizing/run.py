@@ -98,7 +98,14 @@ def minimize(
         # L-BFGS-B does not reach a limit on a wrong gradient, but a transformation may.
         is_open = end is _STALLED or end[0] == 0 or (end[0] == 1 and rule is not None)
         before, gtol = None if end is _STALLED else run.before, max(settings.gtol, 1e-5)
-        if has_gradient and is_open and audit.is_wrong(objective, box, before, last, gtol):
+        if (
+            has_gradient
+            and is_open
+            and (
+                audit.is_wrong(objective, box, before, last, gtol)
+                or run.factor.is_confirmed(objective, box, x)
+            )
+        ):
             end = _WRONG
         elif end is _STALLED and objective.eps > FLOAT64_EPS:
             end = _SETTLED  # Rounding hides any further descent.
@@ -155,6 +162,7 @@ class _Run:
         self._objective, self._settings = objective, settings
         self._listener, self._descends = listener, descends
         self.values: list[float] = []
+        self.factor = audit.Factor()
         self.before: Any = None
         self.last: Any = None
 
@@ -165,6 +173,8 @@ class _Run:
         for nit, point in enumerate(iterates):
             self.before, self.last = self.last, point
             self.values.append(point.value)
+            if nit:
+                self.factor.add(self.before.value, point.value, point.predicted, objective.eps)
             if settings.disp:
                 self._show(nit)
             if nit == 0:
@@ -180,7 +190,7 @@ class _Run:
                 return _MAXITER
             if objective.nfev > settings.maxfun:
                 return _MAXFUN
-            if point.largest_slope <= settings.gtol:
+            if point.is_flat(settings.gtol):
                 return _FLAT
             # A step that a NaN has cut short is small wherever the minimum is.
             is_quiet = nit > 0 and nonfinite == objective.nonfinite and self._has_hardly_changed()

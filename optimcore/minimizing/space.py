@@ -69,12 +69,17 @@ class Space:
         self.eps = max(leaf.eps for leaf in self.leaves)
         is_wide = min(leaf.eps for leaf in self.leaves) <= FLOAT64_EPS
         self.dtype = self.xp.float64 if is_wide else self.xp.float32
+        is_flat = self.structure.is_leaf() and self.leaves[0].shape == (self.size,)
+        self._is_vector = is_flat and place is HOST and self.leaves[0].dtype == self.dtype
         self.start = self.vector(self.structure.unflatten(arrays), name)
         if not self.is_finite(self.start):
             raise ValueError(f"{name} holds a NaN or an infinity")
 
     def vector(self, tree: Tree, name: str) -> Array:
         """Return a new vector with the numbers of a tree like `x0`."""
+        is_plain = self._is_vector and type(tree) is np.ndarray
+        if is_plain and tree.shape == (self.size,) and tree.dtype == self.dtype:
+            return tree.copy()
         try:
             given = self.structure.flatten_up_to(tree)
         except ValueError:
@@ -101,6 +106,8 @@ class Space:
 
     def tree(self, vector: Array) -> Tree:
         """Return a tree of new arrays like those of `x0`, which the user may keep or change."""
+        if self._is_vector:  # SciPy's only form, where a walk would cost more than the copy.
+            return vector.copy()
         pairs = zip(self.leaves, self._pieces(vector), strict=True)
         return self.structure.unflatten(leaf.place.copy(piece, leaf.dtype) for leaf, piece in pairs)
 
@@ -119,7 +126,7 @@ class Space:
 
 def on_host(array: Any) -> np.ndarray[Any, Any]:
     """Return any library's array, or numbers, as float64 in NumPy. It may share memory."""
-    return np.asarray(to_numpy(array), dtype=np.float64)
+    return np.asarray(array if type(array) is np.ndarray else to_numpy(array), np.float64)
 
 
 def precision(dtype: Any) -> float:

@@ -4,6 +4,8 @@ import math
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
+import numpy as np
+
 from optimcore import tree
 from optimcore.arrays.namespace import Array
 from optimcore.minimizing.bounds import Box
@@ -14,12 +16,20 @@ from optimcore.transforms.base import GradientTransformation
 
 
 class Iterate(NamedTuple):
-    """A point, with the largest entry of its projected gradient."""
+    """A point, with the largest entry of its projected gradient.
+
+    `predicted` is the change of value that the slopes at both ends of the last step imply.
+    """
 
     x: Array
     value: float
     grad: Array
     largest_slope: float
+    predicted: float = math.nan
+
+    def is_flat(self, gtol: float) -> bool:
+        """Whether `largest_slope <= gtol`."""
+        return self.largest_slope <= gtol
 
 
 def iterates(
@@ -52,7 +62,7 @@ def iterates(
 
     def closure() -> float:
         """A line search sees the loss of the projected point, which is flat beyond a bound."""
-        x, value, grad, _ = visit()
+        x, value, grad, *_ = visit()
         if box.lower is not None:
             is_held = ((x == box.lower) & (grad > 0)) | ((x == box.upper) & (grad < 0))
             grad = xp.where(is_held | (x != weights), xp.zeros_like(grad), grad)
@@ -60,8 +70,11 @@ def iterates(
             param.grad = piece
         return value
 
+    before = last
     while math.isfinite(last.value) and space.is_finite(last.grad):
-        yield last
+        with np.errstate(all="ignore"):
+            predicted = float((before.grad + last.grad) @ (last.x - before.x)) / 2
+        yield (before := last._replace(predicted=predicted))
         optimizer.step(closure)
         if not space.is_finite(weights):
             return

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import optimcore as oc
-from tests.cupy_suite.device import cp
+from tests.cupy_suite.device import counted, cp
 
 START = {"w": np.array([[0.0, 1.0], [5.0, -1.0]]), "b": np.array([0.5], np.float32)}
 BOX = oc.Bounds(-3, {"w": 1.5, "b": None})
@@ -39,6 +39,26 @@ def test_as_on_numpy(keywords):
     for name, x in ours.x.items():
         assert x.dtype == START[name].dtype
         np.testing.assert_allclose(x.get(), expected.x[name], atol=1e-3)
+
+
+@pytest.mark.parametrize(
+    "bounds", [None, oc.Bounds(np.resize([0.1, -2, -2], 60), 2)], ids=["free", "bounded"]
+)
+@pytest.mark.parametrize("maxcor", [3, 25])
+def test_an_iteration_takes_few_launches_whatever_the_history(maxcor, bounds):
+    curvatures = cp.asarray(np.geomspace(1e-4, 1, 60))
+
+    def fun(x):
+        return (curvatures * x) @ x / 2, curvatures * x
+
+    def launches(maxiter):
+        options = {"maxcor": maxcor, "maxiter": maxiter, "ftol": 0, "gtol": 0}
+        with counted() as counts:
+            result = oc.minimize(fun, cp.ones(60), jac=True, bounds=bounds, options=options)
+        assert result.nit == maxiter
+        return counts.launches - 4 * result.nfev  # Those of `fun` itself.
+
+    assert (launches(40) - launches(30)) / 10 <= 60
 
 
 def test_a_wrong_gradient_is_found():
