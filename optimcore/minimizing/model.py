@@ -81,7 +81,7 @@ class Model:
         active: Small = 0.0
         if self._stopped is not None:  # No other active variable has moved.
             active = sum(x @ x[row] for _, x in self.history.columns(self._stopped))
-            free = whole - active
+            free, self._stopped = whole - active, None
         _set(self._whole, row, whole)
         _set(self._active, row, active)
         _set(self._free, row, free)
