@@ -14,6 +14,7 @@ from .arrays.control import call as call
 from .arrays.control import cond as cond
 from .arrays.namespace import array_namespace as array_namespace
 from .arrays.namespace import flat_index as flat_index
+from .arrays.sparse import Rows as Rows
 from .arrays.threads import get_num_threads as get_num_threads
 from .arrays.threads import set_num_threads as set_num_threads
 from .checkpoint import load as load

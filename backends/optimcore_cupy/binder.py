@@ -44,6 +44,7 @@ class Binder:
         self._is_exclusive = column(lambda buffer: buffer.exclusive).astype(bool)
         self._presence = column(lambda buffer: buffer.presence or 0)
         self._optional = np.flatnonzero(column(lambda buffer: buffer.presence is not None))
+        self._lists = np.flatnonzero(column(lambda buffer: buffer.length is not None))
         self.addresses = np.zeros(len(program.buffers), np.int64)
         self.strided: dict[int, tuple[tuple[int, ...], int, int]] = {}
         self._accepted: Any = None  # What the last call to `bind` found, if it refused nothing.
@@ -75,11 +76,13 @@ class Binder:
             if addresses[index - first] or not (buffer := self._buffers[index]):
                 continue
             is_here = type(array) is ndarray and array.data.device_id in devices
+            if buffer.length is not None and (array is None or is_here):
+                self._take_length(index, array)
             if is_here and self._take_strided(index, array):
                 addresses[index - first] = array.data.ptr
             else:
                 (absent if array is None and buffer.presence is not None else refused).append(index)
-        found = first, addresses, self.strided, absent, refused
+        found = first, addresses, self.strided, absent, refused, self._sizes[self._lists].tolist()
         if found != accepted:
             self.addresses[first:end], self._table = addresses, None
             optional = self._optional[(first <= self._optional) & (self._optional < end)]
@@ -92,9 +95,19 @@ class Binder:
         self._accepted = found
         return ()
 
+    def _take_length(self, index: int, array: Any) -> None:
+        buffer = self._buffers[index]
+        assert buffer is not None
+        self._registers[buffer.length] = 0 if array is None or not array.ndim else len(array)
+        self._sizes[index] = 0 if array is None else array.nbytes
+
     def _take_strided(self, index: int, array: Any) -> bool:
         buffer = self._buffers[index]
-        if buffer is None or (array.shape, array.dtype) != (buffer.shape, buffer.dtype):
+        if buffer is None or array.dtype != buffer.dtype:
+            return False
+        if buffer.length is not None:
+            return array.ndim and array.shape[1:] == buffer.shape[1:] and array.flags.c_contiguous  # type: ignore[no-any-return]
+        if array.shape != buffer.shape:
             return False
         if array.flags.c_contiguous or (span := extent(array)) is None:
             return True

@@ -9,7 +9,7 @@ import numpy as np
 
 from optimcore.arrays import upload
 from optimcore.fusion import OUTER, ArrayPass, Kernel, Row, ScalarPass
-from optimcore_cupy import kernels
+from optimcore_cupy import kernels, listing
 from optimcore_cupy.binder import Binder
 from optimcore_cupy.kernels import BLOCK_ELEMENTS, THREADS, Source
 from optimcore_cupy.tiles import Tiling, tile_source
@@ -43,12 +43,15 @@ class _Table:
 
     def __init__(self, kernel: Kernel, rows: list[Row], locate: Locate, partials: int) -> None:
         self.kernel, self.rows = kernel, rows
-        self.source = (tile_source if kernel.spans else kernels.table_source)(kernel)
+        if kernel.listed:
+            self.source = listing.listed_source(kernel)
+            self.blocks = list(map(listing.blocks_of, rows))
+        elif kernel.spans:
+            self.source, self.blocks = tile_source(kernel), [Tiling.of(x).blocks for x in rows]
+        else:
+            self.source = kernels.table_source(kernel)
+            self.blocks = [-(-math.prod(row.shape) // BLOCK_ELEMENTS) for row in rows]
         self.folds: list[tuple[int, ...]] = []
-        self.blocks = [
-            Tiling.of(row).blocks if kernel.spans else -(-math.prod(row.shape) // BLOCK_ELEMENTS)
-            for row in rows
-        ]
         self.starts: list[int] = []
         self._words: list[int] = []
         total, width = 0, len(kernel.reductions)
@@ -63,8 +66,11 @@ class _Table:
                 self.folds.append((kind, result, first + position, end, width, 0, 0))
             if kernel.spans:
                 self._add_lines(row)
+            if row.listing:
+                indices, length = row.listing
+                self._words += [math.prod(row.shape[1:]), blocks, indices, locate(length)]
             total += blocks
-        stored = () if kernel.spans else kernel.stored  # Tiles have no other form.
+        stored = () if kernel.spans or kernel.listed else kernel.stored  # They have no other form.
         self._stored = {row.buffers[s]: i for i, row in enumerate(rows) for s in stored}
         self._lay_out(set())
 

@@ -71,6 +71,8 @@ def _write_inspect(module: Module) -> Function:
         f.store(view.presence, (item != id(None)).to("uitofp", "double"))
         with f.when(item == id(None)):
             view.layout, view.low, view.high = ABSENT, 0, 0
+            with f.when(view.length != 0):
+                f.store(view.length, 0)
             f.leave()
     refuse_if(f.load(item + _TYPE) != id(np.ndarray))
     dtype, flags, is_exclusive = (
@@ -86,9 +88,16 @@ def _write_inspect(module: Module) -> Function:
         | (flags & needed != needed)
     )
     shape, strides, address = f.load(item + _SHAPE), f.load(item + _STRIDES), f.load(item + _DATA)
+    is_contiguous = flags & _C_CONTIGUOUS != 0
+    with f.when(view.length != 0):
+        refuse_if(~is_contiguous)
+        f.store(view.shape, f.load(shape))
+        f.store(view.length, f.load(shape).to("sitofp", "double"))
+        view.nbytes = view.itemsize
+        for axis in f.range(0, view.ndim * 8, 8):
+            view.nbytes *= f.load(shape + axis)
     for axis in f.range(0, view.ndim * 8, 8):
         refuse_if(f.load(shape + axis) != f.load(view.shape + axis))
-    is_contiguous = flags & _C_CONTIGUOUS != 0
     low, high = f.variable(address), f.variable(address + view.nbytes)
     with f.when(~is_contiguous):
         with f.when(view.mover == 0):
@@ -151,11 +160,11 @@ def _write_check_overlaps(module: Module) -> Function:
 def _view(form: tuple[Any, ...] | None) -> tuple[int, ...]:
     """Return the view of a buffer, less its addresses."""
     if form is None:
-        return OTHER_DEVICE, *[0] * 13
+        return OTHER_DEVICE, *[0] * 14
     shape, dtype, exclusive = form
     wanted = len(shape), 0, dtype.num, dtype.itemsize, math.prod(shape) * dtype.itemsize
     mover = _NEVER_MOVED if dtype.kind == "c" else 0
-    return EXCLUSIVE if exclusive else SHARED, *wanted, 0, mover, *[0] * 6
+    return EXCLUSIVE if exclusive else SHARED, *wanted, 0, 0, mover, *[0] * 6
 
 
 class Binder:
@@ -173,10 +182,9 @@ class Binder:
         self.views["shape"] = tables.address(self._shapes) + offsets
         self.views["strides"] = tables.address(self._strides) + offsets
         registers = tables.address(program.registers)
-        self.views["presence"] = [
-            registers + 8 * b.presence if b and b.presence is not None else 0
-            for b in program.buffers
-        ]
+        for field in ("presence", "length"):
+            numbers = (b and getattr(b, field) for b in program.buffers)
+            self.views[field] = [0 if x is None else registers + 8 * x for x in numbers]
         self._exclusive = np.flatnonzero(self.views["role"] == EXCLUSIVE)
         self._extents = np.zeros((2, len(self._exclusive) + 1), np.int64)
         record = (tables.address(self.views), 0, *map(tables.address, self._extents), 1)

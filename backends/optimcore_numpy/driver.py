@@ -112,7 +112,7 @@ def _pause(f: Function, target: Target) -> None:
 
 def _write_work(module: Module, target: Target) -> Function:
     """`work(sweep, thread)`: take batches of tasks until none is left."""
-    run_task = _write_task(module)
+    run_task = write_task(module)
     f = module.function("work", 2)
     sweep, thread = tables.Sweep(f.args[0]), f.args[1]
     staging = sweep.staging + thread * sweep.staging_per_thread
@@ -121,7 +121,12 @@ def _write_work(module: Module, target: Target) -> Function:
         with f.loop(lambda: batch < sweep.batch_count):
             bounds = sweep.bounds + batch * 8
             for index in f.range(f.load(bounds), f.load(bounds + 8)):
-                f.call(run_task, tables.Task(sweep.tasks, index).at, sweep.at, staging)
+                task = tables.Task(sweep.tasks, index)
+                lister = tables.Row(task.row).lister
+                with f.when(lister == 0):
+                    f.call(run_task, task.at, sweep.at, staging, 0)
+                with f.when(lister != 0):
+                    f.call(lister, task.at, sweep.at, staging)
             batch.set(f.atomic("add", sweep.address_of("next_batch"), 1))
     return f
 
@@ -140,9 +145,12 @@ def _without_subnormals(f: Function, target: Target) -> Iterator[None]:
     f.call("llvm.x86.sse.ldmxcsr", f.pointer(before), returns="void")
 
 
-def _write_task(module: Module) -> Function:
-    """`task(task, sweep, staging)`: give the kernel contiguous memory for each stream."""
-    f = module.function("task", 3)
+def write_task(module: Module) -> Function:
+    """`task(task, sweep, staging, offset)`: give the kernel contiguous memory for each stream.
+
+    The streams that do not hold every element start at `offset`.
+    """
+    f = module.function(f"task{len(module.functions)}", 4)
     task, sweep, staging = tables.Task(f.args[0]), tables.Sweep(f.args[1]), f.args[2]
     row = tables.Row(task.row)
     with f.when(f.load(row.when, "double") == 0.0):
@@ -152,7 +160,7 @@ def _write_task(module: Module) -> Function:
     for stream in f.range(0, row.stream_count):
         view = tables.View(f.load(row.views + stream * 8))
         is_spanned = (row.spanned >> stream) & 1 != 0
-        in_place = view.address + is_spanned.choose(0, start) * view.itemsize
+        in_place = view.address + is_spanned.choose(f.args[3], start) * view.itemsize
         f.store(streams + stream * 8, (view.layout == ABSENT).choose(sweep.zeros, in_place))
         with f.when(view.layout == STRIDED):
             buffer = staging + stream * sweep.staging_per_stream

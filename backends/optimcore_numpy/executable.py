@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from optimcore.arrays import get_num_threads
 from optimcore.fusion import ArrayPass, Program, ScalarPass
-from optimcore_numpy import binder, driver, jit, kernels, tables
+from optimcore_numpy import binder, driver, jit, kernels, listing, tables
 from optimcore_numpy.jit import Compiler, Recipe
 from optimcore_numpy.pool import pool
 from optimcore_numpy.sweeps import Sweep
@@ -25,6 +25,8 @@ def recipes(program: Program) -> Iterator[Recipe]:
                 yield (driver.write_sweep,)
                 for kernel in work.rows:
                     yield kernels.write_array_kernel, kernel
+                    if kernel.listed:
+                        yield (listing.write_lister,)
                     for name, *_ in (*kernel.reductions, *kernel.axis_reductions):
                         yield kernels.write_fold, name
             else:

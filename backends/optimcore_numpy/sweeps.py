@@ -7,11 +7,12 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from optimcore.fusion import INNER, ArrayPass, Program, Row
+from optimcore.fusion import INNER, ArrayPass, Kernel, Program, Row
 from optimcore_numpy import tables
 from optimcore_numpy.expressions import SIZES
 from optimcore_numpy.jit import Recipe
 from optimcore_numpy.kernels import write_array_kernel
+from optimcore_numpy.listing import SHARES, write_lister
 from optimcore_numpy.pool import pool
 from optimcore_numpy.strides import BLOCK
 
@@ -39,9 +40,11 @@ def _whole_lines(inner: int) -> int:
     return max(_STRIP_ROWS, _TASK // inner // BLOCK * BLOCK) * inner
 
 
-def _cut(row: Row, has_spans: bool) -> tuple[int, int, int]:
+def _cut(row: Row, kernel: Kernel) -> tuple[int, int, int]:
     """Return the size of a row, the length of its lines if they matter, and the size of a task."""
-    if has_spans:
+    if kernel.listed:
+        return SHARES, math.prod(row.shape[1:]), 1
+    if kernel.spans:
         return math.prod(row.shape), row.inner, _whole_lines(row.inner)
     return math.prod(row.shape), 0, _task_size(row.shape)
 
@@ -60,30 +63,35 @@ class Sweep:
     ) -> None:
         registers, always = tables.address(program.registers), tables.address(_ALWAYS)
         self._tables: list[NDArray[Any]] = []  # The tasks hold only their addresses.
-        tasks = []
+        tasks, costs = [], []
         folds = defaultdict(list)
         partials = largest = 0
         for kernel, group in work.rows.items():
-            spanned = [stream for stream, span in enumerate(kernel.spans) if span]
+            spanned = [stream for stream, span in enumerate(kernel.spans or kernel.listed) if span]
             masks = [sum(1 << s for s in used) for used in (kernel.loaded, kernel.stored, spanned)]
             columns = [(x, s) for x, _, s in kernel.axis_reductions if kernel.spans[s] == INNER]
             itemsize = max(map(SIZES.__getitem__, kernel.streams), default=0)
-            shapes, *indices, whens = zip(*group, strict=True)
+            shapes, *indices, whens, listings = zip(*group, strict=True)
             buffers, scalars, results = (np.array(x, np.int64) for x in indices)
             cuts = {
-                x: _cut(row, bool(spanned))
-                for x, row in dict(zip(shapes, group, strict=True)).items()
+                x: _cut(row, kernel) for x, row in dict(zip(shapes, group, strict=True)).items()
             }
             size, inner, step = np.array([cuts[shape] for shape in shapes], np.int64).T
-            largest = max(largest, int(np.minimum(size, step).max()) * itemsize)
+            staged = inner if kernel.listed else np.minimum(size, step)
+            largest = max(largest, int(staged.max()) * itemsize)
 
             row_views = views + buffers * tables.View.size
             operands = np.hstack([row_views, registers + 8 * scalars])
             own = tables.address(operands) + 8 * operands.shape[1] * np.arange(len(group))
             when = [always if x is None else registers + 8 * x for x in whens]
             common = (code[write_array_kernel, kernel], len(kernel.streams), *masks)
+            listing: Any = 0, 0, 0
+            if kernel.listed:
+                buffer, length = np.array(listings, np.int64).T
+                at = views + buffer * tables.View.size
+                listing = code[write_lister,], at, registers + 8 * length
             rows = tables.filled(
-                tables.Row, *common, own, own + 8 * len(kernel.streams), when, inner
+                tables.Row, *common, own, own + 8 * len(kernel.streams), when, inner, *listing
             )
             self._tables += [operands, rows]
 
@@ -94,6 +102,10 @@ class Sweep:
             number = np.arange(len(of)) - (np.cumsum(counts) - counts)[of]
             at, start = tables.address(rows) + of * tables.Row.size, number * step[of]
             count, result = np.minimum(step[of], size[of] - start), first[of] + number * stride[of]
+            costs.append(count + _TASK_OVERHEAD)
+            if kernel.listed:  # How much of each array will be listed is not known.
+                whole = np.array([math.prod(shape) for shape in shapes])[of]
+                count, costs[-1] = SHARES, np.minimum(whole // SHARES, _TASK) + _TASK_OVERHEAD
             tasks.append(tables.filled(tables.Task, at, start, count, result))
             for position, (name, _) in enumerate(kernel.reductions):
                 fold = registers + 8 * results[:, position], first + 8 * position, end, stride, 0
@@ -112,10 +124,10 @@ class Sweep:
             table["first"] += tables.address(self._partials)
             table["end"] += tables.address(self._partials)
 
-        costs = self._tasks["count"] + _TASK_OVERHEAD
-        batch_of_task = (np.cumsum(costs) - costs) // _TASK
-        self._bounds = np.append(np.flatnonzero(np.diff(batch_of_task, prepend=-1)), len(costs))
-        self.most_threads = max(1, min(int(costs.sum()) // _WORK_PER_THREAD, len(self._bounds) - 1))
+        cost = np.concatenate(costs)
+        batch_of_task = (np.cumsum(cost) - cost) // _TASK
+        self._bounds = np.append(np.flatnonzero(np.diff(batch_of_task, prepend=-1)), len(cost))
+        self.most_threads = max(1, min(int(cost.sum()) // _WORK_PER_THREAD, len(self._bounds) - 1))
         self._zeros = np.zeros(largest, np.uint8)
         self.record = record = np.zeros((), tables.Sweep.dtype)
         record["tasks"], record["bounds"] = (

@@ -17,6 +17,7 @@ View = Struct(
     # What an array must be.
     *("role", "ndim", "shape", "type_number", "itemsize", "nbytes"),
     "presence",  # The address of a register, or 0 if it may not be absent.
+    "length",  # The address of a register, if the first axis may have any length.
     "mover",  # The function that copies its elements when they are strided.
     # What is bound now.
     *("refused", "layout", "address", "strides", "low", "high"),
@@ -36,13 +37,15 @@ Row = Struct(
     *("loaded", "stored", "spanned"),  # A bit for each stream.
     *("views", "scalars"),  # Arrays of addresses.
     "when",  # The address of a register.
-    "inner",  # The length of a line.
+    "inner",  # The length of a line, or of a listed row.
+    *("lister", "indices", "length"),  # For listed rows: what visits them, a view and a register.
 )
 
 Task = Struct("row", "start", "count", "results")
 """Consecutive elements of a row, counted in C order: whole lines, if the kernel has spans.
 
-Its results are a word for each reduction, and then a vector for each reduction over the lines.
+Its results are a word for each reduction, and then a vector for each reduction over the lines. For
+listed rows, it is the share number `start` of the list's `count` shares.
 """
 
 Sweep = Struct(

@@ -4,6 +4,7 @@ With `CUPY_ENABLE_UMP=1`, CuPy wraps a host array even when told to copy it, so 
 outlive it; and `get`, `float` and `bool` may read an array without waiting for its stream.
 """
 
+import functools
 import sys
 from typing import Any
 
@@ -41,6 +42,20 @@ def readable(value: Any) -> Any:
         return value
     with value.device:
         return value.get(out=np.empty(value.shape, value.dtype))
+
+
+def is_increasing(indices: Any, stop: int) -> bool:
+    """Whether an int64 vector rises strictly within `range(stop)`, by one launch and one read."""
+    if len(indices) < 2:
+        return all(0 <= index < stop for index in readable(indices))
+    return bool(readable(_all_in_order()(indices[:-1], indices[1:], stop)))
+
+
+@functools.cache
+def _all_in_order() -> Any:
+    given, test = "int64 x, int64 y, int64 stop", "0 <= x && x < y && y < stop"
+    kernel = sys.modules["cupy"].ReductionKernel
+    return kernel(given, "bool all", test, "a && b", "all = a", "true", "optimcore_in_order")
 
 
 def refuse_capture(device: Any) -> None:

@@ -13,7 +13,7 @@ from optimcore.distributed.messages import Messages
 from optimcore.distributed.ranks import Ranks, Summary
 from optimcore.optimizers.hyperparameters import Hyperparameters
 from optimcore.optimizers.state.flat import FlatState
-from optimcore.params import checks
+from optimcore.params import checks, sparse
 
 
 class Layout:
@@ -51,7 +51,7 @@ class Layout:
     def checked_gradients(self, gradients: list[Any]) -> list[Array]:
         """Return them as arrays. One that is just like its parameter needs no closer look."""
         return [
-            x if _is_like(x, spec) else checks.checked_gradient(name, x, spec)
+            x if _is_like(x, spec) else sparse.checked_dense(name, x, spec)
             for name, x, spec in zip(self._names, gradients, self.specs, strict=True)
         ]
 

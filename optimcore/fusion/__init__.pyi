@@ -1,3 +1,4 @@
+from .protocol import ANY as ANY
 from .protocol import INNER as INNER
 from .protocol import OUTER as OUTER
 from .protocol import ArrayPass as ArrayPass

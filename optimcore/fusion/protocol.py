@@ -13,6 +13,9 @@ OUTER = "outer"
 INNER = "inner"
 """The span of a stream that has one element for each column."""
 
+ANY = -1
+"""The first length of a buffer that has an entry for each listed row of a sparse gradient."""
+
 
 class Buffer(NamedTuple):
     """What an array must be, to be bound.
@@ -24,12 +27,15 @@ class Buffer(NamedTuple):
             overlap it.
         presence: For a gradient, the register that binding sets to 1, or to 0 if it is `None`. An
             absent gradient reads as zeros.
+        length: If its shape starts with `ANY`, the register that binding sets to the array's first
+            length, or to 0 if it is `None`. Such an array must be contiguous.
     """
 
     shape: tuple[int, ...]
     dtype: np.dtype[Any]
     exclusive: bool = False
     presence: int | None = None
+    length: int | None = None
 
 
 class Operation(NamedTuple):
@@ -61,6 +67,9 @@ class Kernel(NamedTuple):
             one that has all elements. The first two are contiguous, and are never stored to.
         axis_reductions: `(name, operation, stream)`: as `reductions`, but into each element of a
             float64 stream whose span is `OUTER` or `INNER`.
+        listed: If the kernel visits only listed rows: for each stream, whether it holds just those,
+            in the order of the list. Such a kernel has no spans. If it reduces, it stores nothing,
+            and all its streams are of that kind.
     """
 
     operations: tuple[Operation, ...]
@@ -69,6 +78,7 @@ class Kernel(NamedTuple):
     reductions: tuple[tuple[str, int], ...] = ()
     spans: tuple[str, ...] = ()
     axis_reductions: tuple[tuple[str, int, int], ...] = ()
+    listed: tuple[bool, ...] = ()
 
     @property
     def loaded(self) -> list[int]:
@@ -104,6 +114,8 @@ class Row(NamedTuple):
         scalars: The register of each scalar operand.
         results: The register that receives each reduction.
         when: A register; where it holds 0 the row is skipped. Rows that reduce have none.
+        listing: If the kernel is `listed`, a buffer of distinct int64 indices into the first axis,
+            which are known to be in range, and the register of their number.
     """
 
     shape: tuple[int, ...]
@@ -111,6 +123,7 @@ class Row(NamedTuple):
     scalars: tuple[int, ...]
     results: tuple[int, ...]
     when: int | None
+    listing: tuple[int, int] | None = None
 
     @property
     def inner(self) -> int:

@@ -79,7 +79,9 @@ def describe(compiled: CompiledPlan, elements: int, source: bool) -> str:
     if guards:
         lines.append(f"this plan holds under {_count(guards, 'guard')}")
     if plan.check is not None:
+        is_listed = any(x and x.length for x in plan.programs[places[0]].buffers)
         added = "one more read of the gradients" if check_bytes else "no more reading"
+        added += " but for the listed rows" * (is_listed and not check_bytes)
         lines.append(f"check_finite: {added}")
     if source:
         lines += [executable.source() for executable in compiled.executables.values()]
@@ -89,7 +91,7 @@ def describe(compiled: CompiledPlan, elements: int, source: bool) -> str:
 def _bytes_moved(work: ArrayPass, program: Program) -> int:
     total = 0
     for kernel, rows in work.rows.items():
-        streams = (*kernel.loaded, *kernel.stored)
+        streams = () if kernel.listed else (*kernel.loaded, *kernel.stored)
         for buffer in (program.buffers[row.buffers[stream]] for row in rows for stream in streams):
             assert buffer is not None
             total += math.prod(buffer.shape) * buffer.dtype.itemsize
@@ -103,7 +105,9 @@ def _summary(work: ArrayPass) -> str:
     if any(kernel.stores for kernel in work.rows):
         verbs.append("writes")
     rows = sum(map(len, work.rows.values()))
-    return f"{' and '.join(verbs)}, {_count(len(work.rows), 'kernel')} over {_count(rows, 'row')}"
+    text = f"{' and '.join(verbs)}, {_count(len(work.rows), 'kernel')} over {_count(rows, 'row')}"
+    listed = sum(len(rows) for kernel, rows in work.rows.items() if kernel.listed)
+    return f"{text} ({listed} only where listed, and not counted)" if listed else text
 
 
 def _bytes(traffic: float) -> str:

@@ -15,7 +15,7 @@ _USUAL_NAMES = """learning_rate momentum nesterov weight_decay betas beta1 beta2
     eps epsilon clipnorm clipvalue global_clipnorm"""
 """What other libraries let one assign, and nobody means as a label."""
 
-_ORDINARY_WORDS = ("update_every", "average_decay", "fused", "comm", "shard")
+_ORDINARY_WORDS = ("update_every", "average_decay", "lazy", "fused", "comm", "shard")
 """The options whose names a subclass's constructor may take for attributes of its own."""
 
 

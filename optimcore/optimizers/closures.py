@@ -9,7 +9,7 @@ from optimcore.arrays.interrupts import Deliver, Interception, uninterrupted
 from optimcore.arrays.namespace import is_array
 from optimcore.optimizers.state.flat import own_copy
 from optimcore.optimizers.step import nonfinite
-from optimcore.params import checks, frameworks
+from optimcore.params import checks, frameworks, sparse
 from optimcore.params.parameters import Parameters
 from optimcore.tree import Tree
 
@@ -76,7 +76,7 @@ def trial_function(closure: Callable[..., Any], parameters: Parameters) -> Calla
             gradients = [
                 tree.zeros_like(array) if gradient is None else own_copy(gradient, like=array)
                 for array, gradient in zip(
-                    kept, map(checks.checked_gradient, parameters.names, raw, specs), strict=True
+                    kept, map(sparse.checked_dense, parameters.names, raw, specs), strict=True
                 )
             ]
             return own_copy(loss_value(loss)), parameters.as_trees(gradients)[0]

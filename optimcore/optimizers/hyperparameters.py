@@ -102,7 +102,20 @@ class Hyperparameters:
                 rate = template.get(rule.rate, rule.default(rule.rate))
                 template[rule.rate] = Scaled(rate, template.pop(LR_SCALE))
         count = len(self.dynamic_args)
-        return StaticArgs(rule, count, keys, templates, subgroups, overrides.splits, self.arrays)
+        local = [self.local_options(self.labels[x.group]) for x in subgroups]
+        local = [
+            own | merged(overrides.options, x) for own, x in zip(local, subgroups, strict=True)
+        ]
+        division = subgroups, overrides.splits
+        return StaticArgs(
+            rule, count, keys, templates, *division, self.arrays, local, overrides.of_name
+        )
+
+    def local_options(self, entries: Mapping[Any, Any]) -> dict[str, Any]:
+        """Return the entries of a group or an override that are options, checked."""
+        own = {*self.rule.arguments, *self.defaults}
+        names = [name for name in options.LOCAL if name in entries and name not in own]
+        return {name: options.checked_local(name, entries[name]) for name in names}
 
     def argument_for(self, key: Any) -> str | None:
         """Return the argument that a group's key stands for, or `None` if the key is a label."""
@@ -111,7 +124,7 @@ class Hyperparameters:
             return str(key)
         if key == "lr" and rule.rate:
             return rule.rate
-        if rule.is_ready and key not in ("name", "params"):
+        if rule.is_ready and key not in ("name", "params", *options.LOCAL):
             raise ValueError(
                 f"{key!r} cannot be read or set, because the rule is a ready transformation; pass "
                 "a function and its hyperparameters, as in "
@@ -132,7 +145,7 @@ class Hyperparameters:
         arguments, labels = {}, {}
         for key, value in entries.items():
             if (name := self.argument_for(key)) is None:
-                if isinstance(key, str) and key not in known_labels:
+                if isinstance(key, str) and key not in known_labels and key not in options.LOCAL:
                     self._check_label(key)
                 labels[key] = value
             elif name in arguments:
@@ -175,8 +188,11 @@ class Hyperparameters:
     def set_overrides(self, option: Any) -> None:
         """Check and take the option `overrides`, which `match` then applies."""
         if option is not None and (entries := entries_of(option, self.rule, self.defaults)):
+            local = tuple(map(self.local_options, entries))
+            pairs = zip(entries, local, strict=True)
+            entries = [{k: x for k, x in entry.items() if k not in own} for entry, own in pairs]
             given, current = zip(*(self._evaluated(x, 0, True) for x in entries), strict=True)
-            self.store_overrides(Overrides(tuple(option), given, current))
+            self.store_overrides(Overrides(tuple(option), given, current, local))
 
     def store_overrides(self, overrides: Overrides) -> None:
         """Take overrides that have been checked."""

@@ -21,6 +21,7 @@ class CommonKeywords(TypedDict, total=False):
     skip_nonfinite: bool
     check_finite: bool
     average_decay: float | None
+    lazy: bool
     comm: Any
     shard: bool
     fused: bool | None

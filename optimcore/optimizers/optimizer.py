@@ -71,6 +71,8 @@ class Optimizer(Picklable):
             run eagerly, and `False` to run eagerly. `buffers` is a tree of arrays that are not
             trained, such as batch-norm statistics, which `save` keeps and `load` restores in
             place; for a model with `state_dict()`, the default is its other entries.
+            With `lazy`, rows that a sparse gradient does not list stay as they are, and so does
+            their state; a group or an override may set it too.
             `overrides` maps a glob over names, or a function of `(name, array)`, to hyperparameters
             for the parameters that it matches, or to an `lr_scale` that multiplies their rate; the
             later wins. All but `comm`, `shard`, `buffers` and `overrides` can be assigned later,
@@ -175,7 +177,8 @@ class Optimizer(Picklable):
         Args:
             grads: A tree like `params`, with one entry a group if there are groups. Without it,
                 each parameter's `.grad` is read. A gradient of `None` leaves its parameter, and
-                that parameter's own state, as they are. A function here is taken as `closure`.
+                that parameter's own state, as they are. One for some rows is a `Rows`. A function
+                here is taken as `closure`.
             closure: For parameter objects, `closure()` fills `.grad` and returns the loss. For
                 plain arrays, `closure(params)` returns the loss and the gradients.
             value: The loss, for rules that take it. The default is the closure's.
@@ -393,6 +396,7 @@ class Optimizer(Picklable):
     skip_nonfinite = Option("Whether an update with a NaN or an infinity is skipped.")
     check_finite = Option("Whether a NaN or an infinity in the gradients is looked for.")
     average_decay = Option("The decay of the moving average. Assigning `None` drops the average.")
+    lazy = Option("Whether rows that a sparse gradient does not list stay as they are.")
     fused = Option("Whether steps must be fused, must not be, or with `None`, may be.")
     comm = Option("The communicator, or `None`. It cannot change.")
     shard = Option("Whether the ranks split the state. It cannot change.")

@@ -28,6 +28,7 @@ class Options:
     skip_nonfinite: bool = False
     check_finite: bool = True
     average_decay: float | None = None
+    lazy: bool = False
     comm: Any = None
     shard: bool = False
     fused: bool | None = None
@@ -46,7 +47,7 @@ class Options:
                 "'dynamic' or a finite number above 0, from 2**-100 to 2**100",
                 lambda x: 1 / LOSS_SCALE_LIMIT <= x <= LOSS_SCALE_LIMIT,
             )
-        for name in ("skip_nonfinite", "check_finite", "shard"):
+        for name in ("skip_nonfinite", "check_finite", "lazy", "shard"):
             if not isinstance(getattr(self, name), bool | np.bool_):
                 raise TypeError(f"{name} must be True or False, not {brief(getattr(self, name))}")
         if self.shard and self.comm is None:
@@ -91,6 +92,15 @@ class Options:
         """Return the options that differ from their defaults."""
         values = ((field, getattr(self, field.name)) for field in dataclasses.fields(self))
         return {field.name: value for field, value in values if value != field.default}
+
+
+LOCAL = ("lazy",)
+"""The options that a group or an override may set for its own parameters."""
+
+
+def checked_local(name: str, value: Any) -> Any:
+    """Return the value of such an option, unless it is refused."""
+    return getattr(Options(**{name: value}), name)
 
 
 NAMES = (*(field.name for field in dataclasses.fields(Options)), "buffers", "overrides")

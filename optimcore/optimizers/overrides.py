@@ -41,6 +41,7 @@ class Overrides:
         keys: The globs and functions.
         given: For each key, its arguments as they were set, schedules included.
         current: For each key, its arguments with each schedule replaced by its value.
+        options: For each key, the options that it sets.
         of_name: Each parameter's subgroup.
         subgroups: The distinct ones, in order.
         splits: For each group that has several, its tree with each parameter's label.
@@ -49,6 +50,7 @@ class Overrides:
     keys: tuple[Any, ...] = ()
     given: tuple[dict[str, Any], ...] = ()
     current: tuple[dict[str, Any], ...] = ()
+    options: tuple[dict[str, Any], ...] = ()
     of_name: Mapping[str, Subgroup] = dataclasses.field(default_factory=dict)
     subgroups: tuple[Subgroup, ...] = ()
     splits: Mapping[int, Tree] = dataclasses.field(default_factory=dict)
@@ -102,13 +104,7 @@ def entries_of(option: Any, rule: Rule, keywords: Mapping[str, Any]) -> list[dic
     example = "as in {'*.bias': {'weight_decay': 0}}"
     if not isinstance(option, Mapping):
         raise TypeError(f"overrides must be a dict, {example}, not {reprlib.repr(option)}")
-    if option and rule.is_ready:
-        raise ValueError(
-            "overrides cannot be applied, because the rule is a ready transformation; pass a "
-            "function and its hyperparameters, as in "
-            "Optimizer(params, optimcore.adam, {'learning_rate': 1e-3}, overrides=...)"
-        )
-    known = [*{**rule.arguments, **keywords}, *([LR_SCALE] if rule.rate else [])]
+    known = [*{**rule.arguments, **keywords}, *([LR_SCALE] if rule.rate else []), *options.LOCAL]
     entries: list[dict[str, Any]] = []
     for key, values in option.items():
         if not (isinstance(key, str) or callable(key)):
@@ -120,6 +116,12 @@ def entries_of(option: Any, rule: Rule, keywords: Mapping[str, Any]) -> list[dic
             raise TypeError(
                 f"overrides[{shown(key)}] must be a dict of hyperparameters, {example}, not "
                 f"{reprlib.repr(values)}"
+            )
+        if rule.is_ready and not (values and set(values).issubset(options.LOCAL)):
+            raise ValueError(
+                "overrides cannot be applied, because the rule is a ready transformation; pass a "
+                "function and its hyperparameters, as in "
+                "Optimizer(params, optimcore.adam, {'learning_rate': 1e-3}, overrides=...)"
             )
         entries.append({})
         for word, value in values.items():

@@ -8,10 +8,12 @@ from typing import Any
 import optree
 
 from optimcore.optimizers.locking import synchronized
+from optimcore.optimizers.options import LOCAL
 from optimcore.optimizers.read_only import Loan, ReadOnlyList
 from optimcore.optimizers.rule import is_real
 from optimcore.optimizers.step.stepper import Stepper
 
+_NOT_SET = object()
 _EDITED = (
     "param_groups[{}]['params'] was edited, which cannot change what is trained; the edit is "
     "dropped. Call add_param_group({{'params': [...]}}), or make a new optimizer"
@@ -143,13 +145,19 @@ class ParamGroup(MutableMapping[str, Any]):
         if "params" in values:
             raise ValueError("a group's parameters cannot be replaced; make a new optimizer")
         arguments, labels = hyperparameters.split(values, hyperparameters.labels[self.index])
+        for name, value in hyperparameters.local_options(labels).items():
+            if value != hyperparameters.labels[self.index].get(name, _NOT_SET):
+                raise ValueError(
+                    f"a group's {name} cannot change; give it to the constructor, or assign to "
+                    f"the optimizer's own {name}"
+                )
         if arguments:
             _assign(self._stepper, range(self.index, self.index + 1), arguments)
         hyperparameters.labels[self.index] |= labels
 
     def __delitem__(self, key: str) -> None:
         labels = self._stepper.hyperparameters.labels[self.index]
-        if key in self and key not in labels:
+        if key in self and (key not in labels or key in LOCAL):
             raise ValueError(f"{key!r} cannot be removed from a group")
         del labels[key]
 

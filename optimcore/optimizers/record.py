@@ -55,7 +55,13 @@ def of_hyperparameters(hyperparameters: Hyperparameters) -> Record:
     saved = {name: getattr(hyperparameters, name) for name in names} | {"assigned": assigned}
     if (overrides := hyperparameters.overrides).keys:
         of_name = {name: tuple(subgroup) for name, subgroup in overrides.of_name.items()}
-        saved["overrides"] = overrides.keys, overrides.given, overrides.current, of_name
+        saved["overrides"] = (
+            overrides.keys,
+            overrides.given,
+            overrides.current,
+            overrides.options,
+            of_name,
+        )
     return saved
 
 
@@ -67,9 +73,9 @@ def restore_hyperparameters(rule: Rule, saved: Record) -> Hyperparameters:
     for marks, names in zip(hyperparameters.assigned, saved.get("assigned", ()), strict=False):
         marks.update(names)
     if "overrides" in saved:
-        keys, given, current, of_name = saved["overrides"]
+        keys, given, current, options, of_name = saved["overrides"]
         of_name = {name: Subgroup(*subgroup) for name, subgroup in of_name.items()}
-        hyperparameters.store_overrides(Overrides(keys, given, current, of_name))
+        hyperparameters.store_overrides(Overrides(keys, given, current, options, of_name))
     return hyperparameters
 
 

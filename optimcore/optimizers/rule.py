@@ -42,6 +42,9 @@ class Rule:
         wrap: Applied to what the function returns.
         state_keys: Public names for the last fields of the state, in a class.
         seeds: The arguments that only fill the first state, beyond those known by their names.
+        lazy_unless: If a gradient of 0 moves neither an element nor its state, the arguments that
+            must be 0 for that to hold.
+        is_lazy: Whether it is meant for lazy steps alone.
 
     Attributes:
         is_ready: Whether `source` is a transformation, which has no arguments.
@@ -57,7 +60,10 @@ class Rule:
         wrap: Callable[[Any], GradientTransformation] = with_extra_args_support,
         state_keys: Mapping[str, str] | None = None,
         seeds: Collection[str] = (),
+        lazy_unless: Collection[str] | None = None,
+        is_lazy: bool = False,
     ) -> None:
+        self.lazy_unless, self.is_lazy = lazy_unless, is_lazy
         self.source, self.state_keys, self.wrap = source, state_keys, wrap
         self.is_ready = _is_transformation(source)
         self.instances = Instances(source)

@@ -71,6 +71,8 @@ class StaticArgs:
         subgroups: Which they are.
         splits: For each group that has several, its tree with each parameter's label.
         arrays: Where each step finds the dynamic arrays.
+        local_options: For each subgroup, the options that its group and its overrides set.
+        of_name: With overrides, each parameter's subgroup.
     """
 
     rule: Rule
@@ -80,6 +82,8 @@ class StaticArgs:
     subgroups: Sequence[Subgroup]
     splits: Mapping[int, Tree] = field(compare=False)
     arrays: DynamicArrays
+    local_options: list[dict[str, Any]]
+    of_name: Mapping[str, Subgroup] = field(compare=False)
 
     @functools.cached_property
     def is_ours(self) -> bool:
@@ -91,6 +95,11 @@ class StaticArgs:
         """Whether it is also the rule of a built-in class, wrapped as that class wraps it."""
         is_our_wrap = str(getattr(self.rule.wrap, "__module__", "")).startswith("optimcore.")
         return self.rule.state_keys is not None and is_our_wrap and self.is_ours
+
+    def ignores_zeros(self, group: int) -> bool:
+        """Whether a subgroup's rule is known to change nothing where the gradient is 0."""
+        names, keys = self.rule.lazy_unless, self.keys[group]
+        return names is not None and all(name in keys and keys[name][1] for name in names)
 
     def build(self, group: int, dynamic_args: Sequence[Any]) -> GradientTransformation:
         """Return a subgroup's transformation. The dynamic arguments may be tracers."""

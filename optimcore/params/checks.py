@@ -44,7 +44,7 @@ def is_floating(array: Array) -> bool:
     return dtype_name(array.dtype).startswith(("float", "bfloat", "complex"))
 
 
-def _plain(array: Array, what: str) -> Array:
+def plain(array: Array, what: str) -> Array:
     """Strip a subclass, whose operators may mean something else, and any autograd history."""
     if isinstance(array, np.ndarray | np.generic):
         if type(array) is not np.ndarray and hasattr(array, "mask"):
@@ -92,7 +92,7 @@ def _parameter(name: str, value: Any, can_rebind: bool) -> Array:
             f"{what} must hold an array, not a {type(value).__name__}; if it is a framework's "
             "own, say how to read it with optimcore.register_parameter_type"
         )
-    array = _plain(value, what)
+    array = plain(value, what)
     if not is_floating(array):
         raise TypeError(
             f"{what} has dtype {dtype_name(array.dtype)}, and must be floating; convert it with "
@@ -123,7 +123,7 @@ def checked_gradient(name: str, value: Any, parameter: Spec | None) -> Array:
             f"{what} must be an array of shape {parameter.shape}, not a {type(value).__name__}; "
             "grads must have the structure of params"
         )
-    gradient = _plain(value, what)
+    gradient = plain(value, what)
     if (place := memory.place_of(gradient)) != parameter.place:
         raise TypeError(
             f"{what} is a {place} array, but the parameter is a {parameter.place} array; move the "

@@ -74,6 +74,8 @@ def projected(
             targets = projection(free)
         require_alike("the result of projection", targets, "the parameters", params)
         targets = tree.cast_like(targets, params)
+        if gaps and reduced:
+            gaps.refuse_lazy(given, "projects all rows together")
         if any(not namespace.is_array(each) for each in reduced):
             _require_still(present, free, targets)
         with np.errstate(over="ignore", invalid="ignore"):

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from optimcore.arrays.namespace import dtype_name
-from optimcore.fusion.protocol import ArrayPass, Kernel, Operation, Row, ScalarBatch
+from optimcore.fusion.protocol import ANY, ArrayPass, Kernel, Operation, Row, ScalarBatch
 from optimcore.fusion.trace.graph import Node, Untraceable, ancestors
 from optimcore.fusion.trace.operations import literal
 
@@ -55,27 +55,38 @@ def array_pass(
         return node.shape is None or in_memory(node)
 
     rows: dict[Kernel, list[Row]] = defaultdict(list)
-    for cluster in _clusters(outputs, is_operand):
+    for cluster in clusters(outputs, is_operand):
         when = _common_condition(cluster)
         if when is not None:
             cluster = [Output(target, value.args[1]) for target, value in cluster]
+        shape, listing = cluster[0].value.shape or (), None
+        if all(value.op == "listed" for _, value in cluster):
+            _, indices, length = cluster[0].value.args
+            listing = buffer(indices), register(length)
+            cluster = [Output(target, value.args[0]) for target, value in cluster]
         kernel, streams, scalars = _kernel(cluster, is_operand)
+        listed = tuple([stream.shape[:1] == (ANY,) for stream in streams])  # type: ignore[index]
+        if listing:
+            kernel = kernel._replace(listed=listed)
+        elif any(listed):
+            raise Untraceable("a value of some rows would have to be stored whole")
         if len(streams) > _MOST_STREAMS:
             raise Untraceable(f"one formula mixes more than {_MOST_STREAMS} arrays")
         results = [register(target) for target, _ in cluster if target.shape is None]
         rows[kernel].append(
             Row(
-                cluster[0].value.shape or (),
+                shape,
                 tuple(map(buffer, streams)),
                 tuple(map(register, scalars)),
                 tuple(results),
                 None if when is None else register(when),
+                listing,
             )
         )
     return ArrayPass(dict(rows))
 
 
-def _clusters(outputs: list[Output], is_operand: Callable[[Node], bool]) -> list[list[Output]]:
+def clusters(outputs: list[Output], is_operand: Callable[[Node], bool]) -> list[list[Output]]:
     """Join outputs that share an array: it is then read once, and before it is overwritten."""
     parent = list(range(len(outputs)))
 
@@ -98,10 +109,10 @@ def _clusters(outputs: list[Output], is_operand: Callable[[Node], bool]) -> list
                 first_user[node] = position
                 if not is_operand(node):
                     pending += node.args
-    clusters = defaultdict(list)
+    joined = defaultdict(list)
     for position, output in enumerate(outputs):
-        clusters[root(position)].append(output)
-    return list(clusters.values())
+        joined[root(position)].append(output)
+    return list(joined.values())
 
 
 def _common_condition(cluster: list[Output]) -> Node | None:

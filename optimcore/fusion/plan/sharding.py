@@ -4,7 +4,6 @@ The step is traced at its true shapes, so the rule cannot tell. Elementwise work
 flat part of each tensor, and the processes exchange the results of their reductions.
 """
 
-import math
 from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -22,8 +21,6 @@ from optimcore.fusion.trace.graph import IN_MEMORY, REDUCTIONS, Graph, Node, Unt
 
 Exchange = Callable[[NDArray[np.float64]], NDArray[np.float64]]
 """Takes a vector from each process, and gives all of them, as rows."""
-
-_OF_NOTHING = {"sum": 0.0, "max": -math.inf, "min": math.inf}
 
 
 class Part(NamedTuple):
@@ -71,7 +68,7 @@ class _Combine:
     has_effects = False
 
     def __post_init__(self) -> None:
-        self._vector = np.array([_OF_NOTHING[operation] for operation in self.operations])
+        self._vector = np.array([REDUCTIONS[operation] for operation in self.operations])
 
     def run(self, values: list[Any], journal: Any = None) -> list[Any]:
         self._vector[self.held] = values[1:]

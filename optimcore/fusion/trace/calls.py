@@ -35,9 +35,10 @@ class Call:
     """It is a `call` of what may be a user's function, and so runs once a step, in its turn."""
 
     @classmethod
-    def of(cls, function: Callable[[Any], Any]) -> "Call":
-        """Return the call of a function of one traced value."""
-        return cls(function, optree.tree_structure(((0,), {})), [None], [0])
+    def of(cls, function: Callable[..., Any], count: int = 1) -> "Call":
+        """Return the call of a function of `count` traced values."""
+        structure = optree.tree_structure(((0,) * count, {}))
+        return cls(function, structure, [None] * count, list(range(count)))
 
     @property
     def name(self) -> str:

@@ -1,5 +1,6 @@
 """The graph that tracing records: one node for each distinct value."""
 
+import math
 import zlib
 from collections import Counter
 from collections.abc import Callable, Iterable
@@ -17,7 +18,8 @@ from optimcore.fusion.trace.journal import Journal
 LARGEST_EXACT_INTEGER = 2**53
 """Scalars are kept as float64."""
 
-REDUCTIONS = ("sum", "max", "min")
+REDUCTIONS = {"sum": 0.0, "max": -math.inf, "min": math.inf}
+"""Each one's result for no elements."""
 IN_MEMORY = ("buffer", "captured", "result", "reduce")
 FOR_CHECK = "check"
 SHARED, SEVERAL = -1, -2
@@ -46,8 +48,9 @@ class Node:
     Attributes:
         op: What makes it. Arrays come from `buffer` (an input), `captured` (from a closure),
             `result` (of a `call` to Python), `fill`, `index`, and what `axes.py` makes: `reshape`,
-            `broadcast` and `reduce`; scalars from `register` (an input), `constant`,
-            `result`, `guard` and the reductions; both from elementwise operations.
+            `broadcast` and `reduce`, and `listing.py`'s `listed`; scalars from `register` (an
+            input), `constant`, `result`, `guard` and the reductions; both from elementwise
+            operations.
         args: The nodes that it is made from.
         detail: The position of an input or a result, a constant's value, or what to call: for a
             captured array that may be replaced, to get the present one.
@@ -204,6 +207,7 @@ class Graph:
         for node in ancestors([predicate], lambda node: node.op in REDUCTIONS):
             if node.op in REDUCTIONS:
                 (operand,) = node.args
+                operand = operand.args[0] if operand.op == "listed" else operand
                 reads_loss = operand.shape == () and node.owner == SHARED
                 if reads_loss or any(arg.dtype == BOOL for arg in operand.args):
                     node.detail = FOR_CHECK
@@ -238,7 +242,11 @@ def _compute(node: Node, args: list[Any]) -> Any:
         value = args[0][node.detail]
         return value if node.shape is not None else NUMBER_TYPES[node.dtype](value)
     place = node.place or HOST
+    if node.op == "listed":
+        return args[0]
     if node.op in REDUCTIONS:
+        if 0 in args[0].shape:
+            return REDUCTIONS[node.op]
         return float(readable(getattr(place.xp, node.op)(args[0])))
     if node.op == "reduce":
         pairs = zip(args[0].shape, node.shape or (), strict=True)

@@ -2,7 +2,7 @@
 
 import functools
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple, TypeAlias
 
@@ -11,11 +11,12 @@ from optimcore.arrays.memory import Place
 from optimcore.fusion.plan.passes import Output
 from optimcore.fusion.plan.planner import Trace
 from optimcore.fusion.plan.sharding import Exchange, GuessingGraph, Part, narrow
-from optimcore.fusion.protocol import Buffer
+from optimcore.fusion.protocol import ANY, Buffer
 from optimcore.fusion.trace import exactness, operations
 from optimcore.fusion.trace.dtypes import BOOL, NUMBER_DTYPES
 from optimcore.fusion.trace.graph import SHARED, Graph, Impure, Node, Untraceable, current_graph
 from optimcore.fusion.trace.journal import Journal
+from optimcore.fusion.trace.listing import Listing, ListingGraph
 from optimcore.fusion.trace.lowerings import LOWERINGS
 from optimcore.fusion.trace.tracer import Tracer, apply, to_node, watch_call
 
@@ -44,6 +45,17 @@ class Input(NamedTuple):
     part: Part | None = None
 
 
+class Sparse(NamedTuple):
+    """Two optional inputs whose first length is `ANY`, which stand for an array of `rows` rows.
+
+    In their places the function is given that array, and whether each of its rows is listed.
+    """
+
+    values: int
+    indices: int
+    rows: int
+
+
 Function: TypeAlias = Callable[[list[Any], list[Any], list[Any]], tuple[list[Any], list[Any]]]
 
 
@@ -57,6 +69,7 @@ class Signature(NamedTuple):
         numbers: The type and the owner of each Python number.
         exchange: How to reach the processes that hold the other parts of the arrays.
         may_retry: Called when a trace has failed. It says whether another could end differently.
+        sparse: The arrays that are sparse.
     """
 
     function: Function
@@ -64,6 +77,7 @@ class Signature(NamedTuple):
     numbers: list[tuple[type, int]]
     exchange: Exchange | None = None
     may_retry: Callable[[], bool] = bool
+    sparse: Sequence[Sparse] = ()
 
 
 class DoesNotFit(Untraceable):
@@ -99,6 +113,7 @@ def _trace(
     journal: Journal | None,
     graph_type: type[Graph],
 ) -> Trace:
+    graph_type = ListingGraph if signature.sparse else graph_type
     graph = (GuessingGraph if signature.exchange else graph_type)(outcomes, LOWERINGS)
     if journal and not signature.exchange:  # What is computed from guesses is not kept.
         graph.journal = journal
@@ -117,17 +132,25 @@ def _trace(
         node = graph.node("buffer", (), spec.shape, spec.dtype, spec.place, position)
         inputs[node] = Buffer(spec.shape, spec.dtype, spec.writable, presence)
         graph.known(node, absent(node) if array is None or spec.part else array, spec.owner)
+    presence_flags, nodes, expanded = registers[len(numbers) :], list(inputs), {}
+    for values, indices, rows in signature.sparse:
+        assert isinstance(graph, ListingGraph)
+        pair, given = (nodes[indices], nodes[values]), arrays[indices]
+        length = register(int, pair[0].owner, 0 if given is None else len(given))
+        inputs |= {node: inputs[node]._replace(length=length.detail) for node in pair}
+        listing = Listing(*pair, length, registers[inputs[pair[1]].presence or 0])
+        expanded[values], expanded[indices] = graph.expand(listing, rows)
 
     # A signal's error could leave a context manager unfinished, and the watcher set.
     watcher, token = call_watcher.get(), current_graph.set(graph)
     try:
-        operands = [operations.as_operand(graph, node) for node in inputs]
+        operands = [expanded.get(i) or operations.as_operand(graph, x) for i, x in enumerate(nodes)]
         for node in operands:
             exactness.fits_register(graph, node)
         call_watcher.set(functools.partial(watch_call, graph))
         new_arrays, new_numbers = signature.function(
             [Tracer(graph, node).read_only() for node in operands],
-            [Tracer(graph, node) for node in registers[len(numbers) :]],
+            [Tracer(graph, node) for node in presence_flags],
             [Tracer(graph, node) for node in registers[: len(numbers)]],
         )
         stores = [
@@ -135,6 +158,7 @@ def _trace(
             for target, new in zip(
                 (*inputs, *registers[: len(numbers)]), (*new_arrays, *new_numbers), strict=True
             )
+            if (target.shape or ())[:1] != (ANY,)
         ]
         graph.finish()
     except MemoryError:
@@ -147,7 +171,9 @@ def _trace(
     finally:
         call_watcher.set(watcher)
         current_graph.reset(token)
-    whole = Trace(graph, inputs, len(registers), [s for s in stores if s.value is not s.target])
+    stores = [store for store in stores if store.value is not store.target]
+    stores = graph.narrowed(stores) if isinstance(graph, ListingGraph) else stores
+    whole = Trace(graph, inputs, len(registers), stores)
     if signature.exchange is None:
         return whole
     pairs = zip(inputs, signature.arrays, strict=True)
@@ -157,7 +183,8 @@ def _trace(
 def absent(node: Node) -> Any:
     """Return the zeros that stand for a missing array, in no more memory than one."""
     assert node.place is not None
-    return node.place.xp.broadcast_to(node.place.zeros((), node.dtype), node.shape)
+    shape = tuple(0 if length == ANY else length for length in node.shape or ())
+    return node.place.xp.broadcast_to(node.place.zeros((), node.dtype), shape)
 
 
 def _storable(graph: Graph, target: Node, new: Any) -> Node:

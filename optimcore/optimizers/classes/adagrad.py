@@ -28,6 +28,7 @@ class Adagrad(PerParameterOptimizer):
     """
 
     state_keys = {"count": "step", "sum_of_squares": "sum"}
+    _lazy_unless = ("weight_decay",)
 
     def __init__(
         self,

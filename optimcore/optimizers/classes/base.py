@@ -24,6 +24,8 @@ class FixedRuleOptimizer(Optimizer):
     state_keys: ClassVar[Mapping[str, str]] = {}
     _name_prefix = ""
     _seeds: ClassVar[tuple[str, ...]] = ()
+    _lazy_unless: ClassVar[tuple[str, ...] | None] = None
+    _is_lazy: ClassVar[bool] = False
     _extra_keys: ClassVar[tuple[str, ...]] = ()
     """What the rule reads of `step`'s `extra`."""
 
@@ -55,8 +57,9 @@ class FixedRuleOptimizer(Optimizer):
             if "rule" in vars(base)
             or (hasattr(base, "rule") and base.__module__.startswith("optimcore."))
         )
-        seeds = vars(owner).get("_seeds", ())
-        return Rule(rule, kind._name_prefix + owner.__name__, kind.wrap, kind.state_keys, seeds)
+        name, seeds = kind._name_prefix + owner.__name__, vars(owner).get("_seeds", ())
+        lazy_unless = vars(owner).get("_lazy_unless") if kind.wrap is owner.wrap else None  # type: ignore[attr-defined]
+        return Rule(rule, name, kind.wrap, kind.state_keys, seeds, lazy_unless, kind._is_lazy)
 
     def _keywords(self, value: Any, extra: Any, closure: Any) -> dict[str, Any] | None:
         self._refuse_unread(extra)

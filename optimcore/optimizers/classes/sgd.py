@@ -32,6 +32,7 @@ class SGD(PerParameterOptimizer):
     """
 
     state_keys = {"trace": "momentum_buffer", "count": "step"}
+    _lazy_unless = ("momentum", "weight_decay")
 
     def __init__(
         self,

@@ -12,6 +12,7 @@ from optimcore.optimizers.state.first_values import FirstValues
 from optimcore.optimizers.state.flat import STEPS, FlatState
 from optimcore.optimizers.state.reset import prepare_reset
 from optimcore.optimizers.state.restart import restarted
+from optimcore.optimizers.step import lazy
 from optimcore.optimizers.step.function import StepFunction
 from optimcore.params import checks
 from optimcore.params.parameters import Parameters
@@ -125,10 +126,18 @@ class StateKeeper:
         arrays: list[Array],
         is_vetted: bool = False,
     ) -> FlatState:
+        are_lazy = lazy.asked_for(function)
         if not (without and frozen.is_possible(function, dynamic_args)):
-            return self._first_state(function, dynamic_args, arrays, frozenset())
+            state = self._first_state(function, dynamic_args, arrays, frozenset())
+            if are_lazy:
+                lazy.check_state(state, are_lazy)
+            return state
         if not is_vetted:  # A rule refuses a parameter now, rather than at its first gradient.
-            initial.unallocated(function, dynamic_args, arrays)
+            whole = initial.unallocated(function, dynamic_args, arrays)
+            if are_lazy:
+                owners = initial.owners_of(function, dynamic_args, arrays)
+                specs = checks.specs_of(arrays)
+                lazy.check_state(FlatState(whole, function, specs, owners), are_lazy)
         return self._first_state(function, dynamic_args, arrays, frozenset(without))
 
     def _first_state(

@@ -185,7 +185,7 @@ def _overridden(
             parts.append(f"{name}={value}")
         return f"{', '.join(parts)} ({subgroup.label})"
 
-    return {name: text(x) for name, x in overrides.of_name.items() if x.matched}
+    return {name: text(x) for name, x in overrides.of_name.items() if merged(overrides.given, x)}
 
 
 def _of(settings: Mapping[str, Any], group: int, part: str) -> Any:

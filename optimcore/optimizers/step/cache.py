@@ -24,6 +24,7 @@ class StepKey(NamedTuple):
         state: The form of the state.
         gradient_dtypes: The dtype in which each gradient is read.
         extras: The form of the step's keywords.
+        sparse: The positions of the gradients that are sparse.
     """
 
     function: StepFunction
@@ -31,6 +32,7 @@ class StepKey(NamedTuple):
     state: Any
     gradient_dtypes: list[Any]
     extras: Any
+    sparse: tuple[int, ...] = ()
 
 
 class EagerStep(NamedTuple):

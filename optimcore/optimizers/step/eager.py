@@ -6,11 +6,11 @@ from typing import Any
 import numpy as np
 import optree
 
-from optimcore.arrays import memory, rows
+from optimcore.arrays import memory, rows, sparse
 from optimcore.arrays.memory import read_only
 from optimcore.arrays.namespace import Array, dtype_name, is_array, is_number
 from optimcore.optimizers.state.flat import FlatState, own_copy
-from optimcore.optimizers.step import nonfinite
+from optimcore.optimizers.step import lazy, nonfinite
 
 
 def compute_step(
@@ -25,6 +25,11 @@ def compute_step(
 
     Nothing is written until that last function is called.
     """
+    gradients, masks = list(gradients), {}
+    for i, (gradient, array) in enumerate(zip(gradients, arrays, strict=True)):
+        if type(gradient) is sparse.Rows:
+            masks[i] = sparse.listed(gradient.indices, array.shape[0], memory.place_of(array))
+            gradients[i] = sparse.dense(gradient, array)
     if state.evaluates_loss:  # Its trials overwrite the parameters, and perhaps the gradients.
         arrays, gradients = list(map(own_copy, arrays)), list(map(own_copy, gradients))
     given = list(map(read_only, arrays))
@@ -50,7 +55,7 @@ def compute_step(
             filled,
             present,
             dynamic_args,
-            extra,
+            extra | {lazy.KEY: masks},
             is_batch,
             is_eager=True,
         )

@@ -1,5 +1,6 @@
 """One step as a pure function. It is run as it stands, or traced."""
 
+import functools
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -18,7 +19,7 @@ from optimcore.arrays.namespace import (
 from optimcore.optimizers.options import Options
 from optimcore.optimizers.state.flat import NO_NORM, FlatState, OptimizerState
 from optimcore.optimizers.static_args import StaticArgs
-from optimcore.optimizers.step import invoking, nonfinite, precision, weights
+from optimcore.optimizers.step import invoking, lazy, nonfinite, precision, weights
 from optimcore.params.parameters import Parameters
 from optimcore.transforms import missing
 from optimcore.transforms.clipping import clip, scale_to_norm
@@ -37,6 +38,17 @@ class StepFunction:
     static_args: StaticArgs
     options: Options
     accumulates: bool = True
+
+    def subgroup_of(self, position: int) -> int:
+        """Return the position of a parameter's subgroup."""
+        name, group = self.parameters.names[position], self.parameters.group_of[position]
+        subgroup = self.static_args.of_name.get(name)
+        return group if subgroup is None else self.static_args.subgroups.index(subgroup)
+
+    def option(self, name: str, position: int) -> Any:
+        """Return the value, for one parameter, of an option that groups and overrides may set."""
+        local = self.static_args.local_options[self.subgroup_of(position)]
+        return local.get(name, getattr(self.options, name))
 
     def init(
         self, dynamic_args: Sequence[float], arrays: list[Array], is_probe: bool = True
@@ -87,6 +99,7 @@ class StepFunction:
 
         extra = dict(extra)
         weight, count = extra.pop(weights.KEY, None), 1
+        listed = {i: mask for i, mask in extra.pop(lazy.KEY, {}).items() if lazy.is_lazy(self, i)}
         if options.update_every > 1:
             count = state.pending + is_batch
             total = state.window_weight + (is_batch if weight is None else weight)
@@ -123,13 +136,18 @@ class StepFunction:
                 limited = scale_to_norm(limited, norm, options.clip_norm)
 
         masters = list(map(precision.master, arrays, self.parameters.from_trees(state.residual)))
-        presence = missing.Presence(masters, present)
+        presence = missing.Presence(masters, present, listed)
         with setting(missing.presence, presence):
             updates, rule = self._run_rule(
                 layout, state, limited, masters, dynamic_args, extra, is_eager
             )
         present = [None if master is None else presence.of(master) for master in masters]
-        new_arrays, moved = self._move(state._replace(rule=rule), arrays, masters, updates)
+        moved = state._replace(rule=rule)
+        if listed:
+            moved = layout.keep_absent(
+                moved, state, lambda i, *x: lazy.on_listed(listed.get(i), *x)
+            )
+        new_arrays, moved = self._move(moved, arrays, masters, updates, listed)
         moved = layout.keep_absent(
             moved,
             state,
@@ -183,7 +201,12 @@ class StepFunction:
         return parameters.from_trees([x for x, _ in results]), [own for _, own in results]
 
     def _move(
-        self, state: OptimizerState, arrays: list[Array], masters: list[Array], updates: list[Array]
+        self,
+        state: OptimizerState,
+        arrays: list[Array],
+        masters: list[Array],
+        updates: list[Array],
+        listed: dict[int, Array],
     ) -> tuple[list[Array], OptimizerState]:
         """Add the updates, and bring the residuals and the average along."""
         parameters = self.parameters
@@ -191,16 +214,19 @@ class StepFunction:
         for position, (master, update) in enumerate(zip(masters, updates, strict=True)):
             if master is None or update is None:
                 continue
-            masters[position] = moved = astype(master + update, master.dtype)
+            moved = astype(master + update, master.dtype)
             if moved.shape != master.shape:
                 raise ValueError(
                     f"the rule gave an update of shape {tuple(update.shape)} for parameter "
                     f"{parameters.names[position]!r} of shape {tuple(master.shape)}; a rule that "
                     "needs other shapes can only be used in the functional form"
                 )
-            arrays[position] = astype(moved, arrays[position].dtype)
-            if residuals[position] is not None:
-                residuals[position] = moved - at_least_float32(arrays[position])
+            on_listed = functools.partial(lazy.on_listed, listed.get(position))
+            rounded = astype(moved, arrays[position].dtype)
+            masters[position] = on_listed(moved, master)
+            arrays[position] = on_listed(rounded, arrays[position])
+            if (residual := residuals[position]) is not None:
+                residuals[position] = on_listed(moved - at_least_float32(rounded), residual)
         if state.average is not None:
             state = _averaged(state, parameters.as_trees(masters), self.options.average_decay)
         return arrays, state._replace(residual=parameters.as_trees(residuals))

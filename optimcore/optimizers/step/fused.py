@@ -9,17 +9,21 @@ import optree
 from optimcore.arrays.context import setting
 from optimcore.arrays.interrupts import uninterrupted
 from optimcore.arrays.namespace import Array, dtype_name
+from optimcore.arrays.sparse import Rows
 from optimcore.fusion.plan.sharding import Exchange
+from optimcore.fusion.protocol import ANY
 from optimcore.fusion.runtime import FusedStep
 from optimcore.fusion.sandbox.guards import Guards, root
 from optimcore.fusion.sandbox.sandbox import Sandbox
 from optimcore.fusion.trace.graph import SHARED, Untraceable
 from optimcore.fusion.trace.repeating import Kinds
-from optimcore.fusion.trace.tracing import DoesNotFit, Function, Input, Signature
+from optimcore.fusion.trace.tracing import DoesNotFit, Function, Input, Signature, Sparse
 from optimcore.optimizers.state.flat import FlatState, kind_of
+from optimcore.optimizers.step import lazy
 from optimcore.optimizers.step.cache import StepKey
 from optimcore.optimizers.step.kinds import by_kind
 from optimcore.optimizers.step.sandboxed import sandboxed
+from optimcore.params import sparse, sparse_formats
 from optimcore.params.checks import Spec, spec_of
 from optimcore.tree.norms import folding
 
@@ -64,6 +68,8 @@ def split_extras(extra: dict[str, Any] | None) -> Extras:
 
 def gradient_dtype(gradient: Array, parameter: Spec) -> Any:
     """Return the dtype that a kernel reads a gradient in. One of any other is copied to it."""
+    if type(gradient) is Rows:
+        return gradient.values.dtype
     if gradient.dtype is parameter.dtype or getattr(parameter.dtype, "kind", "c") == "c":
         return parameter.dtype
     if dtype_name(gradient.dtype) in _LOADABLE:
@@ -87,16 +93,20 @@ class CompiledStep:
         self.key, self.guards = key, guards
         layout = state.without_arrays()
         signature = _signature(key, state, layout, guards, exchange)
-        kinds = None if exchange else _kinds(key, layout, guards, signature.arrays)
+        kinds = None if exchange or key.sparse else _kinds(key, layout, guards, signature.arrays)
         self.fused = FusedStep(signature, kinds)
         self._live = [position for position, spec in enumerate(state.trained_specs) if spec]
         # The values that the engine is given, and those that must be `None` for this step to hold.
         count, left_out = len(key.params), set(range(len(key.params))).difference(self._live)
         self._given = [*self._live, *(count + i for i in self._live)]
         self._absent = [count + i for i in left_out] + [i for i in left_out if not key.params[i]]
+        names = state.parameters.names
+        self._sparse = [
+            (len(self._live) + self._live.index(i), names[i], key.params[i]) for i in key.sparse
+        ]
         self._accumulates = key.function.options.update_every > 1
         # The engine can then be given a step's arguments as they are, which saves a call.
-        self.is_plain = not (key.extras or self._absent or self._accumulates)
+        self.is_plain = not (key.extras or key.sparse or self._absent or self._accumulates)
 
     @property
     def traces(self) -> int:
@@ -126,8 +136,14 @@ class CompiledStep:
                 if values[i] is not None:
                     return False
             values = [values[i] for i in self._given]
-        numbers = self.numbers(dynamic_args, extras, is_batch)
-        return not self.fused.run(values + extras.arrays, numbers, state)
+        values = values + extras.arrays
+        for position, name, spec in self._sparse:
+            if (gradient := values[position]) is not None:
+                if not (spec and sparse_formats.is_sparse(gradient)):
+                    return False
+                gradient = sparse.checked_rows(name, gradient, spec)
+            _take_apart(values, position, gradient)
+        return not self.fused.run(values, self.numbers(dynamic_args, extras, is_batch), state)
 
     def run_with_copies(
         self,
@@ -140,6 +156,8 @@ class CompiledStep:
         """Take the step with checked arrays, copying those that the back end refuses."""
         fused, live = self.fused, self._live
         values = [*(arrays[i] for i in live), *(gradients[i] for i in live), *extras.arrays]
+        for position, *_ in self._sparse:
+            _take_apart(values, position, values[position])
         copied: set[int] = set()
         # A trace computes with these arrays, so they must have the dtypes that it was promised.
         for position in range(len(live), 2 * len(live)):
@@ -160,13 +178,20 @@ class CompiledStep:
                         state.parameters.write(live[i], arrays[live[i]], values[i])
 
 
+def _take_apart(values: list[Any], position: int, rows: Rows | None) -> None:
+    """Put a sparse gradient's values at its `position`, and its indices at the end."""
+    values[position] = rows and rows.values
+    values.append(rows and rows.indices)
+
+
 def _signature(
     key: StepKey, state: FlatState, layout: FlatState, guards: Guards, exchange: Exchange | None
 ) -> Signature:
     """Describe the step over the parameters that have state, their gradients, and the extras.
 
-    The arrays are those, in that order, and then the state's. The numbers are the state's, the
-    dynamic arguments, `is_batch` if the step accumulates, and the extras.
+    The arrays are those, in that order, the indices of sparse gradients, and then the state's. The
+    numbers are the state's, the dynamic arguments, `is_batch` if the step accumulates, and the
+    extras.
     """
     step, specs, is_trusted = key.function, state.trained_specs, bool(key.function.options.fused)
     live = {position: spec for position, spec in enumerate(specs) if spec is not None}
@@ -182,6 +207,12 @@ def _signature(
         for given in inputs
     ]
     inputs += [Input(*spec) for kind, spec in parts if kind is np.ndarray]
+    listings = []
+    for i in key.sparse:
+        at, (rows, *rest) = len(live) + list(live).index(i), live[i].shape
+        listings.append(Sparse(at, len(inputs), rows))
+        inputs[at] = inputs[at]._replace(shape=(ANY, *rest))
+        inputs.append(inputs[at]._replace(shape=(ANY,), dtype=np.dtype(np.int64)))
     for leaf, owner, is_part in zip(state.arrays, array_owners, are_parts, strict=True):
         held = Input(*spec_of(leaf), owner, writable=True)
         inputs.append(
@@ -194,7 +225,9 @@ def _signature(
     if foreign := [spec for spec in inputs if not isinstance(spec.dtype, np.dtype)]:
         raise Untraceable(f"{foreign[0].place} arrays have no NumPy dtype")
     function = _function(key, layout, guards)
-    return Signature(function, inputs, numbers, exchange, lambda: guards.relax(is_trusted))
+    return Signature(
+        function, inputs, numbers, exchange, lambda: guards.relax(is_trusted), listings
+    )
 
 
 def _kinds(key: StepKey, layout: FlatState, guards: Guards, inputs: list[Input]) -> Kinds | None:
@@ -211,7 +244,7 @@ def _function(key: StepKey, layout: FlatState, guards: Guards, repeats: bool = F
     live = [position for position, spec in enumerate(specs) if spec is not None]
     structure, parts = key.extras or (optree.tree_structure({}), [])
     accumulates, dynamic_count = step.options.update_every > 1, step.static_args.dynamic_count
-    state_start = 2 * len(live) + sum(kind is np.ndarray for kind, _ in parts)
+    state_start = 2 * len(live) + sum(kind is np.ndarray for kind, _ in parts) + len(key.sparse)
     number_count = len(layout.kinds) - layout.kinds.count(np.ndarray) - len(layout.others)
 
     def spread(values: list[Any]) -> list[Any]:
@@ -242,6 +275,7 @@ def _function(key: StepKey, layout: FlatState, guards: Guards, repeats: bool = F
             next(extra_arrays if kind is np.ndarray else rest) if kind else entered(leaf, "extra")
             for kind, leaf in parts
         )
+        extra[lazy.KEY] = dict(zip(key.sparse, extra_arrays, strict=False))
         new_arrays, new_state = sandboxed(step, sandbox, repeats).apply(
             layout,
             layout.whole(layout.join(arrays[state_start:], numbers, old_others)),

@@ -15,6 +15,7 @@ from optimcore.arrays.namespace import (
     is_array,
     is_number,
 )
+from optimcore.arrays.sparse import Rows, dense
 from optimcore.optimizers.step import precision
 from optimcore.params.checks import is_floating
 from optimcore.tree.norms import in_pairs
@@ -41,6 +42,7 @@ def first_nonfinite(
     """Return the position of the first gradient that is not finite in the dtype of its step."""
     for position, (array, gradient) in enumerate(zip(arrays, gradients, strict=True)):
         with np.errstate(all="ignore"):
+            gradient = dense(gradient, array) if type(gradient) is Rows else gradient
             terms = [] if gradient is None else [astype(gradient, precision.master_dtype(array))]
             terms += [window[position]] if window and window[position] is not None else []
             if terms and not all_finite([sum(terms[1:], terms[0])]):

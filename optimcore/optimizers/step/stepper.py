@@ -8,6 +8,7 @@ from optimcore.arrays.control import CheckFailed
 from optimcore.arrays.interrupts import uninterrupted
 from optimcore.arrays.memory import collector_paused
 from optimcore.arrays.namespace import Array
+from optimcore.arrays.sparse import Rows
 from optimcore.fusion.registry import NoBackend, backend_for
 from optimcore.fusion.runtime import MOST_PLANS, CompiledPlan
 from optimcore.fusion.sandbox.guards import Changes, Guards
@@ -22,7 +23,7 @@ from optimcore.optimizers.state.keeper import StateKeeper
 from optimcore.optimizers.step import eager, fused, nonfinite
 from optimcore.optimizers.step.cache import EagerStep, Entry, StepCache, StepKey
 from optimcore.optimizers.step.fused import CompiledStep
-from optimcore.params import checks
+from optimcore.params import checks, sparse
 from optimcore.params.parameters import Parameters
 
 NO_GRADIENT = "step() found no gradient, and changed nothing; was backward() called?"
@@ -90,7 +91,7 @@ class Stepper(StateKeeper):
         names = self.parameters.names
         arrays = checks.checked_parameters(self.parameters, values[: len(names)])
         state = self.state_for(arrays)
-        gradients = list(map(checks.checked_gradient, names, values[len(names) :], state.specs))
+        gradients = list(map(sparse.checked, names, values[len(names) :], state.specs))
         self.adopt(state)
         self.slow_steps += 1
         counts = state.numbers[: PENDING + 1].tolist()  # Of updates, and of micro-batches.
@@ -221,7 +222,14 @@ class Stepper(StateKeeper):
             dtype if gradient is None or spec is None else fused.gradient_dtype(gradient, spec)
             for gradient, spec, dtype in zip(gradients, state.specs, usual, strict=True)
         ]
-        return StepKey(state.function, state.specs, state.form, dtypes, extras)
+        were_sparse = last.sparse if last else ()
+        are_sparse = tuple(
+            i
+            for i, gradient in enumerate(gradients)
+            if type(gradient) is Rows or (gradient is None and i in were_sparse)
+            if i not in state.frozen
+        )
+        return StepKey(state.function, state.specs, state.form, dtypes, extras, are_sparse)
 
     @collector_paused
     def entry_for(self, key: StepKey, state: FlatState) -> Entry:
