@@ -27,6 +27,7 @@ CASES = {
     "new-rate": "steps:new_rate",
     "overrides": "steps:overrides",
     "16-bit": "steps:sixteen_bits",
+    "sparse": "sparse:lazy_adam",
     "cross-entropy": "toolbox:cross_entropy",
     "clipping": "toolbox:clipping",
     "population": "toolbox:population",

@@ -35,7 +35,11 @@ def write_sweep(module: Module, target: Target) -> Function:
     f = module.function("sweep", 1)
     sweep = tables.Sweep(tables.Command(f.args[0]).table)
     sweep.next_batch, sweep.work = 0, f.emit("i64", f"ptrtoint ptr @{work.name} to i64")
-    with f.when(sweep.threads > 1):
+    listed = f.variable(0)
+    for index in f.range(0, sweep.list_count):
+        row = tables.Row(f.load(sweep.lists + index * 8))
+        listed.set(listed + f.load(row.length, "double").to("fptosi", "i64") * row.inner)
+    with f.when((sweep.threads > 1) & (listed >= sweep.least_listed)):
         pool = tables.Pool(sweep.pool)
         # If another Python thread's step has the workers, this one does without.
         with f.when(f.atomic("xchg", pool.address_of("busy"), 1) == 0):

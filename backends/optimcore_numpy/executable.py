@@ -26,7 +26,7 @@ def recipes(program: Program) -> Iterator[Recipe]:
                 for kernel in work.rows:
                     yield kernels.write_array_kernel, kernel
                     if kernel.listed:
-                        yield (listing.write_lister,)
+                        yield listing.write_lister, kernel.listed
                     for name, *_ in (*kernel.reductions, *kernel.axis_reductions):
                         yield kernels.write_fold, name
             else:

@@ -167,7 +167,8 @@ class _Loop:
             for stream in (s for s in kernel.loaded if s not in of_line):
                 at = address(stream, column if spans[stream] == INNER else element)
                 loaded[stream] = load_element(at, kernel.streams[stream], lanes)
-                if lanes > 1 and not spans[stream]:  # The processor's own stops at each page's end.
+                # The processor's own prefetch stops at each page's end.
+                if lanes > 1 and not spans[stream] and all(kernel.listed[stream : stream + 1]):
                     f.prefetch(at + (_LINES_AHEAD if kernel.spans else _BYTES_AHEAD))
 
             def index(kind: str) -> Value:

@@ -64,6 +64,8 @@ class Sweep:
         registers, always = tables.address(program.registers), tables.address(_ALWAYS)
         self._tables: list[NDArray[Any]] = []  # The tasks hold only their addresses.
         tasks, costs = [], []
+        lists: list[int] = []
+        listed_cost = 0
         folds = defaultdict(list)
         partials = largest = 0
         for kernel, group in work.rows.items():
@@ -89,7 +91,7 @@ class Sweep:
             if kernel.listed:
                 buffer, length = np.array(listings, np.int64).T
                 at = views + buffer * tables.View.size
-                listing = code[write_lister,], at, registers + 8 * length
+                listing = code[write_lister, kernel.listed], at, registers + 8 * length
             rows = tables.filled(
                 tables.Row, *common, own, own + 8 * len(kernel.streams), when, inner, *listing
             )
@@ -106,6 +108,8 @@ class Sweep:
             if kernel.listed:  # How much of each array will be listed is not known.
                 whole = np.array([math.prod(shape) for shape in shapes])[of]
                 count, costs[-1] = SHARES, np.minimum(whole // SHARES, _TASK) + _TASK_OVERHEAD
+                lists += at[::SHARES].tolist()
+                listed_cost += int(costs[-1].sum())
             tasks.append(tables.filled(tables.Task, at, start, count, result))
             for position, (name, _) in enumerate(kernel.reductions):
                 fold = registers + 8 * results[:, position], first + 8 * position, end, stride, 0
@@ -139,6 +143,9 @@ class Sweep:
         record["staging_per_thread"] = record["staging_per_stream"] * max(
             len(k.streams) for k in work.rows
         )
+        self._lists = np.array(lists, np.int64)
+        record["lists"], record["list_count"] = tables.address(self._lists), len(lists)
+        record["least_listed"] = 2 * _WORK_PER_THREAD - (int(cost.sum()) - listed_cost)
         self.use_threads(1)
 
     def use_threads(self, count: int) -> None:

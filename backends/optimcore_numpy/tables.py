@@ -53,6 +53,8 @@ Sweep = Struct(
     *("bounds", "batch_count"),  # Threads take tasks in batches; this is where each one starts.
     "next_batch",
     *("threads", "pool", "work"),
+    *("lists", "list_count"),  # Its `Row`s that visit listed rows.
+    "least_listed",  # The elements that those must have for other threads to be worth waking.
     "zeros",  # What an absent array reads.
     *("staging", "staging_per_thread", "staging_per_stream"),  # Room for strided elements.
 )
