@@ -55,6 +55,7 @@ from .optimizers.classes.adagrad import Adagrad as Adagrad
 from .optimizers.classes.adagrad import RMSprop as RMSprop
 from .optimizers.classes.adam import Adam as Adam
 from .optimizers.classes.adam import AdamW as AdamW
+from .optimizers.classes.adam import SparseAdam as SparseAdam
 from .optimizers.classes.adam_variants import Adamax as Adamax
 from .optimizers.classes.adam_variants import NAdam as NAdam
 from .optimizers.classes.adam_variants import RAdam as RAdam

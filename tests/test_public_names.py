@@ -75,5 +75,5 @@ def test_the_toolbox_has_the_signatures_of_optax(name):
 
 def test_every_optimizer_and_scheduler_of_pytorch_is_here():
     classes = {name for name in torch.optim.__all__ if inspect.isclass(getattr(torch.optim, name))}
-    assert classes - set(oc.__all__) == {"SparseAdam"}
+    assert classes <= set(oc.__all__)
     assert set(torch.optim.lr_scheduler.__all__) == set(oc.lr_scheduler.__all__)

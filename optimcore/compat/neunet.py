@@ -105,6 +105,8 @@ class _NeunetOptimizer(FixedRuleOptimizer):
 class SGD(_NeunetOptimizer):
     """`p -= lr * g`."""
 
+    _lazy_unless = ()
+
     def __init__(
         self, params: Any, lr: ScalarOrSchedule = 0.01, **options: Unpack[OptionKeywords]
     ) -> None:
@@ -228,6 +230,7 @@ class Adagrad(_NeunetOptimizer):
 
     eps = _hyperparameter("eps")
     m = _slots("sum_of_squares")
+    _lazy_unless = ()
 
     def __init__(
         self,

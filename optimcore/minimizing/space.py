@@ -12,6 +12,7 @@ from optimcore.arrays import namespace
 from optimcore.arrays.memory import HOST, Place, native_dtype, place_of, to_numpy
 from optimcore.arrays.namespace import Array, dtype_name, is_array
 from optimcore.arrays.wording import brief
+from optimcore.params import checks, forms, sparse, sparse_formats
 from optimcore.tree import Tree
 from optimcore.tree.differences import at, difference
 
@@ -87,6 +88,9 @@ class Space:
             raise ValueError(f"{name} must have the structure of the point: {found}") from None
         pieces = []
         for leaf, value in zip(self.leaves, given, strict=True):
+            if sparse_formats.is_sparse(value):
+                spec = checks.Spec(leaf.shape, leaf.dtype, leaf.place)
+                value = sparse.checked_dense(forms.dotted(leaf.path) or "x", value, spec)
             array = _real(name + at(leaf.path), value)
             shape = tuple(array.shape)
             if shape != leaf.shape and not math.prod(shape) == math.prod(leaf.shape) == 1:

@@ -12,6 +12,7 @@ from optimcore.arrays import cuda, memory
 from optimcore.arrays.memory import Place
 from optimcore.arrays.namespace import Array, dtype_name, holds_reals, is_array, is_complex
 from optimcore.params.parameters import Parameters
+from optimcore.params.sparse_formats import is_sparse
 
 
 class Spec(NamedTuple):
@@ -50,7 +51,7 @@ def plain(array: Array, what: str) -> Array:
         if type(array) is not np.ndarray and hasattr(array, "mask"):
             raise TypeError(f"{what} is a masked array, whose mask would be lost; call .filled()")
         return np.asarray(array)
-    if getattr(array, "is_sparse", False):
+    if is_sparse(array):
         raise TypeError(f"{what} is sparse, and must be dense; convert it first")
     return array.detach() if hasattr(array, "detach") else array
 

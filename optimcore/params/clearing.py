@@ -8,7 +8,7 @@ import numpy as np
 from optimcore import tree
 from optimcore.arrays import memory
 from optimcore.arrays.namespace import Array, is_array
-from optimcore.params import frameworks
+from optimcore.params import frameworks, sparse_formats
 from optimcore.params.checks import is_floating
 from optimcore.params.frameworks import unwrapped
 from optimcore.params.param import Param
@@ -80,6 +80,8 @@ def _cleared_by_method(parameter: Any) -> bool:
 
 def _is_clear(parameter: Any) -> bool:
     gradient = unwrapped(parameter.grad)
+    if sparse_formats.is_sparse(gradient):
+        gradient = sparse_formats.entries_of(gradient).values
     return not np.any(memory.to_numpy(gradient) if is_array(gradient) else gradient)
 
 
@@ -89,9 +91,17 @@ def _zero(objects: list[Any], data: list[Any], in_place: bool) -> None:
     shared = _sharing([*gradients, *data])
     for position, (parameter, gradient) in enumerate(zip(objects, gradients, strict=True)):
         if gradient is None or position in shared:
-            frameworks.write_gradient(parameter, tree.zeros_like(unwrapped(parameter.data)))
+            frameworks.write_gradient(parameter, _new_zeros(parameter))
         else:
             gradient[...] = 0
+
+
+def _new_zeros(parameter: Any) -> Any:
+    """A sparse gradient stays so. Added to dense zeros, the next one would list every row."""
+    data, gradient = unwrapped(parameter.data), unwrapped(parameter.grad)
+    if is_array(data) and sparse_formats.is_sparse(gradient):
+        return sparse_formats.emptied(gradient, data)
+    return tree.zeros_like(data)
 
 
 def _overwritable(parameter: Any) -> Array:
@@ -100,7 +110,7 @@ def _overwritable(parameter: Any) -> Array:
     if type(gradient) is np.ndarray:
         fits = gradient.flags.writeable and (gradient.dtype.kind == "f" or is_floating(gradient))
     else:
-        is_special = getattr(gradient, "is_sparse", 0) or getattr(gradient, "requires_grad", 0)
+        is_special = sparse_formats.is_sparse(gradient) or getattr(gradient, "requires_grad", False)
         fits = not is_special and memory.is_writable(gradient) and is_floating(gradient)
         fits = fits and memory.extent(gradient) is not None  # Without it, sharing cannot be seen.
     if not fits or gradient.shape != getattr(unwrapped(parameter.data), "shape", None):

@@ -16,6 +16,7 @@ from optimcore.arrays.namespace import Array, is_array
 from optimcore.arrays.wording import brief
 from optimcore.params.nesting import MOST_LEVELS
 from optimcore.params.param import Param
+from optimcore.params.sparse_formats import is_sparse
 
 _MOST_WRAPPERS = 4
 
@@ -84,8 +85,8 @@ def is_parameter(value: Any) -> bool:
 
 
 def _is_wrapper(value: Any) -> bool:
-    # Arrays come first: NumPy's have a `.data` of their own.
-    return not is_array(value) and hasattr(value, "data")
+    # Arrays come first: NumPy's have a `.data` of their own, and so have SciPy's sparse ones.
+    return not (is_array(value) or is_sparse(value)) and hasattr(value, "data")
 
 
 def has_unstable_order(value: Any) -> bool:

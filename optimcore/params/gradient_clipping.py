@@ -22,9 +22,10 @@ from optimcore.arrays.namespace import (
     is_complex,
     widest_float,
 )
+from optimcore.arrays.sparse import Rows
 from optimcore.fusion.functions import FusedFunction
 from optimcore.fusion.trace.tracing import Input
-from optimcore.params import checks, frameworks
+from optimcore.params import checks, frameworks, sparse, sparse_formats
 from optimcore.params.forms import checked_tree, split_groups
 from optimcore.params.parameters import Parameters, is_fresh_copy
 from optimcore.transforms.clipping import clip, scale_to_norm
@@ -43,6 +44,7 @@ def clip_grad_norm_(
     """Multiply every `.grad` by `min(1, max_norm / (norm + 1e-6))`, and return that norm.
 
     A gradient that is read-only, or shares memory with another or with a parameter, is rebound.
+    So is a sparse one, which stays sparse; its repeated rows are added up first.
 
     Args:
         parameters: Objects with `.grad`, in any form that `Optimizer` takes.
@@ -127,7 +129,10 @@ def _can_overwrite(gradient: Array, raw: Any) -> bool:
 
 
 class _Gradients:
-    """The checked gradients of some parameters, in `arrays`, and the ways to change them."""
+    """The checked gradients of some parameters, in `arrays`, and the ways to change them.
+
+    Of a sparse gradient, `arrays` has the values of its distinct entries.
+    """
 
     def __init__(self, given: Any) -> None:
         is_fresh = (
@@ -136,6 +141,7 @@ class _Gradients:
         listed = list(map(checked_tree, split_groups(given)[0]))
         self.arrays: list[Array] = []
         self._rebound: set[int] = set()
+        self._rebuilders: dict[int, Callable[[Array], Any]] = {}
         if not tree.leaves(listed):
             if isinstance(given, Iterator) and not is_fresh:
                 raise ValueError(
@@ -150,10 +156,16 @@ class _Gradients:
         count, values = len(self._objects), parameters.read(None)
         data, raw = checks.checked_parameters(parameters, values[:count]), values[count:]
         self._specs = checks.specs_of(data)
-        self.arrays = list(map(checks.checked_gradient, self._names, raw, self._specs))
+        self.arrays = list(map(sparse.checked, self._names, raw, self._specs))
+        for i, rows in enumerate(self.arrays):
+            if type(rows) is Rows:
+                entries = sparse_formats.entries_of(rows if isinstance(raw[i], Rows) else raw[i])
+                place, stored = memory.place_of(data[i]), entries.values
+                self.arrays[i] = stored if memory.place_of(stored) == place else place.copy(stored)
+                self._rebuilders[i], raw[i] = entries.rebuild, None
         shared = {i for pair in memory.overlaps(self.arrays + data) for i in pair}
         copies = map(is_fresh_copy, raw, parameters.read(None)[count:])
-        shared.update(i for i, is_copy in enumerate(copies) if is_copy)
+        shared.update(self._rebuilders, (i for i, is_copy in enumerate(copies) if is_copy))
         self._rebound = {
             i
             for i, gradient in enumerate(self.arrays)
@@ -180,8 +192,8 @@ class _Gradients:
         for i in sorted(self._rebound):
             if not frameworks.can_write_gradient(self._objects[i]):
                 raise TypeError(
-                    f"the gradient of {self._names[i]!r} is read-only, shared or a copy, and a "
-                    f"{type(self._objects[i]).__name__} cannot be given another; use the "
+                    f"the gradient of {self._names[i]!r} is read-only, shared, sparse or a copy, "
+                    f"and a {type(self._objects[i]).__name__} cannot be given another; use the "
                     "optimizer's option clip_norm or clip_value"
                 )
         with uninterrupted():
@@ -192,7 +204,9 @@ class _Gradients:
                 assert spec is not None
                 is_float = checks.is_floating(gradient)
                 new = change(gradient if is_float else astype(gradient, spec.dtype))
-                if i in self._rebound:
+                if i in self._rebuilders:
+                    frameworks.write_gradient(owner, self._rebuilders[i](new))
+                elif i in self._rebound:
                     frameworks.write_gradient(owner, new)
                 else:
                     gradient[...] = new

@@ -13,6 +13,7 @@ from optimcore.arrays.namespace import (
     array_namespace,
     astype,
     dtype_name,
+    is_array,
     is_complex,
     is_number,
     library_of,
@@ -51,7 +52,7 @@ def wide_norm(tree: Tree) -> Scalar:
     """
     arrays = leaves(tree)
     xp = array_namespace(arrays)
-    wide = next((widest_float(leaf) for leaf in arrays if not is_number(leaf)), np.float64)
+    wide = next((widest_float(leaf) for leaf in arrays if is_array(leaf)), np.float64)
     shrink = _SHRINK[dtype_name(wide)]
     parts = [
         part

@@ -37,9 +37,13 @@ def install(cupy, launches):
     def argsort(a, axis=-1, kind=None):
         return launched(np.argsort, a, axis=axis, kind="stable")
 
+    def lexsort(keys):
+        return launched(np.lexsort, keys)
+
     def cumsum(a, axis=None, dtype=None, out=None):
         return launched(np.cumsum, a, out=out, axis=axis, dtype=dtype)
 
     cupy.matmul = cupy.ndarray.__matmul__ = matmul
+    cupy.lexsort = lexsort
     cupy.cumsum = cupy.ndarray.cumsum = cumsum
     cupy.ndarray.dot, cupy.sort, cupy.ndarray.argsort = dot, sort, argsort

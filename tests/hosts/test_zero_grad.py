@@ -93,5 +93,5 @@ def test_pytorch_gradients_that_are_sparse_or_have_a_graph_are_replaced():
     optimizer = oc.SGD([a, b])
     a.grad, b.grad = torch.ones(2).to_sparse(), b * 2
     optimizer.zero_grad(set_to_none=False)
-    assert a.grad.tolist() == b.grad.tolist() == [0, 0]
-    assert not b.grad.requires_grad
+    assert a.grad.to_dense().tolist() == b.grad.tolist() == [0, 0]
+    assert a.grad.is_sparse and not b.grad.requires_grad

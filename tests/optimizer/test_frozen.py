@@ -13,6 +13,7 @@ from optimcore.optimizers.state import frozen
 SHAPES = {"a.w": (4, 3), "a.b": (3,), "b.w": (3, 3), "c.w": (3, 2)}
 STAGES = [["c.w"]] * 3 + [["b.w", "c.w"]] * 3 + [list(SHAPES)] * 2
 CLASSES = "SGD Momentum Adam AdamW Adagrad RMSprop Adadelta Adamax NAdam RAdam Rprop ASGD LAMB Lion"
+CLASSES += " SparseAdam"
 
 
 def weights(dtype="float64"):

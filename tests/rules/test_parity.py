@@ -51,12 +51,19 @@ def run_optax(case, dtype):
         return problem.run_functional(tx, case.steps, dtype, jnp.asarray, optax.apply_updates, case)
 
 
+def every_row(grad):
+    indices = torch.arange(len(grad))[None] if grad.ndim else torch.zeros((0, 1), dtype=int)
+    values = grad if grad.ndim else grad[None]
+    return torch.sparse_coo_tensor(indices, values, grad.shape, check_invariants=True)
+
+
 def run_torch(case, dtype, missing):
     params = oc.tree.map(torch.tensor, problem.parameters(dtype, case.shapes))
+    is_sparse = case.call.name == "SparseAdam"  # PyTorch's takes no dense gradient.
     optimizer = case.call.make(torch.optim, params.values())
     for grads in problem.gradients(case.steps, dtype, missing, case.shapes):
         for name, grad in oc.tree.map(torch.tensor, grads).items():
-            params[name].grad = grad
+            params[name].grad = every_row(grad) if is_sparse and grad is not None else grad
         optimizer.step()
     return params, {name: optimizer.state[param] for name, param in params.items()}
 
@@ -92,7 +99,12 @@ def test_schedule_matches_optax(case):
 @pytest.mark.parametrize(
     ("case", "dtype", "missing"),
     [(case, "float64", missing) for case in TORCH_CLASSES for missing in (False, True)]
-    + [(case, "complex128", True) for case in TORCH_CLASSES if case.complex],
+    # PyTorch's SparseAdam refuses complex parameters.
+    + [
+        (case, "complex128", True)
+        for case in TORCH_CLASSES
+        if case.complex and case.call.name != "SparseAdam"
+    ],
     ids=str,
 )
 def test_class_matches_pytorch(case, dtype, missing):
@@ -103,7 +115,7 @@ def test_class_matches_pytorch(case, dtype, missing):
         state = optimizer.state[name]
         assert set(state) == {*expected, *case.extra_keys}
         for key, value in expected.items():
-            problem.assert_close(state[key], value.numpy(), dtype)
+            problem.assert_close(state[key], torch.as_tensor(value).numpy(), dtype)
 
 
 @pytest.mark.parametrize("case", [case for case in CLASSES if case.peer is not None], ids=str)

@@ -1,4 +1,4 @@
-"""The classes for Adam, with coupled and with decoupled weight decay."""
+"""The classes for Adam, with coupled and with decoupled weight decay, and for sparse gradients."""
 
 from typing import Any
 
@@ -6,9 +6,10 @@ from optimcore.arrays import validation
 from optimcore.optimizers.classes.base import PerParameterOptimizer
 from optimcore.optimizers.classes.links import descend
 from optimcore.optimizers.keywords import ClassKeywords, Unpack
-from optimcore.transforms.adam import scale_by_adam
+from optimcore.transforms.adam import ScaleByAdamState, scale_by_adam
 from optimcore.transforms.amsgrad import scale_by_amsgrad
 from optimcore.transforms.base import GradientTransformation, ScalarOrSchedule
+from optimcore.tree import Tree
 
 
 class Adam(PerParameterOptimizer):
@@ -105,3 +106,44 @@ class AdamW(Adam):
             cautious_weight_decay=cautious_weight_decay,
             **options,
         )
+
+
+class SparseAdam(PerParameterOptimizer):
+    """Lazy Adam: `p -= lr * sqrt(1 - b2**t) / (1 - b1**t) * m / (sqrt(v) + eps)`.
+
+    Rows that a sparse gradient does not list stay as they are, and so do their `m` and `v`; `t`
+    counts the steps of the whole parameter. A dense gradient lists every row. The option `lazy`
+    is always true. `Adam(lazy=True)` differs only in adding `eps` after the correction of `v`.
+
+    Args:
+        betas: The decays of `m` and `v`.
+        eps: Added to the denominator.
+    """
+
+    state_keys = {"count": "step", "mu": "exp_avg", "nu": "exp_avg_sq"}
+    _is_lazy = True
+
+    def __init__(
+        self,
+        params: Any,
+        lr: ScalarOrSchedule = 1e-3,
+        betas: tuple[float, float] = (0.9, 0.999),
+        eps: ScalarOrSchedule = 1e-8,
+        maximize: bool = False,
+        **options: Unpack[ClassKeywords],
+    ) -> None:
+        super().__init__(locals())
+
+    @staticmethod
+    def rule(
+        lr: float, betas: tuple[float, float], eps: float, maximize: bool
+    ) -> GradientTransformation:
+        b1, b2 = validation.decay_rates("betas", betas)
+        init = scale_by_adam(b1, b2, eps).init
+
+        def update(grads: Tree, state: ScaleByAdamState, params: Tree = None) -> tuple[Tree, Tree]:
+            corrected_eps = eps / (1 - b2 ** (state.count + 1)) ** 0.5
+            return scale_by_adam(b1, b2, corrected_eps).update(grads, state)
+
+        direction = GradientTransformation(init, update)
+        return descend(direction, lr=lr, weight_decay=0, maximize=maximize)

@@ -36,6 +36,8 @@ class FixedRuleOptimizer(Optimizer):
         # What the rule does not name is taken for an option, so `Optimizer` refuses a misspelling.
         options = {name: value for name, value in arguments.items() if name not in _NOT_ARGUMENTS}
         options |= arguments.get("options", {})
+        if kind._is_lazy:
+            options.setdefault("lazy", True)
         params = options.pop("params", None)
         names = inspect.signature(kind.rule).parameters
         hyperparams = {name: options.pop(name) for name in names if name in options}

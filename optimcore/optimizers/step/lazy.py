@@ -37,7 +37,7 @@ def asked_for(function: "StepFunction") -> list[int]:
     """Return the positions of the lazy parameters, unless an option cannot go with them."""
     options, rule = function.options, function.static_args.rule
     values = {local.get("lazy", options.lazy) for local in function.static_args.local_options}
-    if rule.is_lazy and False in values:
+    if rule.is_lazy and False in (*values, options.lazy):
         raise ValueError(f"{rule.name} is always lazy; for dense steps, use Adam")
     if True not in values:
         return []

@@ -49,6 +49,8 @@ CASES = [
     Class(Call("RAdam")),
     Class(Call("RAdam", **UNUSUAL_CLASS, maximize=True)),
     Class(Call("RAdam", **UNUSUAL_CLASS, decoupled_weight_decay=True)),
+    Class(Call("SparseAdam")),
+    Class(Call("SparseAdam", lr=0.05, betas=(0.7, 0.8), eps=1e-2, maximize=True)),
     Class(Call("AdamW", **UNUSUAL_CLASS, cautious_weight_decay=True), cautious_adamw),
     Refusal(Call("radam", 0.1, threshold=3.0), "threshold must be a number, 4 or more"),
     Refusal(Call("Adam", cautious_weight_decay=True), "needs decoupled_weight_decay=True"),
