@@ -14,6 +14,7 @@ nav:
       - choosing.md
       - long-runs.md
       - fine-tuning.md
+      - sparse.md
       - distributed.md
       - losses.md
       - constraints.md

@@ -57,6 +57,22 @@ def test_fit_model(tmp_path):
     assert (tmp_path / "fit_model.png").read_bytes().startswith(b"\x89PNG")
 
 
+def test_word_vectors(tmp_path):
+    warnings = ["-W", "error::UserWarning", "-W", "error::RuntimeWarning"]
+    related = {
+        "lock": {"acquire", "acquired", "locked", "unlocked", "release"},
+        "month": {"day", "days", "week", "weekday", "year"},
+        "true": {"false", "otherwise"},
+    }
+    script = CHECKOUT / "examples/word_vectors.py"
+    output = output_of(sys.executable, *warnings, script, "--steps=1000", *related, cwd=tmp_path)
+
+    first, last = map(float, re.search(r"loss: (\S+) -> (\S+)", output).groups())
+    assert last < 0.75 * first, output
+    neighbours = dict(re.findall(r"^ +(\w+): (.*)", output, re.MULTILINE))
+    assert all(words & set(neighbours[word].split()) for word, words in related.items()), output
+
+
 def char_gpt(*arguments):
     warnings = ["-W", "error::UserWarning", "-W", "error::RuntimeWarning"]
     return [sys.executable, *warnings, CHECKOUT / "examples/char_gpt.py", *arguments]
