@@ -11,6 +11,7 @@ from types import SimpleNamespace
 import tensorflow as tf
 import tf_keras
 
+from tests.compat import keras_sparse_cases as sparse
 from tests.compat.keras_cases import CASES, run, values
 from tests.compat.keras_hook_cases import cases, train
 
@@ -22,6 +23,8 @@ OPS = SimpleNamespace(
     key=lambda var: (var.device, var.dtype.base_dtype),
     variable=lambda x, constraint: tf.Variable(x, constraint=constraint),
     tensor=tf.constant,
+    rows=lambda indices, values: tf.IndexedSlices(tf.identity(values), tf.identity(indices)),
+    gather=tf.gather,
 )
 
 
@@ -47,11 +50,22 @@ def record(kind, arguments, assigned):
     return {"config": config, "slots": optimizer.get_slot_names(), **outcome(optimizer, variables)}
 
 
+def record_sparse(name, optimizer):
+    variables = [tf.Variable(value) for value in sparse.start()]
+    sparse.train(in_float64(optimizer), variables, OPS.rows, name, tensor=tf.constant)
+    return outcome(optimizer, variables)
+
+
 if __name__ == "__main__":
     recorded = {"versions": {"tf-keras": tf_keras.__version__, "tensorflow": tf.__version__}}
     recorded |= {name: record(*case) for name, case in CASES.items()}
     for name, make in cases(tf_keras.optimizers.legacy, OPS).items():
         optimizer = in_float64(make())
         recorded[f"hooks/{name}"] = outcome(optimizer, train(name, optimizer, OPS))
+    legacy = tf_keras.optimizers.legacy
+    for name, (kind, arguments) in sparse.PLAIN.items():
+        recorded[f"sparse/{name}"] = record_sparse(name, getattr(legacy, kind)(**arguments))
+    for name, make in sparse.subclasses(legacy, OPS).items():
+        recorded[f"sparse/{name}"] = record_sparse(name, make())
     lines = [f"{json.dumps(name)}: {json.dumps(value)}" for name, value in recorded.items()]
     Path(__file__).with_name("keras_vectors.json").write_text("{\n" + ",\n".join(lines) + "\n}\n")

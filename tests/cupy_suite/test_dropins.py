@@ -33,3 +33,14 @@ def test_neunets_moments_can_be_assigned_from_the_host():
         return [x.tolist() for x in (w.data, *opt.m, *opt.v)]
 
     np.testing.assert_allclose(trained(cp), trained(np), rtol=1e-12)
+
+
+def test_keras_takes_rows_as_on_the_host():
+    def trained(xp, **hooks):
+        table, opt = xp.ones((4, 2)), keras.SGD(0.1, 0.5, clipnorm=1.0, **hooks)
+        for indices in ([2, 0, 2], [1, 3, 0]):
+            opt.apply_gradients([(oc.Rows(xp.asarray(indices), xp.ones((3, 2))), table)])
+        return [table.tolist(), *opt.get_weights()[1:]]
+
+    for hooks in ({"fused": True}, {"gradient_transformers": [list]}):
+        np.testing.assert_allclose(trained(cp, **hooks), trained(np), rtol=1e-12)

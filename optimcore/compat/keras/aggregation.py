@@ -3,15 +3,19 @@
 from collections.abc import Iterable
 from typing import Any
 
+import numpy as np
+
+from optimcore.arrays.memory import place_of, to_numpy
 from optimcore.arrays.namespace import Array
-from optimcore.compat.keras import gradients
+from optimcore.arrays.sparse import Rows
+from optimcore.compat.keras import gradients, rows
 from optimcore.compat.keras.configuration import Configurable
 from optimcore.distributed import invariants
 from optimcore.distributed.buckets import Buckets
 from optimcore.distributed.messages import Messages
 from optimcore.distributed.ranks import Ranks
 from optimcore.distributed.start import refuse_unmatched, take_first_ranks
-from optimcore.params import checks
+from optimcore.params import sparse
 from optimcore.params.parameters import Parameters
 
 
@@ -37,7 +41,7 @@ class Aggregator:
             grads, parameters = _in_common_order(optimizer, *gradients.paired(pairs))
             specs = gradients.checked_specs(parameters)
             refuse_unmatched(parameters, specs)
-            grads = list(map(checks.checked_gradient, parameters.names, grads, specs))
+            grads = list(map(sparse.checked, parameters.names, grads, specs))
             hyperparameters, count = optimizer._hyperparameters, optimizer._count()
             hyperparameters.follow_schedules(count)
             known |= invariants.of_parameters(parameters.names, specs) | {"iterations": count}
@@ -46,15 +50,28 @@ class Aggregator:
             variables, shared = parameters.trees[0], set(map(id, self.shared))
             new = [i for i, variable in enumerate(variables) if id(variable) not in shared]
             known["the positions of the new variables"] = new
-        present = ranks.total([grad is not None for grad in grads])
+        flags = [grad is not None for grad in grads] + [type(grad) is Rows for grad in grads]
+        present, are_sparse = np.split(ranks.total(flags), 2)
         if new and present.any():
             ranks.share_cpus()
             take_first_ranks(ranks, parameters, new)
             self.shared += [variables[position] for position in new]
         if self._buckets is None or self._buckets[0] != specs:
             self._buckets = specs, Buckets(Messages(ranks), specs, [])
-        sums = self._buckets[1].sum(grads, None, 1.0)
+        sums = list(self._buckets[1].sum(list(map(rows.dense, grads, variables)), None, 1.0))
+        for position in np.flatnonzero((are_sparse == present) & (present > 0)):
+            sums[position] = self._listed_anywhere(grads[position], sums[position])
         return [(x if n else None, v) for x, n, v in zip(sums, present, variables, strict=True)]
+
+    def _listed_anywhere(self, own: Rows | None, total: Array) -> Rows:
+        """Return the rows of a sum that some rank has listed, which a lazy step needs to know."""
+        is_listed = np.zeros(total.shape[0], bool)
+        if own is not None:
+            is_listed[to_numpy(own.indices)] = True
+        place = place_of(total)
+        indices = place.copy(np.flatnonzero(self.ranks.total(is_listed)))
+        with place.activated():
+            return Rows(indices, place.xp.take(total, indices, axis=0))
 
 
 def _in_common_order(

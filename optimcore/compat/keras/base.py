@@ -1,7 +1,10 @@
 """`OptimizerV2`: apply gradients, by a fused rule or by a subclass's own method."""
 
+import functools
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
+
+import numpy as np
 
 from optimcore.arrays.namespace import Array
 from optimcore.arrays.wording import brief
@@ -17,9 +20,11 @@ from optimcore.optimizers.locking import synchronized
 from optimcore.optimizers.optimizer import Optimizer
 from optimcore.optimizers.options import Options
 from optimcore.optimizers.param_groups import ParamGroup
+from optimcore.params import sparse_formats
 
 _INTERNALS = {"_aggregator", "_first_hyperparameters", "_first_iterations", "_first_options"}
 _INTERNALS |= {"_indexed", "_name", "_own", "_positions", "_ranks", "_variables", "_with_slots"}
+_INTERNALS |= {"_has_lazy_keyword"}
 """The attributes that a pickle leaves out. Those of a subclass go in as they are."""
 
 
@@ -100,7 +105,7 @@ class OptimizerV2(WithHooks):
             "variables": self._variables,
             "first_iterations": self._first_iterations,
             "with_slots": self._with_slots,
-            "options": self._options().changed(),
+            "options": self._chosen_options(),
             "hyperparameters": record.of_hyperparameters(self._hyperparameters),
             "subclass": vars(self._own),
             "comm": self._aggregator and self._aggregator.ranks.comm,
@@ -124,6 +129,7 @@ class OptimizerV2(WithHooks):
         rule = self._describe(self._class_rule())
         self._first_hyperparameters = record.restore_hyperparameters(rule, saved["hyperparameters"])
         self._aggregate_over(saved["comm"], saved["shared"])
+        self._has_lazy_keyword = "lazy" in saved["options"]
         if self._variables:
             built = self._optimizer_record
             built["schedulers"] = [self._own if x is None else x for x in built["schedulers"]]
@@ -139,8 +145,8 @@ class OptimizerV2(WithHooks):
         """Take one step, and return `iterations`.
 
         Args:
-            grads_and_vars: Pairs of a gradient and its variable. A gradient of `None` is dropped
-                with a warning; all of them `None` is an error.
+            grads_and_vars: Pairs of a gradient and its variable. A gradient may be `Rows`. One of
+                `None` is dropped with a warning; all of them `None` is an error.
             name: Names an operation in TensorFlow, and means nothing here.
             experimental_aggregate_gradients: Whether to sum over the ranks of `comm`, before any
                 clipping. Without `comm` there is nothing to sum.
@@ -153,24 +159,27 @@ class OptimizerV2(WithHooks):
         given, variables = gradients.paired(grads_and_vars)
         if not self._is_usual(given, variables):
             self._refuse_while_busy("apply_gradients")
-            if any(map(gradients.is_constrained, variables)):
+            if self._sparse_hooks(given) or any(map(gradients.is_constrained, variables)):
                 pairs = zip(given, variables, strict=True)
                 self._apply_with_hooks(pairs, False, is_summed=experimental_aggregate_gradients)
                 return self.steps
             by_id = gradients.present(given, variables)
-            self._check_rule()
+            self._check_rule(given)
             self._build_for(variables, by_id)
             given = list(map(by_id.get, self._positions))
+            self._follow_default_lazy(given)
         Optimizer.step(self, given)
         return self.steps
 
     def _is_usual(self, grads: list[Array], variables: list[Any]) -> bool:
-        """Whether these are all variables, in order, with slots, gradients and no constraint."""
+        """Whether these are all variables, in order, with slots, dense gradients, no constraint."""
         known = self._variables
         if self._busy or not len(variables) == len(known) == len(self._with_slots):
             return False
         for i, variable in enumerate(variables):
-            if variable is not known[i] or grads[i] is None:
+            if variable is not known[i] or (grad := grads[i]) is None:
+                return False
+            if type(grad) is not np.ndarray and sparse_formats.is_sparse(grad):
                 return False
             if getattr(variable, "constraint", None) is not None:
                 return False
@@ -230,10 +239,12 @@ class OptimizerV2(WithHooks):
 
     def step(self, *args: Any, **kwargs: Any) -> Any:
         """Step all variables seen so far, as `optimcore.Optimizer` does."""
-        if self._why_eager() or type(self)._rule is Configurable._rule:
+        offered = functools.partial(gradients.offered, [args, kwargs], self._variables)
+        if self._why_eager(grads=offered()) or type(self)._rule is Configurable._rule:
             raise TypeError("step() would pass over hooks and constraints; call apply_gradients")
         if self._aggregator:
             raise TypeError("step() would not sum over the ranks; call apply_gradients")
+        self._follow_default_lazy(offered())
         return super().step(*args, **kwargs)
 
     def add_param_group(self, param_group: Mapping[str, Any]) -> None:

@@ -106,11 +106,14 @@ class Adam(_BuiltIn):
 class SGD(_BuiltIn):
     """`v = momentum * v - lr * g`, and `p += v`, or with `nesterov`, `p += momentum * v - lr * g`.
 
-    The slot `momentum` holds `v`. `OptimizerV2` describes the keywords.
+    The slot `momentum` holds `v`. By default it is `lazy`. `OptimizerV2` describes the keywords.
     """
 
     _rule = staticmethod(rules.sgd_rule)
     _slot_names: ClassVar[Mapping[str, str]] = {"trace": "momentum"}
+
+    def _has_lazy_step(self) -> bool:
+        return True
 
     def __init__(
         self,
@@ -137,12 +140,15 @@ class RMSprop(_BuiltIn):
     """`rms = rho * rms + (1 - rho) * g**2`, and `p -= lr * g / (sqrt(rms) + epsilon)`.
 
     With `momentum`, its slot sums those steps, and `epsilon` is under the root. With `centered`,
-    the square of `mg`, the gradients' average, is taken from `rms`. `OptimizerV2` describes the
-    keywords.
+    the square of `mg`, the gradients' average, is taken from `rms`. With `momentum`, it is `lazy`
+    by default. `OptimizerV2` describes the keywords.
     """
 
     _rule = staticmethod(rules.rmsprop_rule)
     _slot_names: ClassVar[Mapping[str, str]] = {"nu": "rms", "trace": "momentum", "mu": "mg"}
+
+    def _has_lazy_step(self) -> bool:
+        return bool(self._hyperparameters.value(0, "_began_with_momentum"))
 
     def __init__(
         self,

@@ -3,7 +3,7 @@
 import dataclasses
 import inspect
 import types
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, ClassVar, NamedTuple
 
 from optimcore.arrays import validation
@@ -15,6 +15,7 @@ from optimcore.optimizers.optimizer import Optimizer
 from optimcore.optimizers.options import Options
 from optimcore.optimizers.rule import Rule, is_real
 from optimcore.optimizers.spelling import unknown_argument
+from optimcore.params import sparse_formats
 from optimcore.transforms.base import GradientTransformation
 
 # Keras's names for two of the options. Its `clipnorm` is for each array, and belongs to the rule.
@@ -45,12 +46,22 @@ def _needs_no_step(value: Any) -> bool:
         return False
 
 
+def _check_lazy(options: Options) -> None:
+    """Refuse at once what a step would, though there may be no variables yet."""
+    if options.lazy and options.update_every > 1:
+        raise ValueError(
+            "update_every cannot go with lazy=True, since its sum of gradients is dense; join the "
+            "Rows yourself, or leave lazy out"
+        )
+
+
 class Configurable(Optimizer):
     """An `Optimizer` that is set up first, and meets its variables later."""
 
     _rule: ClassVar[Callable[..., GradientTransformation]] = staticmethod(rules.counting_rule)
     _slot_names: ClassVar[Mapping[str, str]] = {}
     """Keras's names for the fields of the rule's state, in the order of `get_weights`."""
+    _has_lazy_keyword = False
 
     def __init__(self, name: str, **kwargs: Any) -> None:
         known = [*_CLIPS, "lr", "decay", *_OTHER_OPTIONS]
@@ -63,7 +74,9 @@ class Configurable(Optimizer):
         self._variables: list[Any] = []
         self._own = SubclassState()
         self._first_iterations = 0
+        self._has_lazy_keyword = "lazy" in kwargs
         self._first_options = Options(**{k: v for k, v in kwargs.items() if k in _OTHER_OPTIONS})
+        _check_lazy(self._first_options)
         self._first_hyperparameters = Hyperparameters(self._describe(type(self)._rule), {})
         self._first_hyperparameters.add_group({}, 0)
         self._first_hyperparameters.set_overrides(kwargs.pop("overrides", None))
@@ -82,12 +95,48 @@ class Configurable(Optimizer):
         return self.steps if self._variables else self._first_iterations
 
     def _options(self) -> Options:
-        return self._stepper.options if self._variables else self._first_options
+        options = self._stepper.options if self._variables else self._first_options
+        if self._is_lazy_given():
+            return options
+        # A window's sum of gradients is dense, so the default gives way to `update_every`.
+        lazy = self._has_lazy_step() and options.update_every == 1
+        return options if lazy == options.lazy else dataclasses.replace(options, lazy=lazy)
+
+    def _chosen_options(self) -> dict[str, Any]:
+        """Return the options that differ from their defaults, and `lazy` only if it was given."""
+        options = self._options()
+        chosen = {name: value for name, value in options.changed().items() if name != "lazy"}
+        return chosen | {"lazy": bool(options.lazy)} if self._is_lazy_given() else chosen
+
+    def _has_lazy_step(self) -> bool:
+        """Whether tf-keras's sparse step leaves the other rows, and their slots, as they are."""
+        return False
+
+    def _is_lazy_given(self) -> bool:
+        """Whether `lazy` comes from a keyword or an assignment, perhaps that of a loaded run."""
+        is_assigned = bool(self._variables) and "lazy" in self._stepper.assigned_options
+        return self._has_lazy_keyword or is_assigned
+
+    @synchronized
+    def _follow_default_lazy(self, grads: Iterable[Any]) -> None:
+        """Hand the class's default to the step, once a gradient is sparse or a closure hides it.
+
+        A run with dense gradients is thus never lazy, and can load one that had `update_every`.
+        """
+        options = self._options()
+        if options.lazy == self._stepper.options.lazy or self._busy:
+            return
+        if any(callable(grad) or sparse_formats.is_sparse(grad) for grad in grads):
+            self._stepper.reconfigure(options=options)
 
     def _set_options(self, options: Options, assigned: str) -> None:
+        if assigned != "lazy" and not self._is_lazy_given():
+            options = dataclasses.replace(options, lazy=False)
+        _check_lazy(options)
         if self._variables:
             super()._set_options(options, assigned)
         self._first_options = options
+        self._has_lazy_keyword |= assigned == "lazy"
 
     @property
     def _hyperparameters(self) -> Hyperparameters:
@@ -183,7 +232,7 @@ class Configurable(Optimizer):
     def get_config(self) -> dict[str, Any]:
         """Return the constructor's arguments, as JSON values."""
         clips = {name: limit for name in _CLIPS if (limit := self._get_hyper(name)) is not None}
-        options = {k: v for k, v in self._options().changed().items() if k in _OTHER_OPTIONS}
+        options = {k: v for k, v in self._chosen_options().items() if k in _OTHER_OPTIONS}
         return {"name": self._name, **clips, **options}
 
     @classmethod

@@ -1,7 +1,7 @@
 """Gradients without a tape: from a loss's `backward`, or as the caller pairs them."""
 
 import warnings
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import numpy as np
@@ -9,7 +9,7 @@ import numpy as np
 from optimcore import tree
 from optimcore.arrays.namespace import Array
 from optimcore.arrays.wording import brief
-from optimcore.params import checks, clearing, frameworks
+from optimcore.params import checks, clearing, frameworks, sparse
 from optimcore.params.forms import checked_tree
 from optimcore.params.parameters import Parameters
 
@@ -67,6 +67,12 @@ def differentiate(loss: Any, variables: list[Any]) -> Pairs:
 def _gradient_of(variable: Any) -> Array:
     adapter = frameworks.registered_adapter(variable)
     return adapter.read(variable)[1] if adapter else frameworks.unwrapped(variable.grad)
+
+
+def offered(arguments: Any, variables: list[Any]) -> Iterator[Any]:
+    """Yield all that `step` might take for a gradient: its arguments, and each `.grad`."""
+    yield from tree.leaves(arguments)
+    yield from map(_gradient_of, filter(frameworks.is_parameter, variables))
 
 
 def label(variable: Any, position: int) -> str:
@@ -132,8 +138,8 @@ def is_trainable(variable: Any) -> bool:
 
 
 def checked(parameters: Parameters, grads: list[Array]) -> list[Array]:
-    """Check one gradient or `None` a parameter, as a step does, and return them as arrays."""
-    return list(map(checks.checked_gradient, parameters.names, grads, checked_specs(parameters)))
+    """Check one gradient or `None` a parameter, as a step does, and return arrays or `Rows`."""
+    return list(map(sparse.checked, parameters.names, grads, checked_specs(parameters)))
 
 
 def checked_specs(parameters: Parameters) -> list[Any]:

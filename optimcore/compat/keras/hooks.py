@@ -2,6 +2,7 @@
 
 import contextlib
 import inspect
+import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
@@ -12,16 +13,17 @@ from optimcore import tree
 from optimcore.arrays.interrupts import uninterrupted
 from optimcore.arrays.memory import is_writable
 from optimcore.arrays.namespace import Array, astype, at_least_float32, is_array
+from optimcore.arrays.sparse import Rows
 from optimcore.arrays.wording import brief
 from optimcore.compat.counts import COUNTS, write_count
-from optimcore.compat.keras import gradients
+from optimcore.compat.keras import gradients, rows
 from optimcore.compat.keras.configuration import Configurable
 from optimcore.compat.keras.gradients import Pairs
 from optimcore.compat.keras.slots import WithSlots
 from optimcore.optimizers.options import Options
 from optimcore.optimizers.state.flat import own_copy
 from optimcore.optimizers.step import nonfinite
-from optimcore.params import checks, frameworks
+from optimcore.params import checks, frameworks, sparse_formats
 from optimcore.params.forms import path_of
 from optimcore.params.parameters import Parameters
 from optimcore.transforms.clipping import clip, clip_by_block_norm, clip_by_global_norm
@@ -40,6 +42,8 @@ _HOOKS = (
     "gradient_aggregator",
     "_transform_gradients",
 )
+_SPARSE_HOOKS = ("_resource_apply_sparse_duplicate_indices", "_resource_apply_sparse")
+"""These make eager only a step that has a sparse gradient."""
 _OURS = "optimcore.compat.keras."
 _CLIPPING = {
     "clipvalue": clip,
@@ -51,6 +55,12 @@ _CLIPPING = {
 def _is_ours(hook: Any) -> bool:
     """Go by the globals, since `functools.wraps` copies `__module__`."""
     return str(getattr(hook, "__globals__", {}).get("__name__")).startswith(_OURS)
+
+
+def _state_keyword(hook: Any, apply_state: ApplyState | None) -> dict[str, Any]:
+    """As in Keras, a hook gets `apply_state` only if it names it."""
+    takes_state = "apply_state" in inspect.signature(hook).parameters
+    return {"apply_state": apply_state} if takes_state else {}
 
 
 class WithHooks(WithSlots):
@@ -66,25 +76,37 @@ class WithHooks(WithSlots):
             return own
         return [name for name in _HOOKS if not _is_ours(getattr(self, name))] + own
 
-    def _why_eager(self, variables: Iterable[Any] = ()) -> str | None:
+    def _sparse_hooks(self, grads: Iterable[Any] | None = None) -> list[str]:
+        """Return the names of the sparse hooks that are set, unless all these `grads` are dense."""
+        own = [name for name in _SPARSE_HOOKS if not _is_ours(getattr(self, name))]
+        return own if own and (grads is None or any(map(sparse_formats.is_sparse, grads))) else []
+
+    def _why_eager(self, variables: Iterable[Any] = (), grads: Iterable[Any] = ()) -> str | None:
         """Say what keeps a step of the known variables, and of these, from the rule's kernels."""
-        if hooks := self._own_hooks():
+        if hooks := self._own_hooks() + self._sparse_hooks(grads):
             return f"it has its own {hooks[0]}"
         is_constrained = any(map(gradients.is_constrained, [*self._variables, *variables]))
         return "a variable has a constraint" if is_constrained else None
 
-    def _check_options(self, asked: Options, variables: Iterable[Any] = ()) -> None:
-        refused = [k for k, v in asked.changed().items() if v and not k.startswith("clip_")]
+    def _check_options(
+        self, asked: Options, variables: Iterable[Any] = (), grads: Iterable[Any] = ()
+    ) -> None:
+        honoured = ("clip_norm", "clip_value", "lazy")
+        refused = [k for k, v in asked.changed().items() if v and k not in honoured]
         refused += ["overrides"] * bool(self._hyperparameters.overrides.keys)
-        if refused and (reason := self._why_eager(variables)):
+        if refused and (reason := self._why_eager(variables, grads)):
             raise ValueError(
                 f"{type(self).__name__} cannot honour {', '.join(refused)}, because {reason}; "
                 "write the rule as a transformation for that"
             )
 
-    def _check_rule(self) -> None:
-        has_none = type(self)._rule is Configurable._rule
-        if has_none and "_resource_apply_dense" not in self._own_hooks():
+    def _check_rule(self, grads: list[Any]) -> None:
+        """Refuse gradients that neither a rule nor a hook would apply."""
+        if type(self)._rule is not Configurable._rule:
+            return
+        are_sparse = (grad is None or sparse_formats.is_sparse(grad) for grad in grads)
+        is_served = self._sparse_hooks(grads) and all(are_sparse)
+        if not is_served and "_resource_apply_dense" not in self._own_hooks():
             raise NotImplementedError(f"{type(self).__name__} must define _resource_apply_dense")
 
     def _prepare(self, var_list: list[Any]) -> ApplyState:
@@ -125,11 +147,13 @@ class WithHooks(WithSlots):
 
     def _transform_gradients(self, grads_and_vars: Pairs) -> Pairs:
         """Clip, and then call each of `gradient_transformers`."""
-        pairs = list(grads_and_vars)
+        # A hook may have repeated a row, and the limits are for the sums.
+        pairs = [(rows.summed(grad, var), var) for grad, var in grads_and_vars]
         for name, limiter in _CLIPPING.items():
             if (limit := self._get_hyper(name)) is not None:
-                grads, _ = limiter(limit).update([grad for grad, _ in pairs], None)
-                pairs = [(grad, pair[1]) for grad, pair in zip(grads, pairs, strict=True)]
+                grads, _ = limiter(limit).update([rows.values_of(grad) for grad, _ in pairs], None)
+                both = zip(pairs, grads, strict=True)
+                pairs = [(rows.with_values(old, new), var) for (old, var), new in both]
         for transformer in self.gradient_transformers or ():
             pairs = gradients.returned("each of gradient_transformers", transformer(pairs))
         return pairs
@@ -158,6 +182,61 @@ class WithHooks(WithSlots):
             if field not in COUNTS:
                 slot[...] = new
         self._assign(var, master + update)
+
+    def _resource_apply_sparse_duplicate_indices(
+        self, grad: Array, handle: Any, indices: Array, **kwargs: Any
+    ) -> None:
+        """Add up repeated rows, and call `_resource_apply_sparse`."""
+        summed = rows.summed(Rows(indices, grad), handle)
+        self._resource_apply_sparse(summed.values, handle, summed.indices, **kwargs)
+
+    def _resource_apply_sparse(
+        self, grad: Array, var: Any, indices: Array, apply_state: ApplyState | None = None
+    ) -> None:
+        """Apply the dense form of these rows; with `lazy`, to them alone."""
+        apply: Any = self._resource_apply_dense
+        if self._sparse_hooks() and type(self)._rule is not Configurable._rule:
+            # The sparse hook that called this has done what the subclass's dense hook would add.
+            apply = WithHooks._resource_apply_dense.__get__(self)
+        else:
+            self._check_rule([grad])
+        with self._only_on(indices, var, self._options().lazy):
+            apply(rows.dense(Rows(indices, grad), var), var, **_state_keyword(apply, apply_state))
+
+    def _resource_scatter_add(self, x: Any, i: Array, v: Array) -> Array:
+        """Add `v` to the rows `i` of a variable or a slot, and return its array."""
+        return self._overwrite(x, gradients.array_of(x) + rows.dense(Rows(i, v), x))
+
+    def _resource_scatter_update(self, x: Any, i: Array, v: Array) -> Array:
+        """Put `v` in the distinct rows `i` of a variable or a slot, and return its array."""
+        return self._overwrite(x, rows.merged(i, rows.dense(Rows(i, v), x), gradients.array_of(x)))
+
+    def _overwrite(self, x: Any, value: Array) -> Array:
+        if id(x) in self._positions:
+            self._assign(x, value)
+        else:
+            x[...] = value
+        return gradients.array_of(x)
+
+    @contextlib.contextmanager
+    def _only_on(self, indices: Array, var: Any, is_lazy: bool) -> Iterator[None]:
+        """If `is_lazy`, put back the other rows of a variable and of its slots after the block."""
+        held = [var] if is_lazy else []
+        length, position = gradients.array_of(var).shape[0], self._positions[id(var)]
+        for (owner, name), slot in (self._rule_slots() | self._own.slots).items():
+            if not is_lazy or owner != position:
+                continue
+            if slot.shape[:1] == (length,):
+                held.append(slot)
+            elif self._is_lazy_given() and math.prod(slot.shape) > 1:
+                raise ValueError(
+                    f"variable {gradients.label(var, position)!r} cannot be lazy, because its slot "
+                    f"{name!r}, of shape {tuple(slot.shape)}, does not belong to single rows of it"
+                )
+        before = [own_copy(gradients.array_of(x)) for x in held]
+        yield
+        for x, old in zip(held, before, strict=True):
+            self._overwrite(x, rows.merged(indices, gradients.array_of(x), old))
 
     def _assign(self, var: Any, value: Array) -> None:
         array, position = gradients.array_of(var), self._positions[id(var)]
@@ -223,15 +302,15 @@ class WithHooks(WithSlots):
             with together("apply_gradients"):
                 self._refuse_while_busy("apply_gradients")
                 grads, listed = gradients.paired(grads_and_vars)
-                self._check_options(self._options(), listed)
-                self._check_rule()
+                self._check_options(self._options(), listed, grads)
+                self._check_rule(grads)
                 if aggregator and aggregate:
                     aggregator.listed = listed
                 else:
                     gradients.present(grads, listed, stacklevel=5)
                 pairs = self._checked_pairs(grads, listed, not is_edited)
                 # TensorFlow's `grad += x` makes a new tensor, and leaves the caller's as it was.
-                pairs = [(own_copy(grad), variable) for grad, variable in pairs]
+                pairs = [(rows.copied(grad), variable) for grad, variable in pairs]
                 saved = self.weights[1:]
                 undo.enter_context(self._undone_on_error([], saved))
                 self._hyperparameters.follow_schedules(self._count())
@@ -256,12 +335,29 @@ class WithHooks(WithSlots):
 
     def _update(self, pairs: Pairs, apply_state: ApplyState) -> None:
         self._stepper.current_state()
-        takes_state = "apply_state" in inspect.signature(self._resource_apply_dense).parameters
-        keywords = {"apply_state": apply_state} if takes_state else {}
+        self._check_rule([grad for grad, _ in pairs])
+        keywords = _state_keyword(self._resource_apply_dense, apply_state)
         for grad, variable in pairs:
+            if type(grad) is Rows:
+                self._update_rows(grad, variable, apply_state)
+                continue
             self._resource_apply_dense(grad, variable, **keywords)
             if gradients.is_constrained(variable):
                 self._constrain(variable)
+
+    def _update_rows(self, grad: Rows, var: Any, apply_state: ApplyState) -> None:
+        if gradients.is_constrained(var):
+            raise RuntimeError(
+                "Cannot use a constraint function on a sparse variable: "
+                f"{gradients.label(var, self._positions[id(var)])!r} has one; pass a dense gradient"
+            )
+        keywords = _state_keyword(self._resource_apply_sparse, apply_state)
+        # A subclass's own sparse step may move any row, unless the user has asked for `lazy`.
+        is_lazy = bool(self._sparse_hooks()) and self._is_lazy_given() and self._options().lazy
+        with self._only_on(grad.indices, var, is_lazy):
+            self._resource_apply_sparse_duplicate_indices(
+                grad.values, var, grad.indices, **keywords
+            )
 
     @contextlib.contextmanager
     def _undone_on_error(self, variables: list[Any], weights: list[Array]) -> Iterator[None]:

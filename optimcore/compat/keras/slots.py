@@ -76,7 +76,8 @@ class WithSlots(Configurable):
                 given, options = self._hyperparameters.given[0], self._first_options.changed()
                 options["buffers"] = self._given_buffers
                 overrides = self._hyperparameters.overrides
-                options["overrides"] = dict(zip(overrides.keys, overrides.given, strict=True))
+                entries = zip(overrides.keys, overrides.given, overrides.options, strict=True)
+                options["overrides"] = {key: values | local for key, values, local in entries}
                 Optimizer.__init__(self, everyone, type(self)._rule, given, **options)
                 write_count(self._stepper, self._first_iterations)
             self._variables = everyone

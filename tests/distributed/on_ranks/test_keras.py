@@ -144,3 +144,15 @@ def test_an_error_in_one_ranks_constraint_stops_the_step_on_all():
     fails = False
     optimizer.apply_gradients([(np.ones(1), weight)])
     assert (weight.data[0], optimizer.iterations) == (-1.5, 1)
+
+
+@pytest.mark.parametrize("hooks", [[], [list]])
+def test_a_lazy_step_moves_the_rows_that_any_rank_lists(hooks):
+    table, expected = np.ones((2 * SIZE + 1, 2)), np.ones((2 * SIZE + 1, 2))
+    optimizer = keras.SGD(0.1, 0.5, comm=COMM, gradient_transformers=hooks)
+    alone = keras.SGD(0.1, 0.5)
+    for first in (0, SIZE):
+        optimizer.apply_gradients([(oc.Rows([first + RANK, 2 * SIZE], np.ones((2, 2))), table)])
+        joined = [*range(first, first + SIZE), *[2 * SIZE] * SIZE]
+        alone.apply_gradients([(oc.Rows(joined, np.ones((2 * SIZE, 2))), expected)])
+    np.testing.assert_allclose(table, expected, rtol=1e-12)
