@@ -9,7 +9,7 @@ import array_api_compat
 import numpy as np
 
 from optimcore.arrays.memory import place_of
-from optimcore.arrays.namespace import Array
+from optimcore.arrays.namespace import Array, at_least_float32
 from optimcore.arrays.sparse import Rows
 
 _LIKE_SCIPY = ("scipy.sparse", "cupyx.scipy.sparse")
@@ -60,7 +60,7 @@ def _scipy_entries(matrix: Any) -> Entries:
     summed.sum_duplicates()
 
     def rebuild(values: Array) -> Any:
-        summed.data = values
+        summed.data = at_least_float32(values)  # SciPy has no 16-bit floats.
         # Blocks and diagonals would be chosen anew, and so list other rows.
         return summed if matrix.format in ("bsr", "dia") else summed.asformat(matrix.format)
 
@@ -94,6 +94,8 @@ def as_rows(what: str, value: Any, shape: tuple[int, ...]) -> Rows:
             f"{what} has shape {tuple(value.shape)}, but the parameter has shape {shape}; a sparse "
             "gradient has the shape of the whole table"
         )
+    if hasattr(value, "layout"):
+        _check_positions(what, value)
     coordinates, values, _ = entries_of(value)
     place = place_of(values)
     if not coordinates:  # PyTorch allows a tensor none of whose axes is sparse.
@@ -106,6 +108,17 @@ def as_rows(what: str, value: Any, shape: tuple[int, ...]) -> Rows:
         filled = place.zeros((listed.shape[0], *shape[1:]), values.dtype)
         filled[(positions, *others)] = values
     return Rows(listed, filled)
+
+
+def _check_positions(what: str, tensor: Any) -> None:
+    """PyTorch does not by default, and would add a stray entry to one in another row."""
+    positions = tensor.detach().to_sparse_coo()._indices()
+    for axis, (along, length) in enumerate(zip(positions, tensor.shape, strict=False)):
+        if len(wrong := along[(along < 0) | (along >= length)]):
+            raise IndexError(
+                f"{what} has an entry at {int(wrong[0])} on axis {axis}, whose length is {length}; "
+                "nothing was changed"
+            )
 
 
 def emptied(value: Any, like: Array) -> Any:

@@ -93,6 +93,21 @@ def test_another_shape_is_refused(name, shape):
     assert not param.data.any()
 
 
+@pytest.mark.parametrize("position", [[[6], [0]], [[1], [-1]], [[1], [4]]])
+def test_an_entry_outside_a_tensor_is_refused(position):
+    gradient = torch.sparse_coo_tensor(position, [1.0], (6, 4), check_invariants=False)
+    with pytest.raises(IndexError, match="has an entry at"):
+        oc.SGD([oc.Param(w := torch.zeros(6, 4), gradient)]).step()
+    assert not w.any()
+
+
+def test_a_matrix_of_integers_is_clipped_for_a_16_bit_table():
+    param = oc.Param(np.zeros((2, 1), np.float16), scipy.sparse.csr_array([[0], [2]]))
+    oc.clip_grad_value_([param], 0.5)
+    oc.SGD([param], lr=1.0).step()
+    assert param.data.tolist() == [[0], [-0.5]]
+
+
 def test_a_framework_may_wrap_a_matrix():
     class Tensor:
         def __init__(self, data, grad=None):
