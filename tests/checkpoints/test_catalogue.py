@@ -49,7 +49,8 @@ def assert_resumes(case, path, pauses, **options):
 @pytest.mark.parametrize("case", FUNCTIONS + CLASSES, ids=str)
 def test_eager_with_all_options(case, path):
     """Before the first step, just after a skip, and in the middle of a window."""
-    assert_resumes(case, path, (0, BAD_CALL + 1, 7), fused=False, **ALL_OPTIONS)
+    options = ALL_OPTIONS | ({"update_every": 1} if case.call.name == "SparseAdam" else {})
+    assert_resumes(case, path, (0, BAD_CALL + 1, 7), fused=False, **options)
 
 
 @pytest.mark.parametrize(

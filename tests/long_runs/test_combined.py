@@ -8,7 +8,8 @@ from tests.long_runs.helpers import ALL_OPTIONS, HALVES, average_of
 from tests.rules import problem
 from tests.rules.cases import CLASSES, FUNCTIONS
 
-ONE_A_NAME = {case.call.name: case for case in FUNCTIONS + CLASSES}.values()
+# SparseAdam is lazy, and so refuses update_every.
+ONE_A_NAME = {x.call.name: x for x in FUNCTIONS + CLASSES if x.call.name != "SparseAdam"}.values()
 
 
 def clipped_mean(window):

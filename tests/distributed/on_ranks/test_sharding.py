@@ -24,14 +24,16 @@ SHARDED = {"comm": COMM, "shard": True}
 NEED_WHOLE_TENSORS = """adaptive_grad_clip scale_by_factored_rms adafactor scale_by_sm3 sm3
 centralize scale_by_lbfgs contrib.scale_by_muon contrib.muon contrib.scale_by_galore
 contrib.galore flatten Adafactor Muon MuonAdamW""".split()  # noqa: SIM905
+REFUSALS = dict.fromkeys(NEED_WHOLE_TENSORS, "cannot be sharded exactly, because it needs whole")
+REFUSALS["SparseAdam"] = "comm cannot go with SparseAdam"
 # Each number of ranks takes its share of the table.
 CASES = one_of_each(FUNCTIONS + CLASSES)[SIZE % 2 :: 2]
 
 
 @pytest.mark.parametrize("case", CASES, ids=str)
 def test_every_rule_is_exact_or_refused(case):
-    if case.call.name in NEED_WHOLE_TENSORS:
-        with pytest.raises(ValueError, match="cannot be sharded exactly, because it needs whole"):
+    if reason := REFUSALS.get(case.call.name):
+        with pytest.raises(ValueError, match=reason):
             problem.make_optimizer(case, problem.parameters("float64", case.shapes), **SHARDED)
         return
     params, _ = problem.run_optimizer(case, "float64", missing=True, **SHARDED)
