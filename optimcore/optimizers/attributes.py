@@ -7,7 +7,7 @@ from types import FrameType
 from typing import Any
 
 from optimcore.optimizers import param_groups
-from optimcore.optimizers.options import NAMES, Options
+from optimcore.optimizers.options import LOCAL, NAMES, Options
 from optimcore.optimizers.spelling import letters, near_miss
 from optimcore.optimizers.state.flat import PENDING
 
@@ -66,7 +66,9 @@ def intercept(optimizer: Any, name: str, value: Any) -> bool:
     """Give an assignment its effect, or raise. Return whether to store the attribute as well."""
     declared = getattr(type(optimizer), name, intercept)
     if isinstance(declared, Option):
-        return _intercept_option(optimizer, name, value)
+        if not (name in LOCAL and optimizer._is_built() and name in optimizer._argument_names()):
+            return _intercept_option(optimizer, name, value)
+        declared = intercept  # The rule has an argument of that name.
     if declared is not intercept or _assigning_method(optimizer) is not None:
         return True
     arguments = optimizer._argument_names()
@@ -112,7 +114,9 @@ def _no_effect(optimizer: Any, name: str, meant: str | None) -> TypeError:
         advice = "its rule shows no such hyperparameter"
     elif meant in ("buffers", "overrides"):
         advice = f"pass {meant} to the constructor"
-    elif meant in ("lr", "learning_rate", *NAMES):
+    elif meant in ("lr", "learning_rate") or (
+        meant in NAMES and meant not in optimizer._argument_names()
+    ):
         advice = f"assign to {meant if meant in NAMES else 'lr'!r}"
     else:
         advice = f"write `for group in opt.param_groups: group[{meant!r}] = ...`"

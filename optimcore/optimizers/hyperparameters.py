@@ -102,17 +102,25 @@ class Hyperparameters:
                 rate = template.get(rule.rate, rule.default(rule.rate))
                 template[rule.rate] = Scaled(rate, template.pop(LR_SCALE))
         count = len(self.dynamic_args)
-        local = [self.local_options(self.labels[x.group]) for x in subgroups]
-        local = [
-            own | merged(overrides.options, x) for own, x in zip(local, subgroups, strict=True)
-        ]
+        local = [self.options_of(x.group) | merged(overrides.options, x) for x in subgroups]
         division = subgroups, overrides.splits
         return StaticArgs(
             rule, count, keys, templates, *division, self.arrays, local, overrides.of_name
         )
 
-    def local_options(self, entries: Mapping[Any, Any]) -> dict[str, Any]:
-        """Return the entries of a group or an override that are options, checked."""
+    def options_of(self, group: int) -> dict[str, Any]:
+        """Return the labels of a group that are options."""
+        return {key: bool(x) for key, x in self.labels[group].items() if options.is_local(key, x)}
+
+    def set_labels(self, group: int, labels: dict[str, Any]) -> None:
+        """Replace all of a group's labels, and with them its options."""
+        before, self.labels[group] = self.options_of(group), labels
+        if changed := before.items() ^ self.options_of(group).items():
+            self.assigned[group].update(name for name, _ in changed)
+            self._drop_static_args()
+
+    def _options_in(self, entries: Mapping[Any, Any]) -> dict[str, Any]:
+        """Return the entries of an override that are options, checked."""
         own = {*self.rule.arguments, *self.defaults}
         names = [name for name in options.LOCAL if name in entries and name not in own]
         return {name: options.checked_local(name, entries[name]) for name in names}
@@ -145,7 +153,10 @@ class Hyperparameters:
         arguments, labels = {}, {}
         for key, value in entries.items():
             if (name := self.argument_for(key)) is None:
-                if isinstance(key, str) and key not in known_labels and key not in options.LOCAL:
+                if key in options.LOCAL:
+                    if self.rule.is_ready and not options.is_local(key, value):
+                        options.checked_local(key, value)  # Such a rule takes no other labels.
+                elif isinstance(key, str) and key not in known_labels:
                     self._check_label(key)
                 labels[key] = value
             elif name in arguments:
@@ -157,7 +168,7 @@ class Hyperparameters:
     def _check_label(self, key: str) -> None:
         # PyTorch's groups carry `fused` as a hint, which changes no result.
         for option in options.NAMES:
-            if letters(key) == letters(option) and option != "fused":
+            if letters(key) == letters(option) and option not in ("fused", *options.LOCAL):
                 raise ValueError(
                     f"{option!r} holds for all groups; pass it to the optimizer itself"
                 )
@@ -188,7 +199,7 @@ class Hyperparameters:
     def set_overrides(self, option: Any) -> None:
         """Check and take the option `overrides`, which `match` then applies."""
         if option is not None and (entries := entries_of(option, self.rule, self.defaults)):
-            local = tuple(map(self.local_options, entries))
+            local = tuple(map(self._options_in, entries))
             pairs = zip(entries, local, strict=True)
             entries = [{k: x for k, x in entry.items() if k not in own} for entry, own in pairs]
             given, current = zip(*(self._evaluated(x, 0, True) for x in entries), strict=True)

@@ -98,6 +98,11 @@ LOCAL = ("lazy",)
 """The options that a group or an override may set for its own parameters."""
 
 
+def is_local(key: Any, value: Any) -> bool:
+    """Whether a group's entry sets such an option. With another value it is the user's label."""
+    return key in LOCAL and isinstance(value, int | np.bool_) and value in (0, 1)
+
+
 def checked_local(name: str, value: Any) -> Any:
     """Return the value of such an option, unless it is refused."""
     return getattr(Options(**{name: value}), name)

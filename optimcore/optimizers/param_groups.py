@@ -12,8 +12,8 @@ from optimcore.optimizers.options import LOCAL
 from optimcore.optimizers.read_only import Loan, ReadOnlyList
 from optimcore.optimizers.rule import is_real
 from optimcore.optimizers.step.stepper import Stepper
+from optimcore.params import checks
 
-_NOT_SET = object()
 _EDITED = (
     "param_groups[{}]['params'] was edited, which cannot change what is trained; the edit is "
     "dropped. Call add_param_group({{'params': [...]}}), or make a new optimizer"
@@ -145,21 +145,29 @@ class ParamGroup(MutableMapping[str, Any]):
         if "params" in values:
             raise ValueError("a group's parameters cannot be replaced; make a new optimizer")
         arguments, labels = hyperparameters.split(values, hyperparameters.labels[self.index])
-        for name, value in hyperparameters.local_options(labels).items():
-            if value != hyperparameters.labels[self.index].get(name, _NOT_SET):
-                raise ValueError(
-                    f"a group's {name} cannot change; give it to the constructor, or assign to "
-                    f"the optimizer's own {name}"
-                )
+        if not labels.keys().isdisjoint(LOCAL):
+            self._try_labels(hyperparameters.labels[self.index] | labels)
         if arguments:
             _assign(self._stepper, range(self.index, self.index + 1), arguments)
-        hyperparameters.labels[self.index] |= labels
+        hyperparameters.set_labels(self.index, hyperparameters.labels[self.index] | labels)
 
+    def _try_labels(self, labels: dict[str, Any]) -> None:
+        """Raise if the rule or another option cannot go with the options among them."""
+        stepper, trial = self._stepper, self._stepper.hyperparameters.copy()
+        trial.set_labels(self.index, labels)
+        if trial.options_of(self.index) != stepper.hyperparameters.options_of(self.index):
+            stepper.state_for(checks.checked_parameters(stepper.parameters), trial)
+
+    @synchronized
     def __delitem__(self, key: str) -> None:
-        labels = self._stepper.hyperparameters.labels[self.index]
-        if key in self and (key not in labels or key in LOCAL):
+        hyperparameters = self._stepper.hyperparameters
+        labels = dict(hyperparameters.labels[self.index])
+        if key in self and key not in labels:
             raise ValueError(f"{key!r} cannot be removed from a group")
         del labels[key]
+        if key in LOCAL:
+            self._try_labels(labels)
+        hyperparameters.set_labels(self.index, labels)
 
     def __iter__(self) -> Iterator[str]:
         hyperparameters = self._stepper.hyperparameters

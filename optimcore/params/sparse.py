@@ -68,7 +68,10 @@ def _converted(
     """Return a vector of indices and their values, side by side."""
     shape, dtype, place = parameter
     if not is_array(indices) or isinstance(indices, np.generic):
-        indices = np.asarray(indices)
+        try:
+            indices = np.asarray(indices)
+        except ValueError:
+            raise TypeError(f"the indices in {what} must form one array of integers") from None
         indices = indices if indices.size else indices.astype(np.int64)
     indices = checks.plain(indices, f"the indices in {what}")
     if not dtype_name(indices.dtype).startswith(("int", "uint")):

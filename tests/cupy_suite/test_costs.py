@@ -129,3 +129,22 @@ def test_clipping_gradients_takes_five_launches_and_one_read(max_norm):
         oc.clip_grad_value_(params, 2.0**-10)
     assert (counts.launches, counts.to_host) == (1, 0)
     assert (params[0].grad.get() == 2.0**-10).all()
+
+
+def test_lazy_adam_on_sorted_distinct_rows():
+    def gradient(count):
+        indices, values = np.arange(0, 3 * count, 3), np.ones((count, 16), np.float32)
+        return oc.Rows(cp.asarray(indices), cp.asarray(values))
+
+    table = cp.asarray(np.zeros((5000, 16), np.float32))
+    optimizer = oc.Adam(table, lazy=True, check_finite=False, fused=True)
+    optimizer.step(gradient(100))
+    for rows in map(gradient, (512, 300)):
+        with counted() as counts:
+            optimizer.step(rows)
+        assert counts.launches <= 3
+        assert counts.to_host <= 1
+        assert counts.to_device <= 1  # The addresses and scalars that every step sends.
+        assert counts.largest_allocation < rows.indices.nbytes
+        assert counts.compilations == 0
+    assert np.count_nonzero(table.get()) == 512 * 16

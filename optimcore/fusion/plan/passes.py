@@ -2,7 +2,7 @@
 
 import functools
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -86,8 +86,13 @@ def array_pass(
     return ArrayPass(dict(rows))
 
 
-def clusters(outputs: list[Output], is_operand: Callable[[Node], bool]) -> list[list[Output]]:
-    """Join outputs that share an array: it is then read once, and before it is overwritten."""
+def clusters(
+    outputs: list[Output], is_operand: Callable[[Node], bool], among: Container[Node] | None = None
+) -> list[list[Output]]:
+    """Join outputs that share an array: it is then read once, and before it is overwritten.
+
+    With `among`, only those arrays count.
+    """
     parent = list(range(len(outputs)))
 
     def root(position: int) -> int:
@@ -95,13 +100,17 @@ def clusters(outputs: list[Output], is_operand: Callable[[Node], bool]) -> list[
             parent[position] = position = parent[parent[position]]
         return position
 
-    first_user: dict[Node, int] = {}
+    # A row has one shape and one list. What outputs that differ in those share, none writes.
+    first_users: dict[Any, dict[Node, int]] = defaultdict(dict)
     for position, (target, value) in enumerate(outputs):
+        first_user = first_users[(value.args[1], value.shape) if value.op == "listed" else None]
         pending = [value, target] if target.op == "buffer" else [value]
         while pending:
             node = pending.pop()
             # What many tensors may have in common, and none writes, is no reason to join them.
             if node.shape is None or node.op in ("fill", "captured", "broadcast", "index"):
+                continue
+            if among is not None and node not in among:
                 continue
             if node in first_user:
                 parent[root(position)] = root(first_user[node])

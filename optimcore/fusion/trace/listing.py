@@ -96,9 +96,15 @@ class ListingGraph(Graph):
         return self.node("listed", args, shape, value.dtype, value.place)
 
     def narrowed(self, stores: list[Output]) -> list[Output]:
-        """Return the stores. Those that share an array keep to the listed rows together, or not."""
+        """Return the stores. Those that read each other keep to the listed rows, or none does."""
         result = [store for store in stores if store.target.shape is None]
-        for cluster in clusters([x for x in stores if x.target.shape is not None], _is_operand):
+        arrays = [store for store in stores if store.target.shape is not None]
+        # The arrays that are stored to, and what a kernel computes from them.
+        overwritten = {store.target for store in arrays}
+        for node in ancestors([store.value for store in arrays], _is_operand):
+            if not (_is_operand(node) or overwritten.isdisjoint(node.args)):
+                overwritten.add(node)
+        for cluster in clusters(arrays, _is_operand, overwritten):
             made = [x for x in map(self._on_listed_rows, cluster) if x]
             is_whole = len(made) == len(cluster) and len({x.value.args[1] for x in made}) == 1
             result += made if is_whole else cluster

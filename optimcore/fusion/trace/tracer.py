@@ -486,6 +486,8 @@ def _primitive(name: str, args: tuple[Any, ...]) -> Tracer | None:
     graph = _graph_of(args, {})
     if name == "where" and len(args) != 3:
         graph.refuse("the shape that where(condition) gives depends on the data")
+    if any(type(arg) is complex for arg in args):  # As a node it would be an array on the host.
+        return None
     nodes, shape, shapes_differ = [], None, False
     for arg in args:
         node = arg.node if type(arg) is Tracer and arg.graph is graph else to_node(graph, arg)
@@ -520,5 +522,11 @@ def _library(name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     if not arrays and name in ELEMENTWISE:
         return call_python(on_numbers, name, *args, **kwargs)
     places = [array.place for array in arrays if type(array) is Tracer]
+    if name == "where" and places and type(flag := args[0]) is Tracer and flag.is_number:
+        # CuPy takes no Python number for the condition.
+        args = (
+            Tracer(flag.graph, operations.cast(flag.graph, flag.node, BOOL, places[0])),
+            *args[1:],
+        )
     xp = (places[0] if places else place_of(arrays[0]) if arrays else HOST).xp
     return call_python(operator.attrgetter(name)(xp), *args, **kwargs)

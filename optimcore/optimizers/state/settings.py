@@ -23,7 +23,7 @@ from optimcore.arrays.validation import has_axes
 from optimcore.arrays.wording import missing_and_extra, shortened
 from optimcore.optimizers import upgrade
 from optimcore.optimizers.hyperparameters import Hyperparameters
-from optimcore.optimizers.options import Options
+from optimcore.optimizers.options import LOCAL, Options, is_local
 from optimcore.optimizers.overrides import Subgroup, merged
 from optimcore.optimizers.rule import is_real
 from optimcore.optimizers.step.stepper import Stepper
@@ -41,11 +41,12 @@ _GROUP_PARTS = {"assigned": list, "keywords": list, "described": Mapping}
 
 
 def param_groups(hyperparameters: Hyperparameters) -> list[dict[str, Any]]:
-    """Return each group's plain arguments, and its labels that are numbers."""
+    """Return each group's plain arguments, and its labels that are numbers, and its options."""
     return [
         _plain_items(_arguments(hyperparameters, group))
         | _array_items(hyperparameters, group)
         | _numeric_items(labels)
+        | hyperparameters.options_of(group)
         for group, labels in enumerate(hyperparameters.labels)
     ]
 
@@ -98,11 +99,17 @@ def loaded(stepper: Stepper, saved: Mapping[str, Any]) -> tuple[Hyperparameters,
         ours, changes[group] = _arguments(current, group), {}
         assigned = {name for name in ours if settings and name in _of(settings, group, "assigned")}
         marks.append(current.assigned[group] | assigned)
+        for key in LOCAL:  # The saved run may have set one, or removed it.
+            if settings and key not in ours and key in _of(settings, group, "assigned"):
+                labels = {k: x for k, x in result.labels[group].items() if k != key}
+                result.set_labels(group, labels | ({key: values[key]} if key in values else {}))
+                marks[group].add(key)
         implied = {} if settings else _IMPLIED_BY_FORMAT_1.get(current.rule.name, {})
         for key, value in {**implied, **values}.items():
             name = current.rule.rate if key == "lr" and key not in ours else key
             if name not in ours:
-                result.labels[group] |= _numeric_items({key: value})
+                if not is_local(key, value):
+                    result.set_labels(group, result.labels[group] | _numeric_items({key: value}))
             elif name in assigned or not current.rule.is_schedule(name, ours[name]):
                 if name not in assigned:
                     marks[group].discard(name)

@@ -141,7 +141,10 @@ class CompiledStep:
             if (gradient := values[position]) is not None:
                 if not (spec and sparse_formats.is_sparse(gradient)):
                     return False
-                gradient = sparse.checked_rows(name, gradient, spec)
+                try:
+                    gradient = sparse.checked_rows(name, gradient, spec)
+                except TypeError:  # The parameter may have moved, so the slow path decides.
+                    return False
             _take_apart(values, position, gradient)
         return not self.fused.run(values, self.numbers(dynamic_args, extras, is_batch), state)
 
