@@ -16,7 +16,7 @@ BATCHES = 256
 
 
 class Lazy:
-    """Steps through unsorted batches of rows. With `repeats`, they follow Zipf's law, as words do."""
+    """Steps through unsorted batches of rows. With `repeats`, they follow Zipf's law."""
 
     def __init__(self, rows=ROWS, repeats=False, **options):
         rng = np.random.default_rng(0)

@@ -42,6 +42,7 @@ def alarm_within(seconds, handler=ring):
 
 def until_it_rings(seconds, action):
     gc.collect()  # Python drops an error in a finalizer, and the last trial may have left one.
+    gc.freeze()  # The next collection then has only that trial's objects to look at.
     deadline = time.monotonic() + 20 + seconds
     try:
         with alarm_within(seconds):
