@@ -6,7 +6,7 @@ import numpy as np
 
 from optimcore.arrays import cuda
 from optimcore.arrays.memory import HOST, place_of, to_numpy
-from optimcore.arrays.namespace import Array, astype, device_of, dtype_name, is_array
+from optimcore.arrays.namespace import Array, astype, device_of, dtype_name, is_array, library_of
 from optimcore.arrays.sparse import Rows, scattered
 from optimcore.params import checks, sparse_formats
 from optimcore.params.checks import Spec
@@ -103,15 +103,16 @@ def _coalesced(what: str, indices: Array, values: Array, length: int, given: Arr
     """Refuse an index that is out of range, and add up repeated rows in a fixed order."""
     if not indices.shape[0]:
         return Rows(indices, values)
-    xp = place_of(indices).xp
+    xp = library_of(indices)
     ordered = xp.sort(indices)
-    if cuda.readable(ordered[0]) < 0 or cuda.readable(ordered[-1]) >= length:
+    on_host = ordered if xp is np else to_numpy(ordered)
+    if on_host[0] < 0 or on_host[-1] >= length:
         wrong = to_numpy(given)[to_numpy((indices < 0) | (indices >= length))][0]
         raise IndexError(
             f"{what} lists row {wrong}, but the parameter has rows 0 to {length - 1}; nothing was "
             "changed"
         )
-    if not cuda.readable(xp.count_nonzero(ordered[1:] == ordered[:-1])):
+    if not np.count_nonzero(on_host[1:] == on_host[:-1]):
         return Rows(indices, values)
     # A tree of pairwise sums. Atomic additions would round in another order at each run.
     order = xp.argsort(indices, stable=True)
