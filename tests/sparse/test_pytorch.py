@@ -103,7 +103,7 @@ def test_sparse_adam_is_always_lazy():
         optimizer.lazy = False
     with pytest.raises(ValueError, match="always lazy"):
         optimizer.add_param_group({"params": [table()], "lazy": False})
-    with pytest.raises(ValueError, match="lazy cannot change"):
+    with pytest.raises(ValueError, match="always lazy"):
         optimizer.param_groups[0]["lazy"] = False
     optimizer.step([[oc.Rows([1], np.ones((1, 3)))]])
     before = w.copy()
