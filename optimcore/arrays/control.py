@@ -5,8 +5,8 @@ from collections.abc import Callable
 from typing import Any, TypeVar
 
 import numpy as np
-import optree
 
+from optimcore.arrays import pytrees
 from optimcore.arrays.cuda import readable
 from optimcore.arrays.namespace import PYTHON_NUMBERS, Scalar, Symbolic, array_namespace, library_of
 
@@ -47,7 +47,7 @@ def check(holds: Scalar) -> None:
 def select(pred: Scalar, if_true: T, if_false: T) -> T:
     """Choose between two trees, leaf by leaf, without branching."""
     xp = array_namespace(pred)
-    return optree.tree_map(lambda a, b: a if a is b else xp.where(pred, a, b), if_true, if_false)  # type: ignore[no-any-return]
+    return pytrees.map(lambda a, b: a if a is b else xp.where(pred, a, b), if_true, if_false)  # type: ignore[no-any-return]
 
 
 def call(function: Callable[..., Any], *args: Any) -> Any:

@@ -4,9 +4,9 @@ import itertools
 import math
 from typing import Any
 
-import optree
 from array_api_compat import is_cupy_array
 
+from optimcore.arrays import pytrees
 from optimcore.arrays.namespace import Array, library_of
 
 _MOST_BYTES_A_LEAF = 2**23
@@ -15,7 +15,7 @@ _MOST_BYTES_A_LEAF = 2**23
 
 def can_join(tree: Any) -> bool:
     """Whether `tree` holds several CuPy arrays of one device and one real floating dtype."""
-    leaves = optree.tree_leaves(tree)
+    leaves = pytrees.leaves(tree)
     return len(leaves) > 1 and all(
         is_cupy_array(x)
         and x.dtype.kind == "f"
@@ -30,7 +30,7 @@ def pays(vectors: list[Any], stacks: list[Any]) -> bool:
         return False
     forms = set()
     for axis, trees in enumerate((vectors, stacks)):
-        for leaves, structure in map(optree.tree_flatten, trees):
+        for leaves, structure in map(pytrees.flatten, trees):
             if sum(x.nbytes for x in leaves) > _MOST_BYTES_A_LEAF * len(leaves):
                 return False
             forms.add((structure, *(x.shape[axis:] for x in leaves)))
@@ -39,13 +39,13 @@ def pays(vectors: list[Any], stacks: list[Any]) -> bool:
 
 def joined(tree: Any, axis: int = 0) -> Array:
     """Return a copy of the leaves side by side, each flattened from `axis` on."""
-    leaves = [x.reshape(*x.shape[:axis], math.prod(x.shape[axis:])) for x in optree.tree_iter(tree)]
+    leaves = [x.reshape(*x.shape[:axis], math.prod(x.shape[axis:])) for x in pytrees.iterate(tree)]
     return library_of(leaves[0]).concat(leaves, axis=axis)
 
 
 def split(array: Array, like: Any) -> Any:
     """Undo `joined` for vectors or stacks like the vector `like`. The leaves are views."""
-    leaves, structure = optree.tree_flatten(like)
+    leaves, structure = pytrees.flatten(like)
     stops = itertools.accumulate(x.size for x in leaves)
     return structure.unflatten(
         array[..., stop - x.size : stop].reshape(array.shape[:-1] + x.shape)
@@ -57,7 +57,7 @@ def matrix_under(stack: Any) -> Array | None:
     """Return the matrix that `split` made `stack` from, if there is one."""
     if not can_join(stack):
         return None
-    leaves = [x for x in optree.tree_iter(stack) if x.size]
+    leaves = [x for x in pytrees.iterate(stack) if x.size]
     base = leaves[0].base if leaves else None
     if base is None or base.size != sum(x.size for x in leaves) or not base.flags.c_contiguous:
         return None

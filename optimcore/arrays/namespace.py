@@ -10,9 +10,8 @@ from typing import Any, TypeAlias
 
 import array_api_compat
 import numpy as np
-import optree
 
-from optimcore.arrays import cuda
+from optimcore.arrays import cuda, pytrees
 
 Array: TypeAlias = Any
 """An array of any array-API library."""
@@ -266,7 +265,7 @@ def array_namespace(*trees: Any) -> Any:
     for tree in trees:
         if type(tree) in PYTHON_NUMBERS:
             continue
-        for leaf in (tree,) if library_of(tree) is not None else optree.tree_iter(tree):
+        for leaf in (tree,) if library_of(tree) is not None else pytrees.iterate(tree):
             library = library_of(leaf)
             if library is not None:
                 return _NUMPY if library is np else Namespace(library)

@@ -15,9 +15,8 @@ from contextvars import ContextVar
 from typing import Any, TypeAlias
 
 import numpy as np
-import optree
 
-from optimcore.arrays import namespace
+from optimcore.arrays import namespace, pytrees
 from optimcore.arrays.control import call
 from optimcore.arrays.memory import place_of, to_numpy
 from optimcore.arrays.namespace import Array, Scalar, Symbolic, astype, dtype_name, library_of
@@ -127,7 +126,7 @@ def draw_like(
         blocks = [values(flat[start : start + _BLOCK]) for start in range(0, size, _BLOCK)]
         return xp.reshape(xp.concat(blocks), leaf.shape)
 
-    leaves, structure = optree.tree_flatten(tree)
+    leaves, structure = pytrees.flatten(tree)
     first = next_position() if first is None else first
     with np.errstate(over="ignore"):  # NumPy's scalars warn when they wrap.
         return structure.unflatten(draw(*each) for each in enumerate(leaves, first))

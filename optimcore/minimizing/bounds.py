@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-import optree
 
+from optimcore.arrays import pytrees
 from optimcore.arrays.namespace import Array, is_array
 from optimcore.arrays.wording import brief
 from optimcore.minimizing.space import Leaf, Space, on_host
@@ -86,7 +86,7 @@ def _sides_of_pairs(bounds: Any, size: int) -> list[np.ndarray[Any, Any]]:
     return list(table.T)
 
 
-def _spread(bound: Tree, structure: optree.PyTreeSpec) -> list[Any]:
+def _spread(bound: Tree, structure: pytrees.Structure) -> list[Any]:
     """Return the bound of each leaf."""
     level = structure.one_level()
     if level is None or bound is None or is_array(bound) or isinstance(bound, int | float):

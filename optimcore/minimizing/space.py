@@ -6,9 +6,8 @@ import numbers
 from typing import Any, NamedTuple
 
 import numpy as np
-import optree
 
-from optimcore.arrays import namespace
+from optimcore.arrays import namespace, pytrees
 from optimcore.arrays.memory import HOST, Place, native_dtype, place_of, to_numpy
 from optimcore.arrays.namespace import Array, dtype_name, is_array
 from optimcore.arrays.wording import brief
@@ -50,7 +49,7 @@ class Space:
     def __init__(self, x0: Tree, name: str = "x0") -> None:
         if _is_numbers(x0):  # As in SciPy, these stand for one array.
             x0 = np.atleast_1d(np.asarray(x0))
-        paths, given, self.structure = optree.tree_flatten_with_path(x0)
+        paths, given, self.structure = pytrees.flatten_with_path(x0)
         first = next(filter(is_array, given), np.zeros(()))
         arrays = [
             _floating(_real(name + at(path), leaf), first, is_array(leaf))

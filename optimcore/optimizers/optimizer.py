@@ -196,7 +196,10 @@ class Optimizer(Picklable):
                 try:
                     if not is_free:
                         self._refuse_while_busy("step")
-                    if closure is not None or callable(grads):
+                    # The gradients of a model that is a dataclass can be called, as it can.
+                    if closure is not None or (
+                        callable(grads) and type(grads) is not type(stepper.parameters.sources[0])
+                    ):
                         if closure is not None and grads is not None:
                             raise TypeError(
                                 "step() takes gradients or a closure that computes them, not both"

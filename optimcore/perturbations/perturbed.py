@@ -5,10 +5,8 @@ import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-import optree
-
 from optimcore import tree
-from optimcore.arrays import namespace, validation
+from optimcore.arrays import namespace, pytrees, validation
 from optimcore.arrays.autodiff import is_tracked, untracked
 from optimcore.arrays.memory import numpy_dtype
 from optimcore.arrays.namespace import Array, Scalar, array_namespace, astype
@@ -103,7 +101,7 @@ class PerturbedFunction:
             return tree.map(lambda y: _outer(-y / self.sigma, scores), output)
 
         mean = self._mean(term, key, x)
-        blocks, structure = optree.tree_flatten(mean)
+        blocks, structure = pytrees.flatten(mean)
         likes = itertools.cycle(tree.leaves(x))
         return structure.unflatten(astype(block, next(likes).dtype) for block in blocks)
 

@@ -5,10 +5,9 @@ import operator
 from typing import Any
 
 import numpy as np
-import optree
 
 from optimcore import tree as trees
-from optimcore.arrays import namespace, validation
+from optimcore.arrays import namespace, pytrees, validation
 from optimcore.arrays.namespace import Array, array_namespace, astype, is_number
 from optimcore.projections.leaves import beside, floating, restored
 from optimcore.transforms.complex import require_real
@@ -95,4 +94,4 @@ def _clipped(tree: Tree, lowers: Tree, uppers: Tree, requirement: str) -> Tree:
         return xp.minimum(xp.maximum(x, lower), upper)
 
     with np.errstate(over="ignore"):  # A bound beyond the range of a dtype is no bound.
-        return restored(optree.tree_map_with_path(clipped, tree, lowers, uppers), tree)
+        return restored(pytrees.map_with_path(clipped, tree, lowers, uppers), tree)

@@ -4,10 +4,9 @@ from collections.abc import Callable
 from typing import Any
 
 import numpy as np
-import optree
 
 from optimcore import tree
-from optimcore.arrays import namespace
+from optimcore.arrays import namespace, pytrees
 from optimcore.arrays.context import setting
 from optimcore.arrays.control import select
 from optimcore.arrays.namespace import Array, array_namespace, dtype_name, is_number
@@ -46,7 +45,7 @@ def projected(
 
     def init(params: Tree) -> Any:
         state = tx.init(params)
-        if any(map(_evaluates_loss, optree.tree_leaves(state, _evaluates_loss))):
+        if any(map(_evaluates_loss, pytrees.leaves(state, _evaluates_loss))):
             raise ValueError(
                 "projected cannot wrap a rule that evaluates the loss, such as a line search: it "
                 "would try points outside the set, and stall above the minimum. Project a rule "

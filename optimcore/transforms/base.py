@@ -11,6 +11,7 @@ from optimcore.transforms.recipes import describe, recipe_of
 from optimcore.transforms.recipes import recorded as recorded
 from optimcore.tree import Tree
 from optimcore.tree.averages import is_integral
+from optimcore.tree.core import is_none
 
 Schedule: TypeAlias = Callable[[Scalar], Scalar]
 ScalarOrSchedule: TypeAlias = float | Schedule
@@ -140,7 +141,7 @@ def apply_updates(params: Tree, updates: Tree) -> Tree:
     """Return `params + updates`, leaf by leaf. Each parameter keeps its dtype."""
 
     def apply(param: Array, update: Array) -> Array:
-        if update is None:
+        if param is None or update is None:
             return param
         moved = param + update
         if is_number(param):
@@ -156,4 +157,4 @@ def apply_updates(params: Tree, updates: Tree) -> Tree:
             )
         return astype(moved, param.dtype)
 
-    return tree.map(apply, params, updates)
+    return tree.map(apply, params, updates, is_leaf=is_none)

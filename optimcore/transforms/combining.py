@@ -9,10 +9,8 @@ from contextvars import ContextVar
 from types import FunctionType
 from typing import Any
 
-import optree
-
 from optimcore import tree
-from optimcore.arrays import memory, randomness
+from optimcore.arrays import memory, pytrees, randomness
 from optimcore.arrays.context import setting
 from optimcore.arrays.namespace import is_array
 from optimcore.arrays.wording import brief
@@ -122,7 +120,7 @@ def per_leaf(inner: base.GradientTransformation) -> base.GradientTransformationE
     def update(
         updates: Tree, state: Tree, params: Tree = None, **extra_args: Any
     ) -> tuple[Tree, Tree]:
-        leaves, structure = optree.tree_flatten(updates)
+        leaves, structure = pytrees.flatten(updates)
         leaf_states = flatten_up_to(structure, state)
         leaf_params = [None] * len(leaves) if params is None else flatten_up_to(structure, params)
         results, position = [], randomness.first_position

@@ -3,9 +3,8 @@
 import math
 from typing import Any
 
-import optree
-
 from optimcore import tree
+from optimcore.arrays import pytrees
 from optimcore.arrays.namespace import (
     Array,
     array_namespace,
@@ -58,14 +57,14 @@ def _rested(gaps: missing.Presence, params: Tree, new_state: Any, state: Any) ->
     flags: Array = as_vector(
         tree.map(lambda p: xp.where(gaps.of(p), xp.ones_like(p), xp.zeros_like(p)), params)
     )
-    before = dict(zip(optree.tree_paths(state), tree.leaves(state), strict=True))
+    before = dict(zip(pytrees.paths(state), tree.leaves(state), strict=True))
 
     def chosen(path: tuple[Any, ...], new: Any) -> Any:
         old, shape = before.get(path), tuple(getattr(new, "shape", ()))
         is_by_element = shape[-1:] == tuple(flags.shape) and getattr(old, "shape", None) == shape
         return xp.where(flags != 0, new, old) if is_by_element else new
 
-    return optree.tree_map_with_path(chosen, new_state)
+    return pytrees.map_with_path(chosen, new_state)
 
 
 def as_vector(values: Tree) -> Array | None:
@@ -78,7 +77,7 @@ def as_vector(values: Tree) -> Array | None:
 def cut_like(vector: Array, like: Tree) -> Tree:
     """The inverse of `as_vector`."""
     xp = array_namespace(vector)
-    leaves, structure = optree.tree_flatten(like)
+    leaves, structure = pytrees.flatten(like)
     pieces, start = [], 0
     for leaf in leaves:
         shape = () if is_number(leaf) else tuple(leaf.shape)

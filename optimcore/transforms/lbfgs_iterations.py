@@ -4,11 +4,10 @@ import math
 from functools import partial
 from typing import Any, NamedTuple
 
-import optree
 from array_api_compat import is_cupy_array
 
 from optimcore import tree
-from optimcore.arrays import namespace, validation
+from optimcore.arrays import namespace, pytrees, validation
 from optimcore.arrays.cuda import readable
 from optimcore.arrays.namespace import Array, Scalar, array_namespace, library_of, on_numbers
 from optimcore.arrays.wording import brief
@@ -198,7 +197,7 @@ def _flatten(vectors: Tree, copy: bool = True) -> Array:
 def _unflatten(flat: Array, like: Tree) -> Tree:
     """Undo `_flatten`."""
     xp = array_namespace(flat)
-    leaves, structure = optree.tree_flatten(like)
+    leaves, structure = pytrees.flatten(like)
     position = 0
 
     def take(x: Array) -> Array:

@@ -4,11 +4,11 @@ import dataclasses
 from collections.abc import Callable
 from typing import Any, NamedTuple, TypeAlias
 
-import optree
-
 from optimcore import tree
+from optimcore.arrays import pytrees
 from optimcore.transforms import base, combining
 from optimcore.tree import Tree, groups
+from optimcore.tree.core import is_function
 
 MaskOrFn: TypeAlias = Tree | Callable[[Tree], Tree]
 """A tree of booleans like the parameters or a prefix of them, or a function that returns one."""
@@ -40,7 +40,7 @@ def masked(
     inner = combining.wrapped("inner", inner)
 
     def flags_for(values: Tree) -> Tree:
-        return mask(groups.completed(values)) if callable(mask) else mask
+        return mask(groups.completed(values)) if is_function(mask, values) else mask
 
     def init(params: Tree) -> MaskedState:
         chosen = _chosen(flags_for(params), params)
@@ -52,9 +52,9 @@ def masked(
     ) -> tuple[Tree, MaskedState]:
         flags = flags_for(updates)
         if mask_compatible_extra_args:
-            structure = optree.tree_structure(updates)
+            structure = pytrees.structure(updates)
             extra_args = {
-                name: _chosen(flags, value) if optree.tree_structure(value) == structure else value
+                name: _chosen(flags, value) if pytrees.structure(value) == structure else value
                 for name, value in extra_args.items()
             }
         chosen = _chosen(flags, updates)

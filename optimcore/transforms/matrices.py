@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 from optimcore import tree
 from optimcore.arrays.namespace import Array, array_namespace, is_complex
 from optimcore.tree import Tree
+from optimcore.tree.core import made_for
 
 
 class MatrixView(NamedTuple):
@@ -56,7 +57,7 @@ def map_with_axes(function: Callable[..., Any], numbers: Any, values: Tree, *res
     """
     return tree.map(
         lambda axes, *subtrees: tree.map(lambda *leaves: function(axes, *leaves), *subtrees),
-        numbers(values) if callable(numbers) else numbers,
+        made_for(values, numbers),
         values,
         *rest,
         is_leaf=lambda node: node is None or hasattr(node, "reduction_axis"),

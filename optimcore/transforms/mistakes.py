@@ -10,8 +10,7 @@ import traceback
 from collections.abc import Callable, Collection, ItemsView, Iterator, ValuesView
 from typing import Any
 
-import optree
-
+from optimcore.arrays import pytrees
 from optimcore.arrays.namespace import dtype_name, is_array, is_number
 from optimcore.arrays.validation import has_axes
 from optimcore.arrays.wording import brief, shortened
@@ -149,7 +148,7 @@ def _are_parameters(value: Any) -> bool:
         hasattr(x, "grad")
         or (is_array(x) and x.ndim > 0 and "float" in dtype_name(x.dtype))
         or (dataclasses.is_dataclass(x) and not callable(x) and not hasattr(x, "update"))
-        for x in optree.tree_leaves(value)
+        for x in pytrees.leaves(value)
     )
 
 
@@ -174,7 +173,7 @@ def check_result(result: Any, grads: Tree, state: Any) -> None:
     if _form(updates) == _form(state) != _form(grads) == _form(new_state):
         raise TypeError(f"update returned (state, updates); swap the two. {_RULE}")
     try:
-        leaves = optree.tree_structure(grads, none_is_leaf=True).flatten_up_to(updates)
+        leaves = pytrees.structure(grads, lambda x: x is None).flatten_up_to(updates)
     except ValueError:
         leaves = [()]
     if any(isinstance(x, str | dict) or (_is_container(x) and not _are_numbers(x)) for x in leaves):
@@ -199,7 +198,11 @@ def explained(params: Tree) -> Iterator[None]:
 def _advice(error: Exception, params: Tree) -> str | None:
     text, kind = str(error), type(params).__name__
     modules = [x.f_globals.get("__name__", "") for x, _ in traceback.walk_tb(error.__traceback__)]
-    caller = next(x for x in reversed(modules) if not x.startswith(("optree", "optimcore.tree")))
+    caller = next(
+        x
+        for x in reversed(modules)
+        if not x.startswith(("optree", "optimcore.tree", pytrees.__name__))
+    )
     if isinstance(error, ValueError):
         return _NEW_VALUES if "read-only" in text else None
     if caller.startswith("optimcore.") and _ARITY.search(text):
@@ -225,11 +228,11 @@ def _is_container(value: Any) -> bool:
 
 
 def _are_numbers(values: Any) -> bool:
-    return bool(leaves := optree.tree_leaves(values)) and all(map(is_number, leaves))
+    return bool(leaves := pytrees.leaves(values)) and all(map(is_number, leaves))
 
 
 def _form(tree: Tree) -> Any:
-    leaves, structure = optree.tree_flatten(tree)
+    leaves, structure = pytrees.flatten(tree)
     return structure, [tuple(getattr(leaf, "shape", ())) for leaf in leaves]
 
 
@@ -238,5 +241,5 @@ class _Word(str):
 
 
 def _sketch(tree: Tree) -> str:
-    words = optree.tree_map(lambda x: _Word("array") if is_array(x) else x, tree)
+    words = pytrees.map(lambda x: _Word("array") if is_array(x) else x, tree)
     return shortened(reprlib.repr(words))

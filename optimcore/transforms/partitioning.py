@@ -3,15 +3,15 @@
 from collections.abc import Callable, Hashable, Mapping
 from typing import Any, NamedTuple
 
-import optree
-
 from optimcore import tree
+from optimcore.arrays import pytrees
 from optimcore.arrays.wording import brief, some
 from optimcore.transforms import base
 from optimcore.transforms.combining import wrapped
 from optimcore.transforms.masking import MaskOrFn, masked
 from optimcore.transforms.stateless import set_to_zero
 from optimcore.tree import Tree, groups
+from optimcore.tree.core import made_for
 
 
 class PartitionState(NamedTuple):
@@ -43,7 +43,7 @@ def partition(
 
     def parts(values: Tree) -> dict[Hashable, base.GradientTransformation]:
         values = groups.completed(values)
-        labels = param_labels(values) if callable(param_labels) else param_labels
+        labels = made_for(values, param_labels)
         _check_labels(labels, values, list(inners))
         return {
             label: masked(
@@ -76,7 +76,7 @@ def _equal(labels: Tree, wanted: Hashable) -> Tree:
 
 
 def _check_labels(labels: Tree, values: Tree, known: list[Hashable]) -> None:
-    paths, leaves, _ = optree.tree_flatten_with_path(labels)
+    paths, leaves, _ = pytrees.flatten_with_path(labels)
     try:
         tree.map(lambda label, subtree: None, labels, values)
     except ValueError as error:
@@ -113,7 +113,7 @@ def selective_transform(
     """
 
     def labels(values: Tree) -> Tree:
-        flags = freeze_mask(values) if callable(freeze_mask) else freeze_mask
+        flags = made_for(values, freeze_mask)
         return tree.map(lambda frozen: "freeze" if frozen else "train", flags)
 
     return partition({"train": wrapped("optimizer", optimizer), "freeze": set_to_zero()}, labels)

@@ -2,10 +2,8 @@
 
 import math
 
-import optree
-
 from optimcore import tree
-from optimcore.arrays import validation
+from optimcore.arrays import pytrees, validation
 from optimcore.arrays.namespace import Array, Scalar, array_namespace, astype, widest_float
 from optimcore.transforms.numerics import abs_square, times
 from optimcore.tree import Tree
@@ -46,7 +44,7 @@ def per_example_layer_norm_clip(
     """
     limit = _check_limit("global_l2_norm_clip", global_l2_norm_clip)
     _check_batch(grads)
-    leaves, structure = optree.tree_flatten(grads)
+    leaves, structure = pytrees.flatten(grads)
     weights = [1 if uniform else math.prod(g.shape[1:]) for g in leaves]
     total = max(sum(weights), 1)
     results = [

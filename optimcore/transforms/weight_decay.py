@@ -3,12 +3,12 @@
 from functools import partial
 from typing import Any, NamedTuple
 
-from optimcore import tree
 from optimcore.arrays import control, validation
 from optimcore.arrays.namespace import Array, Scalar, array_namespace, is_known_zero
 from optimcore.transforms import base, numerics
 from optimcore.transforms.masking import MaskOrFn, masked
 from optimcore.tree import Tree
+from optimcore.tree.core import map_present
 
 
 class WeightDecaySchedule(NamedTuple):
@@ -65,4 +65,4 @@ def _add(updates: Tree, params: Tree, share: Scalar, cautious: bool) -> Tree:
             decay = array_namespace(decay).where((p >= 0) == (g >= 0), decay, 0.0)
         return g + decay
 
-    return tree.map(decayed, updates, params)
+    return map_present(decayed, updates, params)

@@ -3,9 +3,7 @@
 import functools
 from typing import Any
 
-import optree
-
-from optimcore.arrays import namespace
+from optimcore.arrays import namespace, pytrees
 from optimcore.arrays.namespace import Array, astype, dtype_beside, dtype_name, is_number
 from optimcore.arrays.wording import brief
 from optimcore.tree.core import Tree, leaves, map
@@ -59,7 +57,7 @@ def dtype(tree: Tree, mixed_dtype_handler: str | None = None) -> Any:
     dtypes = [dtype_of(leaf) for leaf in leaves(tree) or [0.0]]
     if mixed_dtype_handler is not None:
         return functools.reduce(handlers[mixed_dtype_handler], dtypes)
-    for path, found in zip(optree.tree_paths(tree), dtypes, strict=False):
+    for path, found in zip(pytrees.paths(tree), dtypes, strict=False):
         if found != dtypes[0]:
             raise ValueError(
                 f"the leaf at {path} is {dtype_name(found)}, but the first is "

@@ -1,10 +1,12 @@
 """What a tree is, and how it is walked."""
 
+import dataclasses
 from collections.abc import Callable
 from typing import Any, NamedTuple, TypeAlias
 
 import optree
 
+from optimcore.arrays import pytrees
 from optimcore.tree.differences import flatten_up_to
 
 Tree: TypeAlias = Any
@@ -21,19 +23,39 @@ def map(
     is_leaf: Callable[[Any], bool] | None = None,
 ) -> Tree:
     """Return a tree like `tree`, of `function` applied to its leaves and to those of `rest`."""
+    namespace = pytrees.namespace()
     try:
-        return optree.tree_map(function, tree, *rest, is_leaf=is_leaf)
+        return optree.tree_map(function, tree, *rest, is_leaf=is_leaf, namespace=namespace)
     except ValueError:
         if any(type(each) is AnyTree for each in (tree, *rest)):
             return AnyTree()
         # A read-only dict, such as a parameter's state, matches a plain one once it is rebuilt.
         given = (tree, *rest)
-        plain = optree.tree_map(lambda x: x, given)
-        if optree.tree_structure(plain) == optree.tree_structure(given):
+        plain = pytrees.map(lambda x: x, given)
+        if pytrees.structure(plain) == pytrees.structure(given):
             for other in rest:
-                flatten_up_to(optree.tree_structure(tree, is_leaf), other)
+                flatten_up_to(pytrees.structure(tree, is_leaf), other)
             raise
     return map(function, *plain, is_leaf=is_leaf)
+
+
+def is_none(node: Any) -> bool:
+    """As `is_leaf`, it lets a `None` stand against anything in the other trees."""
+    return node is None
+
+
+def made_for(values: Tree, given: Tree | Callable[[Tree], Tree]) -> Tree:
+    """Return `given`, a tree such as a mask; or, if it is a function, its result for `values`."""
+    return given(values) if is_function(given, values) else given
+
+
+def is_function(given: Any, values: Tree) -> bool:
+    """Whether `given` makes a tree for `values`. A mask that is a model is callable too."""
+    if not callable(given) or type(given) is type(values):
+        return False
+    # `Optimizer` reads a dataclass as a dict, so there the types differ.
+    flags = leaves(given) if dataclasses.is_dataclass(given) else []
+    return not flags or not all(type(flag) in (bool, str) for flag in flags)
 
 
 def map_present(function: Callable[..., Any], tree: Tree, *rest: Tree) -> Tree:
@@ -42,10 +64,10 @@ def map_present(function: Callable[..., Any], tree: Tree, *rest: Tree) -> Tree:
         lambda x, *others: None if x is None else function(x, *others),
         tree,
         *rest,
-        is_leaf=lambda x: x is None,
+        is_leaf=is_none,
     )
 
 
 def leaves(tree: Tree, is_leaf: Callable[[Any], bool] | None = None) -> list[Any]:
     """Return the leaves of `tree`, with the keys of dicts in sorted order."""
-    return list(optree.tree_leaves(tree, is_leaf))
+    return pytrees.leaves(tree, is_leaf)

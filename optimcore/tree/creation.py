@@ -3,9 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
-import optree
-
-from optimcore.arrays import namespace, randomness
+from optimcore.arrays import namespace, pytrees, randomness
 from optimcore.arrays.control import call
 from optimcore.arrays.memory import place_of
 from optimcore.arrays.namespace import Array, Scalar, array_namespace
@@ -74,7 +72,7 @@ def split_key_like(rng_key: randomness.Key, target_tree: Tree) -> Tree:
 
 
 def _keys_like(key: randomness.Key, tree: Tree, count: Scalar) -> Tree:
-    structure, first = optree.tree_structure(tree), randomness.next_position()
+    structure, first = pytrees.structure(tree), randomness.next_position()
     return structure.unflatten(call(randomness.split_key, key, structure.num_leaves, first, count))
 
 

@@ -5,6 +5,7 @@ from typing import Any
 
 import optree
 
+from optimcore.arrays import pytrees
 from optimcore.arrays.namespace import is_array
 from optimcore.arrays.wording import missing_and_extra, shortened, some
 
@@ -12,7 +13,8 @@ from optimcore.arrays.wording import missing_and_extra, shortened, some
 def sketch(tree: Any) -> str:
     """Describe the outermost level of a tree."""
     if isinstance(tree, Mapping):
-        return f"a dict with the keys {some(tree)}"
+        kind = "dict" if isinstance(tree, dict) else type(tree).__name__
+        return f"a {kind} with the keys {some(tree)}"
     if isinstance(tree, list | tuple):
         return f"a {type(tree).__name__} of {len(tree)}"
     if tree is None:
@@ -25,19 +27,21 @@ def at(path: tuple[Any, ...]) -> str:
     return f" at {shortened('.'.join(map(str, path)))!r}" if path else ""
 
 
-def difference(structure: optree.PyTreeSpec, tree: Any, path: tuple[Any, ...] = ()) -> str | None:
+def difference(structure: pytrees.Structure, tree: Any, path: tuple[Any, ...] = ()) -> str | None:
     """Describe the first place where `structure` is no prefix of `tree`, if there is one."""
     if structure.is_leaf():
         return None
     children, leaf = structure.children(), optree.treespec_leaf()
     outermost = structure.unflatten([leaf] * structure.num_leaves)
-    level = optree.tree_structure(outermost, lambda x: x is not outermost)
+    level = pytrees.structure(outermost, lambda x: x is not outermost)
     if isinstance(outermost, dict) and isinstance(tree, dict):
         if keys := missing_and_extra(outermost, tree):
             return f"the dict{at(path)} {keys}"
         subtrees = [tree[key] for key in structure.entries()]
-    elif level == optree.tree_structure(tree, lambda x: x is not tree):
-        subtrees = optree.tree_leaves(tree, lambda x: x is not tree)
+    elif level == pytrees.structure(tree, lambda x: x is not tree):
+        subtrees = pytrees.leaves(tree, lambda x: x is not tree)
+    elif type(outermost) is type(tree) and not isinstance(tree, Mapping | list | tuple):
+        return f"the {type(tree).__name__}{at(path)} has other static fields, or other children"
     else:
         return f"expected {sketch(outermost)}{at(path)}, found {sketch(tree)}"
     keys_and_children = zip(
@@ -49,7 +53,7 @@ def difference(structure: optree.PyTreeSpec, tree: Any, path: tuple[Any, ...] = 
     return None
 
 
-def flatten_up_to(structure: optree.PyTreeSpec, tree: Any) -> list[Any]:
+def flatten_up_to(structure: pytrees.Structure, tree: Any) -> list[Any]:
     """Return the subtrees of `tree` that are at the leaves of `structure`."""
     try:
         return list(structure.flatten_up_to(tree))

@@ -15,9 +15,7 @@ from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, TypeAlias, TypeVar, cast
 
-import optree
-
-from optimcore.arrays import control, randomness
+from optimcore.arrays import control, pytrees, randomness
 from optimcore.arrays.context import setting
 from optimcore.tree import core
 from optimcore.tree.core import Tree, leaves
@@ -90,7 +88,7 @@ def narrowed(whole: Tree, is_flat: bool = False) -> contextlib.AbstractContextMa
 def completed(tree: Tree) -> Tree:
     """Return what a mask's function gets for `tree`: its whole group, and as plain arrays."""
     scope, wholes, plain = _scope.get(), whole_groups.get(), unmarked.get()
-    if scope and wholes and optree.tree_structure(tree) == optree.tree_structure(scope.whole):
+    if scope and wholes and pytrees.structure(tree) == pytrees.structure(scope.whole):
         tree = wholes.get(id(scope.whole), tree)
     return plain(tree) if plain else tree
 
@@ -229,7 +227,7 @@ def _callers() -> tuple[_Site, list[Any]]:
 
 def _is_whole(tree: Tree, scope: _Scope, is_mapped: bool) -> bool:
     """Whether `tree` stands for all of the group, rather than for one leaf or a subtree."""
-    found, whole = optree.tree_structure(tree), optree.tree_structure(scope.whole)
+    found, whole = pytrees.structure(tree), pytrees.structure(scope.whole)
     if scope.is_flat or (found == whole and not whole.is_leaf()):
         return True
     if is_mapped or (found.is_leaf() and not whole.is_leaf()):

@@ -6,6 +6,7 @@ from typing import Any, TypeAlias
 
 import optree
 
+from optimcore.arrays import pytrees
 from optimcore.tree.core import AnyTree, Tree, map
 
 
@@ -141,10 +142,10 @@ def _names(path: Path, node: Any) -> list[Any]:
     return names
 
 
-def _children(path: Path, node: Any) -> tuple[list[tuple[Path, Any]], optree.PyTreeSpec]:
-    children, structure = optree.tree_flatten(node, is_leaf=lambda each: each is not node)
+def _children(path: Path, node: Any) -> tuple[list[tuple[Path, Any]], pytrees.Structure]:
+    children, structure = pytrees.flatten(node, is_leaf=lambda each: each is not node)
     steps: list[Any]
-    if optree.is_namedtuple_instance(node):
+    if structure.kind == optree.PyTreeKind.NAMEDTUPLE:
         steps = [NamedTupleKey(type(node).__name__, field) for field in node._fields]
     elif isinstance(node, dict):
         steps = [DictKey(key) for key in structure.entries()]

@@ -3,10 +3,8 @@
 from collections.abc import Callable
 from typing import Any
 
-import optree
-
 from optimcore import tree
-from optimcore.arrays import namespace
+from optimcore.arrays import namespace, pytrees
 from optimcore.arrays.memory import HOST, place_of
 from optimcore.arrays.namespace import Array, astype, dtype_name, is_array, is_number
 from optimcore.arrays.wording import brief
@@ -40,7 +38,7 @@ def float_arrays(name: str, values: Tree) -> Tree:
     leaves = tree.leaves(values)
     if not leaves:
         raise ValueError(f"{name} must hold at least one array, not {brief(values)}")
-    for path, leaf in zip(optree.tree_paths(values), leaves, strict=True):
+    for path, leaf in zip(pytrees.paths(values), leaves, strict=True):
         if not is_number(leaf) and not is_float(leaf):
             raise TypeError(
                 f"{name}{_indices(path)} must be an array of real floats, not {_kind(leaf)}; "
@@ -71,8 +69,8 @@ def one_number(name: str, value: Any, like: Array) -> Array:
 
 def shaped_like(name: str, values: Tree, like: Tree) -> Tree:
     """Return a copy of `values` beside `like`, whose structure and shapes it must have."""
-    paths, wanted, structure = optree.tree_flatten_with_path(like)
-    found_paths, found, found_structure = optree.tree_flatten_with_path(values)
+    paths, wanted, structure = pytrees.flatten_with_path(like)
+    found_paths, found, found_structure = pytrees.flatten_with_path(values)
     if found_paths != paths:
         raise ValueError(f"{name} must have the structure {structure}, not {found_structure}")
     arrays = [beside(name, value, leaf) for value, leaf in zip(found, wanted, strict=True)]
