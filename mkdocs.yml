@@ -20,6 +20,7 @@ nav:
       - constraints.md
       - estimators.md
       - frameworks.md
+      - pytorch.md
       - migrating.md
       - minimize.md
       - compat.md

@@ -32,7 +32,9 @@ def page(module):
     for name in module.__all__:
         value = getattr(module, name)
         is_described_elsewhere = module is optimcore and _family(value).startswith(_OWN_PAGE_ONLY)
-        if not inspect.ismodule(value) and not is_described_elsewhere:
+        # A class of `compat.torch` only joins the mixin to one of ours, and has no source.
+        is_twin = inspect.isclass(value) and value.__module__ == "optimcore.compat.torch"
+        if not (inspect.ismodule(value) or is_described_elsewhere or is_twin):
             sections.setdefault(_family(value), []).append(name)
     lines = [f"# `{module.__name__}`", inspect.getdoc(module)]
     for family, names in sorted(sections.items()):

@@ -1,1 +1,1 @@
-"""Other libraries' optimizer interfaces, on the same engine: `keras` and `neunet`."""
+"""Other libraries' optimizer interfaces, on the same engine: `keras`, `neunet` and `torch`."""

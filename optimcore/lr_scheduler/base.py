@@ -10,6 +10,7 @@ from optimcore.arrays import validation
 from optimcore.arrays.interrupts import uninterrupted
 from optimcore.arrays.wording import brief
 from optimcore.lr_scheduler import arguments, groups, resuming, saving
+from optimcore.optimizers.attributes import hidden_from_pytorch
 from optimcore.optimizers.optimizer import Optimizer
 from optimcore.optimizers.state.flat import PENDING
 
@@ -31,6 +32,10 @@ class LRScheduler:
         last_epoch: The epoch that the present rates are for.
     """
 
+    __class__ = hidden_from_pytorch(
+        "is not one of PyTorch's schedulers, so accelerate would neither pace nor save it; use "
+        "torch.optim.lr_scheduler, on an optimizer of optimcore.compat.torch"
+    )
     _is_initial = False
     _made_with: dict[str, Any] | None = None
     _compounds = False

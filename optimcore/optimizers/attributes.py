@@ -8,6 +8,7 @@ from typing import Any
 
 from optimcore.optimizers import param_groups
 from optimcore.optimizers.options import LOCAL, NAMES, Options
+from optimcore.optimizers.read_only import ReadOnlyMapping
 from optimcore.optimizers.spelling import letters, near_miss
 from optimcore.optimizers.state.flat import PENDING
 
@@ -17,6 +18,8 @@ _USUAL_NAMES = """learning_rate momentum nesterov weight_decay betas beta1 beta2
 
 _ORDINARY_WORDS = ("update_every", "average_decay", "lazy", "fused", "comm", "shard")
 """The options whose names a subclass's constructor may take for attributes of its own."""
+
+_WANT_PYTORCH_CLASSES = ("accelerate.accelerator", "torch.optim.lr_scheduler")
 
 
 class Option:
@@ -30,6 +33,40 @@ class Option:
 
     def __get__(self, optimizer: Any, owner: type | None = None) -> Any:
         return self if optimizer is None else getattr(optimizer._options(), self._name)
+
+
+class _DefaultValues(ReadOnlyMapping, dict[str, Any]):
+    refusal = "defaults cannot be edited; assign to a group's keys, or give add_param_group its own"
+
+
+class Defaults:
+    """The constructor's hyperparameters, which a group takes unless it has its own."""
+
+    def __get__(self, optimizer: Any, owner: type | None = None) -> Any:
+        if optimizer is None:
+            return self
+        rule, given = optimizer._hyperparameters.rule, optimizer._hyperparameters.defaults
+        declared = {
+            name: x.default for name, x in rule.arguments.items() if x.default is not x.empty
+        }
+        values = declared | given
+        return _DefaultValues(({"lr": values[rule.rate]} if rule.rate in values else {}) | values)
+
+
+def hidden_from_pytorch(refusal: str) -> property:
+    """Return a `__class__` that raises where only PyTorch's own classes will do.
+
+    accelerate's `prepare` hands back untouched whatever `isinstance` does not recognize, and the
+    run goes on wrongly. That failing `isinstance` reads `__class__`, and is all that we see of it.
+    """
+
+    def read(self: Any) -> type:
+        caller = sys._getframe().f_back
+        if caller and caller.f_globals.get("__name__") in _WANT_PYTORCH_CLASSES:
+            raise TypeError(f"optimcore's {type(self).__name__} {refusal}")
+        return type(self)
+
+    return property(read, vars(object)["__class__"].__set__)
 
 
 def assign_option(optimizer: Any, name: str, value: Any) -> None:

@@ -42,6 +42,8 @@ _SKIPS_TO_WARN = 20
 _STATE_LOANS = 8
 """How many readings of `state` are kept until the next step, to see whether they were edited."""
 
+_PYTORCH_PARTS = {"state", "param_groups"}
+
 _STEP = "by a signal handler or a line search's closure, while a step is under way"
 
 
@@ -79,6 +81,11 @@ class Optimizer(Picklable):
             at the cost of a new trace.
     """
 
+    __class__ = attributes.hidden_from_pytorch(
+        "is not a torch.optim.Optimizer, so accelerate would not accumulate, unscale or save it, "
+        "and PyTorch's schedulers refuse it; use its twin in optimcore.compat.torch, such as "
+        "optimcore.compat.torch.AdamW"
+    )
     _ranks: "Ranks | None" = None
     _busy: str | None = None
     """While the weights or the state may not be changed, where the caller is."""
@@ -404,6 +411,8 @@ class Optimizer(Picklable):
     comm = Option("The communicator, or `None`. It cannot change.")
     shard = Option("Whether the ranks split the state. It cannot change.")
 
+    defaults = attributes.Defaults()
+
     def __setattr__(self, name: str, value: Any) -> None:
         if name == "lr" or name[:1] == "_" or attributes.intercept(self, name, value):
             object.__setattr__(self, name, value)
@@ -493,11 +502,14 @@ class Optimizer(Picklable):
         With `shard`, it holds this rank's part alone. Once the run has started, a parameter that
         has had no gradient may have an empty entry.
         """
+        return snapshot.state_dict(self._stepper, self._state_to_copy())
+
+    def _state_to_copy(self) -> FlatState:
         stepper, state = self._stepper, self._state_to_show()
         if state.frozen and not (self.steps or state.numbers[PENDING]):
             # Editing a new optimizer's entries is the way to bring state from elsewhere.
             state = stepper.state_for(checks.checked_parameters(stepper.parameters), without=())
-        return snapshot.state_dict(stepper, state)
+        return state
 
     @synchronized
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
@@ -507,6 +519,11 @@ class Optimizer(Picklable):
         anything does not fit, nothing is loaded.
         """
         self._refuse_while_busy("load_state_dict")
+        if isinstance(state_dict, Mapping) and set(state_dict) - {"optimcore"} == _PYTORCH_PARTS:
+            raise ValueError(
+                "expected a dict from state_dict(), and this one has PyTorch's layout; load it "
+                "into the class of the same name in optimcore.compat.torch"
+            )
         commit = snapshot.prepare_load(self._stepper, state_dict)
         with uninterrupted():
             commit()

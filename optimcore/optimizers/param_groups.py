@@ -1,11 +1,13 @@
 """`opt.param_groups`, and assignments to hyperparameters."""
 
 import functools
+import operator
 import weakref
 from collections.abc import Iterator, Mapping, MutableMapping
 from typing import Any
 
 import optree
+from array_api_compat import is_torch_array
 
 from optimcore.optimizers.locking import synchronized
 from optimcore.optimizers.options import LOCAL
@@ -13,6 +15,7 @@ from optimcore.optimizers.read_only import Loan, ReadOnlyList
 from optimcore.optimizers.rule import is_real
 from optimcore.optimizers.step.stepper import Stepper
 from optimcore.params import checks
+from optimcore.params.forms import dotted
 
 _EDITED = (
     "param_groups[{}]['params'] was edited, which cannot change what is trained; the edit is "
@@ -68,6 +71,12 @@ def _check_seed(stepper: Stepper, group: int, name: str, value: Any) -> None:
         )
 
 
+def _in_given_order(tree: Any) -> Iterator[Any]:
+    """Yield the leaves as they were listed. Tree functions sort a dict's keys."""
+    for node in optree.tree_leaves(tree, lambda x: isinstance(x, dict)):
+        yield from _in_given_order(list(node.values())) if isinstance(node, dict) else [node]
+
+
 class ParamGroups(ReadOnlyList):
     """The list `param_groups`."""
 
@@ -104,6 +113,23 @@ class ParamGroup(MutableMapping[str, Any]):
     def _lock(self) -> Any:
         return self.optimizer._lock
 
+    @functools.cached_property
+    def _tensors(self) -> list[Any] | None:
+        """PyTorch's tools, such as `GradScaler`, need its tensors as a list with each one once."""
+        parameters = self._stepper.parameters
+        if not (parameters.objects and is_torch_array(parameters.objects[0])):
+            return None
+        return list({id(x): x for x in _in_given_order(parameters.as_given[self.index])}.values())
+
+    @functools.cached_property
+    def _named(self) -> dict[str, tuple[str, ...]]:
+        """The entry that PyTorch's groups have if their tensors came with names."""
+        parameters = self._stepper.parameters
+        if not (self._tensors and isinstance(parameters.as_given[self.index], dict)):
+            return {}
+        paths = (parameters.paths[parameters.position_of(x)] for x in self._tensors)
+        return {"param_names": tuple(map(dotted, paths))}
+
     def __getitem__(self, key: str) -> Any:
         hyperparameters = self._stepper.hyperparameters
         if key == "params":
@@ -111,13 +137,16 @@ class ParamGroup(MutableMapping[str, Any]):
         name = hyperparameters.rule.rate if key == "lr" else key
         if name in hyperparameters.rule.arguments or name in hyperparameters.given[self.index]:
             return hyperparameters.value(self.index, name)
-        return hyperparameters.labels[self.index][key]
+        labels = hyperparameters.labels[self.index]
+        return labels[key] if key in labels else list(self._named[key])
 
     @synchronized
     def _params(self) -> Any:
         """Return the container that plain arrays are read from at each step, or else a copy."""
         parameters, optimizer = self._stepper.parameters, self._owner()
         tree = (parameters.as_given if parameters.objects else parameters.trees)[self.index]
+        if self._tensors is not None:
+            tree = list(self._tensors)
         if optimizer is None or (not parameters.objects and tree is parameters.sources[self.index]):
             return tree
         if loan := optimizer._loans.get(self.index):
@@ -142,7 +171,7 @@ class ParamGroup(MutableMapping[str, Any]):
         """Set several keys, or none if one is refused."""
         hyperparameters = self._stepper.hyperparameters
         values = dict(other, **keywords)
-        if "params" in values:
+        if "params" in values and not self._are_held(values.pop("params")):
             raise ValueError("a group's parameters cannot be replaced; make a new optimizer")
         arguments, labels = hyperparameters.split(values, hyperparameters.labels[self.index])
         if not labels.keys().isdisjoint(LOCAL):
@@ -150,6 +179,12 @@ class ParamGroup(MutableMapping[str, Any]):
         if arguments:
             _assign(self._stepper, range(self.index, self.index + 1), arguments)
         hyperparameters.set_labels(self.index, hyperparameters.labels[self.index] | labels)
+
+    def _are_held(self, params: Any) -> bool:
+        """accelerate assigns a group's tensors again, after swapping any that it has replaced."""
+        held = self._tensors
+        is_alike = held is not None and isinstance(params, list) and len(params) == len(held)
+        return is_alike and all(map(operator.is_, params, held or ()))
 
     def _try_labels(self, labels: dict[str, Any]) -> None:
         """Raise if the rule or another option cannot go with the options among them."""
@@ -172,7 +207,8 @@ class ParamGroup(MutableMapping[str, Any]):
     def __iter__(self) -> Iterator[str]:
         hyperparameters = self._stepper.hyperparameters
         given, labels = hyperparameters.given[self.index], hyperparameters.labels[self.index]
-        return iter({"params": None, **hyperparameters.rule.arguments, **given, **labels})
+        arguments = hyperparameters.rule.arguments
+        return iter({"params": None, **self._named, **arguments, **given, **labels})
 
     def __len__(self) -> int:
         return sum(1 for _ in self)

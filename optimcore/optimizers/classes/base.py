@@ -56,6 +56,7 @@ class FixedRuleOptimizer(Optimizer):
         owner = next(
             base
             for base in kind.__mro__
+            if base.__module__ != "optimcore.compat.torch"
             if "rule" in vars(base)
             or (hasattr(base, "rule") and base.__module__.startswith("optimcore."))
         )
