@@ -11,8 +11,15 @@ from typing import Any, TypeVar, cast
 import array_api_compat
 import numpy as np
 
-from optimcore.arrays import arena, cuda
-from optimcore.arrays.namespace import Array, device_of, dtype_name, is_array, library_of
+from optimcore.arrays import arena, cuda, mlx_compat
+from optimcore.arrays.namespace import (
+    Array,
+    device_of,
+    dtype_name,
+    is_array,
+    library_of,
+    required_library,
+)
 from optimcore.arrays.namespace import numpy_dtype as numpy_dtype
 from optimcore.arrays.overlap import Layout, overlapping
 
@@ -105,12 +112,12 @@ HOST = Place("numpy")
 
 def place_of(array: Array) -> Place:
     """Return where `array` lives."""
-    xp = library_of(array)
+    xp = required_library(array)
     if xp is np:
         return HOST
     library = xp.__name__.removeprefix("array_api_compat.").partition(".")[0]
     device = device_of(array)
-    return Place(library, str(device), device, xp)
+    return Place(library, "" if device is None else str(device), device, xp)
 
 
 def to_numpy(array: Array) -> np.ndarray[Any, Any]:
@@ -122,7 +129,9 @@ def to_numpy(array: Array) -> np.ndarray[Any, Any]:
         if dtype_name(array.dtype) == "bfloat16":
             return np.asarray(array.view(library_of(array).int16)).view(numpy_dtype("bfloat16"))
         array = array.numpy()
-    elif (xp := library_of(array)) and array_api_compat.is_array_api_strict_namespace(xp):
+    elif isinstance(xp := library_of(array), mlx_compat.Library) and array.dtype == xp.bfloat16:
+        return np.asarray(array.view(xp.int16)).view(numpy_dtype("bfloat16"))
+    elif xp and array_api_compat.is_array_api_strict_namespace(xp):
         array = array.to_device(xp.__array_namespace_info__().default_device())
     return np.asarray(array)
 

@@ -11,7 +11,7 @@ from typing import Any, TypeAlias
 import array_api_compat
 import numpy as np
 
-from optimcore.arrays import cuda, pytrees
+from optimcore.arrays import cuda, mlx_compat, pytrees
 
 Array: TypeAlias = Any
 """An array of any array-API library."""
@@ -72,10 +72,30 @@ def library_of(value: Any) -> Any:
             # NumPy follows the standard by itself, and its compat module is slow to import.
             _libraries[kind] = np
         elif not isinstance(value, type) and array_api_compat.is_array_api_obj(value):
-            _libraries[kind] = array_api_compat.array_namespace(value)
+            xp = array_api_compat.array_namespace(value)
+            _libraries[kind] = mlx_compat.Library(xp) if xp.__name__ == "mlx.core" else xp
         else:
             _libraries[kind] = None
     return _libraries[kind]
+
+
+def required_library(array: Array) -> Any:
+    """As `library_of`, for a value that must be an array."""
+    if (xp := library_of(array)) is None:
+        kind = type(array)
+        raise TypeError(
+            f"expected an array, not a {kind.__module__.partition('.')[0]}.{kind.__name__}; arrays "
+            "must be of NumPy, CuPy, PyTorch, JAX, MLX or another array-API library, so convert "
+            "it to one, and a container must be a dict, list or tuple, or registered with JAX"
+        )
+    return xp
+
+
+def _refuse_unknown_array(value: Any) -> None:
+    """Raise for an array of an unknown library, unless NumPy can read it."""
+    kind = type(value)
+    if hasattr(kind, "shape") and hasattr(kind, "__mul__") and not hasattr(kind, "__array__"):
+        required_library(value)
 
 
 def is_array(value: Any) -> bool:
@@ -85,7 +105,9 @@ def is_array(value: Any) -> bool:
 
 def device_of(array: Array) -> Any:
     """Return what to pass as `device` for a new array beside `array`."""
-    return array_api_compat.device(array) if library_of(array) is not np else None
+    if library_of(array) is np or isinstance(library_of(array), mlx_compat.Library):
+        return None
+    return array_api_compat.device(array)
 
 
 def _dtype_name(dtype: Any) -> str:
@@ -118,12 +140,12 @@ def astype(value: Array, dtype: Any) -> Array:
     """Return `value` in `dtype`, uncopied if it can be. A number, or a `None` dtype, passes."""
     if dtype is None or is_number(value) or value.dtype == dtype:
         return value
-    return library_of(value).astype(value, dtype)
+    return required_library(value).astype(value, dtype)
 
 
 def at_least_float32(value: Array) -> Array:
     """Widen a 16-bit array, whose squares and small sums would be lost."""
-    return astype(value, library_of(value).float32) if is_16_bit(value) else value
+    return astype(value, required_library(value).float32) if is_16_bit(value) else value
 
 
 def numpy_dtype(name: str) -> np.dtype[Any]:
@@ -135,7 +157,7 @@ def numpy_dtype(name: str) -> np.dtype[Any]:
 
 def dtype_beside(array: Array, dtype: Any) -> Any:
     """Return `dtype`, a name or any library's dtype, as the library of `array` spells it."""
-    xp, name = library_of(array), dtype_name(dtype)
+    xp, name = required_library(array), dtype_name(dtype)
     if xp is np:
         return numpy_dtype(name)
     if not hasattr(xp, name):
@@ -145,7 +167,7 @@ def dtype_beside(array: Array, dtype: Any) -> Any:
 
 def widest_float(array: Array) -> Any:
     """Return float64, or float32 where the library or the device of `array` has nothing wider."""
-    xp = library_of(array)
+    xp = required_library(array)
     if xp is np or isinstance(array, Symbolic):
         return xp.float64
     if array_api_compat.is_jax_namespace(xp):
@@ -269,4 +291,6 @@ def array_namespace(*trees: Any) -> Any:
             library = library_of(leaf)
             if library is not None:
                 return _NUMPY if library is np else Namespace(library)
+            if type(leaf) not in PYTHON_NUMBERS:
+                _refuse_unknown_array(leaf)
     return _NUMPY

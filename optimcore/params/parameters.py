@@ -12,8 +12,9 @@ from typing import Any
 import numpy as np
 import optree
 
+from optimcore.arrays import mlx_compat
 from optimcore.arrays.memory import extent, is_writable, native_dtype, overlaps, place_of
-from optimcore.arrays.namespace import Array, is_array
+from optimcore.arrays.namespace import Array, is_array, library_of
 from optimcore.params import frameworks, records
 from optimcore.params.forms import Path, as_tree, checked_tree, dotted, match, path_of
 from optimcore.params.frameworks import Scalars, is_parameter
@@ -110,6 +111,11 @@ class Parameters:
 
     def _refuse_copies(self, sources: list[Any]) -> None:
         """Read everything twice. What is in other memory the second time is not the model's own."""
+        if any(isinstance(library_of(x), mlx_compat.Library) for x in optree.tree_leaves(sources)):
+            raise TypeError(
+                "an MLX model replaces its arrays whenever it is differentiated, so training these "
+                "might change nothing; pass the model itself, or wrap each array in optimcore.Param"
+            )
         data = self.data()
         if self.objects and not self.scalars and any(map(operator.is_not, sources, self._trees)):
             again = Parameters(sources, self.grouped, will_write=False).data()
