@@ -28,6 +28,7 @@ CASES = {
     "overrides": "steps:overrides",
     "16-bit": "steps:sixteen_bits",
     "sparse": "sparse:lazy_adam",
+    "tensors": "tensors:adamw",
     "cross-entropy": "toolbox:cross_entropy",
     "clipping": "toolbox:clipping",
     "population": "toolbox:population",

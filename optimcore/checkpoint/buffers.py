@@ -9,6 +9,7 @@ from typing import Any
 import optree
 
 from optimcore.arrays.namespace import dtype_name, is_array
+from optimcore.arrays.tensors import is_lazy
 from optimcore.optimizers.state import snapshot
 from optimcore.optimizers.state.filling import Filling
 from optimcore.optimizers.state.flat import own_copy
@@ -31,6 +32,8 @@ def prepare_load(
     for name, buffer in buffers.items():
         if name not in saved:
             found.append(f"buffer {name!r} is missing")
+        elif is_lazy(buffer.held):
+            found.append(f"buffer {name!r} has no shape yet, so run one forward pass first")
         elif is_array(buffer.value):
             # A model may start a buffer empty, and size it when it is loaded.
             is_sized = buffer.model is None or 0 not in buffer.value.shape

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from optimcore.fusion import viewed
 from optimcore.fusion.registry import NoBackend, backend_for
 from optimcore.fusion.runtime import FusedStep
 from optimcore.fusion.trace.graph import SHARED, Untraceable
@@ -65,10 +66,12 @@ class FusedFunction(threading.local):
         def traced(arrays: list[Any], present: list[Any], numbers: list[Any]) -> Any:
             return self.function(arrays, *numbers, *static), numbers
 
-        return FusedStep(Signature(traced, list(inputs), [(float, SHARED)] * count))
+        kind = viewed.ViewedStep if viewed.has_tensors(inputs) else FusedStep
+        return kind(Signature(traced, list(inputs), [(float, SHARED)] * count))
 
 
 def _has_kernels(inputs: Sequence[Input]) -> bool:
+    inputs = list(map(viewed.as_viewed, inputs))
     if not all(isinstance(spec.dtype, np.dtype) for spec in inputs):
         return False
     try:

@@ -1,6 +1,8 @@
 """Closures: the one that gives a step its gradients, and the trials of a line search."""
 
+import contextlib
 import math
+import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -17,7 +19,10 @@ from optimcore.tree import Tree
 def evaluate(closure: Callable[..., Any], parameters: Parameters) -> tuple[Any, Tree]:
     """Return the loss, and the gradients unless they went to `.grad`."""
     if parameters.objects is not None:
-        return closure(), None
+        # As PyTorch's optimizers do, since a step is often called under `no_grad`.
+        torch = sys.modules.get("torch")
+        with torch.enable_grad() if torch else contextlib.nullcontext():
+            return closure(), None
     result = closure(parameters.for_closure)
     if not isinstance(result, tuple | list) or len(result) != 2:
         raise TypeError(

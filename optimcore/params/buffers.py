@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import optree
 
+from optimcore.arrays import tensors
 from optimcore.arrays.memory import extent, is_writable
 from optimcore.arrays.namespace import is_array
 from optimcore.params import frameworks, records
@@ -112,14 +113,22 @@ def _checked(name: str, leaf: Any) -> Buffer:
 
 
 def _of_model(model: Any) -> list[Buffer]:
-    parameters = frameworks.named_parameters(model) or {}
+    named = frameworks.named_parameters(model) or {}
+    parameters = {name: x for name, x in named.items() if not tensors.is_constant(x)}
     # A tied weight has a second name, and is known by its memory.
     arrays = [frameworks.unwrapped(parameter) for parameter in optree.tree_leaves(parameters)]
-    memory = {extent(array) or id(array) for array in arrays if is_array(array)}
+    memory = {
+        extent(array) or id(array)
+        for array in arrays
+        if is_array(array) and not tensors.is_lazy(array)
+    }
     entries = model.state_dict()
     if not isinstance(entries, Mapping):
         return []
-    found = [Buffer(frameworks.unwrapped(x), x, model, key) for key, x in entries.items()]
+    found = [
+        Buffer(None if tensors.is_lazy(x) else frameworks.unwrapped(x), x, model, key)
+        for key, x in entries.items()
+    ]
     return [
         buffer
         for buffer in found

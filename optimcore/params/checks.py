@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from array_api_compat import is_cupy_array
 
-from optimcore.arrays import cuda, memory
+from optimcore.arrays import cuda, memory, tensors
 from optimcore.arrays.memory import Place
 from optimcore.arrays.namespace import Array, dtype_name, holds_reals, is_array, is_complex
 from optimcore.params.parameters import Parameters
@@ -92,6 +92,11 @@ def _parameter(name: str, value: Any, can_rebind: bool) -> Array:
         raise TypeError(
             f"{what} must hold an array, not a {type(value).__name__}; if it is a framework's "
             "own, say how to read it with optimcore.register_parameter_type"
+        )
+    if tensors.is_tensor(value) and not tensors.has_memory(value):
+        raise TypeError(
+            f"{what} is a {type(value).__name__} on {value.device} with no memory of its own, as "
+            "meta, fake and distributed tensors are; pass ordinary tensors"
         )
     array = plain(value, what)
     if not is_floating(array):

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from optimcore import tree
-from optimcore.arrays import memory
+from optimcore.arrays import memory, tensors
 from optimcore.arrays.namespace import Array, is_array
 from optimcore.params import frameworks, sparse_formats
 from optimcore.params.checks import is_floating
@@ -23,7 +23,7 @@ def clear_gradients(parameters: Parameters, set_to_none: bool, in_place: bool = 
     objects = parameters.objects or ()
     if set_to_none:
         for parameter in objects:
-            if type(parameter) is Param:
+            if type(parameter) is Param or parameters.are_tensors:
                 parameter.grad = None
             else:
                 clear_gradient(parameter)
@@ -93,7 +93,8 @@ def _zero(objects: list[Any], data: list[Any], in_place: bool) -> None:
         if gradient is None or position in shared:
             frameworks.write_gradient(parameter, _new_zeros(parameter))
         else:
-            gradient[...] = 0
+            with tensors.writing(gradient):
+                gradient[...] = 0
 
 
 def _new_zeros(parameter: Any) -> Any:

@@ -12,6 +12,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from optimcore.arrays import tensors
+from optimcore.arrays.memory import place_of
 from optimcore.arrays.namespace import Array, is_array
 from optimcore.arrays.wording import brief
 from optimcore.params.nesting import MOST_LEVELS
@@ -38,6 +40,14 @@ class Adapter(NamedTuple):
             )
         return pair
 
+
+def tensor_data(tensor: Any) -> Array:
+    """Return the tensor itself, as autograd sees no write to `.data`, or `None` if untrainable."""
+    return None if tensors.is_lazy(tensor) or tensors.is_constant(tensor) else tensor
+
+
+TENSOR = Adapter(lambda tensor: (tensor_data(tensor), tensor.grad), lambda *x: write_data(*x))
+"""How `Parameters` reads PyTorch's tensors."""
 
 _registered: dict[type, Adapter] = {}
 
@@ -119,6 +129,11 @@ def write_data(parameter: Any, array: Array) -> None:
     """Rebind a parameter's array."""
     if adapter := registered_adapter(parameter):
         adapter.write(parameter, array)
+        return
+    if tensors.is_tensor(parameter):
+        if tensors.is_lazy(parameter):
+            parameter.materialize(array.shape)
+        parameter.data = place_of(parameter).copy(array, parameter.dtype)
         return
     while _is_wrapper(parameter.data):
         parameter = parameter.data

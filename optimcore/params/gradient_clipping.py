@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from optimcore import tree
-from optimcore.arrays import memory, validation
+from optimcore.arrays import memory, tensors, validation
 from optimcore.arrays.cuda import readable
 from optimcore.arrays.interrupts import uninterrupted
 from optimcore.arrays.namespace import (
@@ -185,7 +185,9 @@ class _Gradients:
             return False
         inputs = [Input(*checks.spec_of(x), writable=True) for x in arrays]
         is_in_one_place = len({spec.place for spec in inputs}) == 1
-        return is_in_one_place and function(arrays, inputs, numbers, static)
+        if is_done := is_in_one_place and function(arrays, inputs, numbers, static):
+            tensors.mark_changed(list(filter(tensors.is_tensor, arrays)))
+        return is_done
 
     def replace(self, change: Callable[[Array], Array]) -> None:
         """Map each gradient eagerly."""
@@ -209,6 +211,7 @@ class _Gradients:
                 elif i in self._rebound:
                     frameworks.write_gradient(owner, new)
                 else:
-                    gradient[...] = new
+                    with tensors.writing(gradient):
+                        gradient[...] = new
                     if type(owner) is frameworks.Scalars:
                         owner.grad = gradient

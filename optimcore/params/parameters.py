@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 import optree
 
-from optimcore.arrays import mlx_compat
+from optimcore.arrays import mlx_compat, tensors
 from optimcore.arrays.memory import extent, is_writable, native_dtype, overlaps, place_of
 from optimcore.arrays.namespace import Array, is_array, library_of
 from optimcore.params import frameworks, records
@@ -35,6 +35,7 @@ class Parameters:
         paths: Its path in its group's tree.
         group_of: Its group.
         scalars: The objects that stand for many Python numbers, to be stored after a change.
+        are_tensors: Whether all the objects are PyTorch's tensors.
         ambiguous: Whether the names rest on an order that may differ in another process.
     """
 
@@ -77,7 +78,13 @@ class Parameters:
         self.sources = self._trees if self.objects else sources
         self._converts = any(map(operator.is_not, self.sources, self._trees))
         self._first_trees = optree.tree_map(lambda x: x, self._trees) if self.objects else None
-        self._adapters = list(map(frameworks.registered_adapter, distinct))
+        self._adapters = [
+            frameworks.registered_adapter(x)
+            or (frameworks.TENSOR if tensors.is_tensor(x) else None)
+            for x in distinct
+        ]
+        self.are_tensors = all(adapter is frameworks.TENSOR for adapter in self._adapters)
+        self._untrainable = [i for i, x in enumerate(distinct) if frameworks.tensor_data(x) is None]
         self._are_params = all(type(leaf) is Param for leaf in distinct)
         self._any_registered = any(self._adapters)
         self._records = [x if records.holds_records(x) else None for x in sources]
@@ -201,6 +208,8 @@ class Parameters:
                 "plain arrays have no .grad; call step(grads), or wrap them in optimcore.Param"
             )
         if self._any_registered:
+            if self.are_tensors:
+                return self.data() + [tensor.grad for tensor in objects]
             pairs = [
                 adapter.pair(p) if adapter else tuple(_unwrapped([p.data, p.grad]))
                 for adapter, p in zip(self._adapters, objects, strict=True)
@@ -218,6 +227,11 @@ class Parameters:
                 return self._leaves(self._trees[0], "params")
             return self._merge(self._flatten_groups(self.trees, "params"))
         if self._any_registered:
+            if self.are_tensors:
+                data = self.objects.copy()
+                for position in self._untrainable:
+                    data[position] = frameworks.tensor_data(data[position])
+                return data
             return self.read(None)[: len(self.objects)]
         return _unwrapped([parameter.data for parameter in self.objects])
 
@@ -293,7 +307,8 @@ class Parameters:
         if not is_writable(array):
             frameworks.write_data(parameter, new)
             return
-        array[...] = new
+        with tensors.writing(array):
+            array[...] = new
         if type(parameter) is Scalars:
             parameter.store()
 

@@ -55,7 +55,9 @@ def checked_rows(name: str, gradient: Any, parameter: Spec) -> Rows:
         return _coalesced(what, wide, values, shape[0], indices)
     with place.activated():
         wide = astype(indices, place.xp.int64)
-        if place.library == "cupy":
+        if place.library == "torch":
+            wide, values = wide.contiguous(), values.contiguous()
+        elif place.library == "cupy":
             wide, values = map(place.xp.ascontiguousarray, (wide, values))
             if cuda.is_increasing(wide, shape[0]):
                 return Rows(wide, values)

@@ -4,7 +4,8 @@ from typing import Any
 
 import numpy as np
 
-from optimcore.arrays.memory import place_of
+from optimcore.arrays.memory import place_of, to_numpy
+from optimcore.arrays.tensors import is_tensor
 from optimcore.fusion.sandbox.guards import Read
 from optimcore.fusion.trace import calls, operations
 from optimcore.fusion.trace.graph import Graph
@@ -16,5 +17,7 @@ def as_input(graph: Graph, read: Read) -> Any:
     value = read.value
     if isinstance(value, int | float | np.generic):
         return Tracer(graph, calls.record(graph, read, (), {}))
-    node = graph.node("captured", (), value.shape, value.dtype, place_of(value), read)
+    current = (lambda: to_numpy(read().resolve_neg())) if is_tensor(value) else read
+    value = current()
+    node = graph.node("captured", (), value.shape, value.dtype, place_of(value), current)
     return Tracer(graph, operations.as_operand(graph, graph.known(node, value))).read_only()

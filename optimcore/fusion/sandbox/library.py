@@ -11,6 +11,7 @@ import numpy as np
 import optree
 
 from optimcore.arrays.namespace import Symbolic
+from optimcore.arrays.tensors import is_tensor
 
 _OURS = """arrays compat contrib losses optimizers.classes projections schedules second_order
 transforms tree tree_utils utilities"""
@@ -46,6 +47,19 @@ def is_immutable(value: Any) -> bool:
     if (jax := sys.modules.get("jax")) and issubclass(kind, jax.Array):
         return True
     return issubclass(kind, np.number | np.bool_ | np.dtype) or kind.__module__ == "ml_dtypes"
+
+
+def tells_tensors_from_arrays(value: Any) -> bool:
+    """Whether `value` is a part of NumPy or PyTorch that treats the two libraries' arrays apart."""
+    kind = type(value)
+    if is_tensor(value) or issubclass(kind, np.number | np.bool_):
+        return False
+    if kind is types.ModuleType:
+        home = value.__name__
+    else:
+        is_code = issubclass(kind, type) or kind in (types.FunctionType, types.BuiltinFunctionType)
+        home = (value if is_code else kind).__module__
+    return str(home).partition(".")[0] in ("array_api_compat", "ml_dtypes", "numpy", "torch")
 
 
 def is_pure_module(name: str) -> bool:

@@ -20,6 +20,7 @@ from typing import Any
 
 import optree
 
+from optimcore.arrays import tensors
 from optimcore.arrays.memory import place_of
 from optimcore.arrays.namespace import is_array
 from optimcore.fusion.sandbox import bytecode, contents, library, namespaces
@@ -72,6 +73,8 @@ class Sandbox:
         value, kind = read.value, type(read.value)
         if kind is Tracer or issubclass(kind, StandIn) or self.guards.is_bypassed:
             return value
+        if self.graph.has_tensors and not is_ours and library.tells_tensors_from_arrays(value):
+            self.graph.refuse_on_tensors(read.name)
         if library.is_immutable(value):
             return self._immutable(read)
         if id(value) not in self._entered:
@@ -101,6 +104,11 @@ class Sandbox:
 
     def _stand_in(self, read: Read, is_ours: bool) -> Any:
         value, kind = read.value, type(read.value)
+        if self.graph.has_tensors and tensors.is_tensor(value):
+            is_usual = tensors.is_viewed(place_of(value)) and not tensors.is_subclass(value)
+            if not is_usual or read.path in self.guards.changes.concrete:
+                self.graph.refuse_on_tensors(read.name)
+            return self._input(read)
         if kind.__name__ == "ndarray" and is_array(value):
             if read.path not in self.guards.changes.concrete:
                 return self._input(read)

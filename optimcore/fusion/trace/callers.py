@@ -21,6 +21,13 @@ def called_by_user() -> bool:
     return _is_users(sys._getframe(2), _SANDBOX)
 
 
+def called_by_rule() -> bool:
+    """As `called_by_user`, but false for array-api-compat, which our own helpers go through."""
+    frame = sys._getframe(2)
+    is_compat = str(dict.get(frame.f_globals, "__name__")).startswith("array_api_compat")
+    return not is_compat and _is_users(frame, _SANDBOX)
+
+
 def _is_users(frame: FrameType, skipped: str | tuple[str, ...]) -> bool:
     while frame.f_back and frame.f_code.co_filename.startswith(skipped):
         frame = frame.f_back

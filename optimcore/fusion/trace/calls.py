@@ -102,6 +102,8 @@ def record(
     )
     call = Call(function, structure, [None if isinstance(x, Node) else x for x in leaves], gaps)
     call.has_effects = function is control.call and not callers.is_pure(args[0])
+    if call.has_effects and any(node.place for node in nodes):
+        graph.refuse_on_tensors("call with an array")
     node = graph.node("call", nodes, None, BOOL, None, call)
     for leaf in call.leaves if function is not control.call or callers.issued_by_user() else ():
         if is_array(leaf):
@@ -119,6 +121,8 @@ def record(
     if key not in graph.call_results:
         graph.call_results[key] = _first_run(graph, node)
     descriptions, nesting = graph.call_results[key]
+    if call.has_effects and any(place for *_, place in descriptions):
+        graph.refuse_on_tensors("an array from call")
     return nesting.unflatten(
         operations.as_operand(graph, graph.node("result", (node,), shape, dtype, place, position))
         for position, (shape, dtype, place) in enumerate(descriptions)

@@ -26,6 +26,10 @@ SHARED, SEVERAL = -1, -2
 """Owners other than one parameter's position: the value depends on none, or on more than one."""
 
 
+tracing_tensors = ContextVar("tracing_tensors", default=False)
+"""Whether a new graph's arrays stand for PyTorch's tensors, though they have NumPy's manners."""
+
+
 class Untraceable(Exception):
     """The step does something that a plan cannot hold."""
 
@@ -100,6 +104,7 @@ class Graph:
 
     def __init__(self, outcomes: tuple[bool, ...], lowerings: dict[str, Any]) -> None:
         self.lowerings = lowerings
+        self.has_tensors = tracing_tensors.get()
         self.guards: list[Node] = []
         # A rule that is traced in a sandbox holds stand-ins, which a call at run time must not get.
         self.original: Callable[[Any], Any] = lambda value: value
@@ -123,6 +128,14 @@ class Graph:
         error = Untraceable(message)
         self.refusal = self.refusal or error
         raise error
+
+    def refuse_on_tensors(self, what: str) -> None:
+        """Refuse something that may not mean for tensors what it means for NumPy's arrays."""
+        if self.has_tensors:
+            self.refuse(
+                f"it uses {what}, and on tensors only operators and the array API's functions "
+                "are traced"
+            )
 
     def hold(self, array: Any) -> None:
         """Note a real array that the plan will read, which must still be as at its first use."""

@@ -21,19 +21,22 @@ from optimcore.arrays.namespace import (
     is_number,
     on_numbers,
 )
-from optimcore.fusion.trace import aliases, callers, calls, exactness, operations
+from optimcore.arrays.tensors import is_tensor
+from optimcore.fusion.trace import aliases, callers, calls, exactness, operations, tensor_dtype
 from optimcore.fusion.trace.dtypes import BOOL, FLOAT, INT, NUMBER_TYPES
 from optimcore.fusion.trace.graph import Graph, Node, current_graph
 from optimcore.fusion.trace.journal import watching
 from optimcore.fusion.trace.namespace import TracingNamespace
 
 
-def _of_arrays(getter: Callable[["Tracer"], Any]) -> Any:
+def _of_arrays(getter: Callable[["Tracer"], Any], unlike_a_tensors: str = "") -> Any:
     """Return a property that a user does not find on a Python number."""
 
     def get(self: "Tracer") -> Any:
         if self.node.place is None and callers.called_by_user():
             raise AttributeError
+        if unlike_a_tensors and self.graph.has_tensors and callers.called_by_rule():
+            self.graph.refuse_on_tensors(f"the attribute {unlike_a_tensors!r}")
         return getter(self)
 
     return property(get)
@@ -63,14 +66,23 @@ class Tracer(Symbolic):
 
     shape = _of_arrays(lambda self: self.node.shape or ())
     ndim = _of_arrays(lambda self: len(self.shape))
-    size = _of_arrays(lambda self: math.prod(self.shape))
-    dtype = _of_arrays(operator.attrgetter("node.dtype"))
+    size = _of_arrays(lambda self: math.prod(self.shape), unlike_a_tensors="size")
     itemsize = _of_arrays(operator.attrgetter("node.dtype.itemsize"))
-    device = _of_arrays(lambda self: self.place.device or "cpu")
+    device = _of_arrays(lambda self: self.place.device or "cpu", unlike_a_tensors="device")
     T = _of_arrays(lambda self: apply("transpose", self))
     mT = _of_arrays(lambda self: apply("swapaxes", self, -1, -2))
     real = property(lambda self: apply("real", self))
     imag = property(lambda self: apply("imag", self))
+
+    @property
+    def dtype(self) -> Any:
+        """As an array's. A user does not find it on a Python number."""
+        node, has_tensors = self.node, self.graph.has_tensors
+        if (node.place is None or has_tensors) and callers.called_by_user():
+            if node.place is None:
+                raise AttributeError
+            return tensor_dtype.TensorDtype(self.graph, node.dtype)
+        return node.dtype
 
     @property
     def place(self) -> Place:
@@ -92,6 +104,8 @@ class Tracer(Symbolic):
         """Have `isinstance` answer as it would eagerly. C code, such as `math`, is not misled."""
         if self.is_number:
             return NUMBER_TYPES[self.dtype]
+        if self.graph.has_tensors and callers.called_by_user():
+            self.graph.refuse_on_tensors("the type of an array")
         if self.place is not HOST:
             return Tracer  # CuPy's operators would take it for an array of their own.
         return np.ndarray if self.shape else self.dtype.type
@@ -122,6 +136,9 @@ class Tracer(Symbolic):
         parts = index if isinstance(index, tuple) else (index,)
         if any(isinstance(part, Tracer) and part.dtype == BOOL for part in parts):
             self.graph.refuse("the shape that a boolean index gives depends on the data")
+        steps = [part.step for part in parts if type(part) is slice and type(part.step) is int]
+        if min(steps, default=1) < 0 and callers.called_by_user():
+            self.graph.refuse_on_tensors("a negative step")
         if any(part is None for part in parts) and all(map(_takes_all, parts)):
             shape = np.broadcast_to(False, self.shape)[index].shape
             if (added := _fused("reshape", (self, shape), {})) is not None:
@@ -170,6 +187,8 @@ class Tracer(Symbolic):
         if name == "node":
             self.graph.refuse("an array was used after a change in place to one that it may alias")
         by_user = callers.called_by_user()
+        if by_user and not self.is_number:
+            self.graph.refuse_on_tensors(f"the attribute {name!r}")
         kind = NUMBER_TYPES[self.dtype] if self.is_number else self.place.xp.ndarray
         if name in _METHODS and not (by_user and self.is_number):
             return functools.partial(_METHODS[name], self)
@@ -325,6 +344,9 @@ for _method in _OPERATORS:
 
 def _record(name: str, real: Any, args: Any, kwargs: Any, makes_scalars: bool) -> Any:
     """Record a function of the library, or call it if nothing that it is given is traced."""
+    if (graph := current_graph.get()) and graph.has_tensors:
+        args = tuple(map(tensor_dtype.unwrapped, args))
+        kwargs = {key: tensor_dtype.unwrapped(x) for key, x in kwargs.items()}
     if _first_tracer(args, kwargs) is None:
         return real(*args, **kwargs)
     # NumPy's own functions turn Python numbers into scalars that have a dtype.
@@ -336,7 +358,7 @@ def _record(name: str, real: Any, args: Any, kwargs: Any, makes_scalars: bool) -
 
 def _untraced(value: Any) -> Any:
     if type(value) is not Tracer:
-        return value
+        return tensor_dtype.unwrapped(value)
     return NUMBER_TYPES[value.dtype]() if value.is_number else value.dtype
 
 
@@ -372,6 +394,8 @@ def to_node(graph: Graph, value: Any) -> Node:
         value = np.asarray(value)
     if not is_array(value) or isinstance(value, np.matrix) or hasattr(value, "mask"):
         graph.refuse(f"a {type(value).__name__} is neither a number nor a plain array")
+    if is_tensor(value):
+        graph.refuse("a tensor came into the rule out of a trace's sight")
     graph.hold(value)
     node = graph.node("captured", (), value.shape, value.dtype, place_of(value), id(value))
     operand = operations.as_operand(graph, graph.known(node, value))

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from optimcore.arrays import tensors
 from optimcore.arrays.memory import HOST, Place, is_writable, native_dtype, place_of
 from optimcore.arrays.namespace import Array, is_array
 from optimcore.optimizers.state.flat import own_copy
@@ -53,7 +54,8 @@ class Filling:
             for array, values in self._writes:
                 for index, part in _parts(values):
                     is_ready = place_of(array) == HOST == place_of(part)
-                    array[index] = part if is_ready else own_copy(part, like=array)
+                    with tensors.writing(array):
+                        array[index] = part if is_ready else own_copy(part, like=array)
 
 
 def _parts(values: Array | Stored) -> Iterator[tuple[Any, Array]]:

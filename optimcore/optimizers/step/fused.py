@@ -8,8 +8,10 @@ import optree
 
 from optimcore.arrays.context import setting
 from optimcore.arrays.interrupts import uninterrupted
+from optimcore.arrays.memory import HOST
 from optimcore.arrays.namespace import Array, dtype_name
 from optimcore.arrays.sparse import Rows
+from optimcore.fusion import viewed
 from optimcore.fusion.plan.sharding import Exchange
 from optimcore.fusion.protocol import ANY
 from optimcore.fusion.runtime import FusedStep
@@ -23,6 +25,7 @@ from optimcore.optimizers.step import lazy
 from optimcore.optimizers.step.cache import StepKey
 from optimcore.optimizers.step.kinds import by_kind
 from optimcore.optimizers.step.sandboxed import sandboxed
+from optimcore.optimizers.step.viewed import TensorStep
 from optimcore.params import sparse, sparse_formats
 from optimcore.params.checks import Spec, spec_of
 from optimcore.tree.norms import folding
@@ -70,11 +73,13 @@ def gradient_dtype(gradient: Array, parameter: Spec) -> Any:
     """Return the dtype that a kernel reads a gradient in. One of any other is copied to it."""
     if type(gradient) is Rows:
         return gradient.values.dtype
-    if gradient.dtype is parameter.dtype or getattr(parameter.dtype, "kind", "c") == "c":
+    if gradient.dtype is parameter.dtype or "complex" in dtype_name(parameter.dtype):
         return parameter.dtype
     if dtype_name(gradient.dtype) in _LOADABLE:
         return spec_of(gradient).dtype
-    return np.promote_types(parameter.dtype, np.float32)
+    if isinstance(parameter.dtype, np.dtype):
+        return np.promote_types(parameter.dtype, np.float32)
+    return parameter.place.xp.result_type(parameter.dtype, parameter.place.xp.float32)
 
 
 class CompiledStep:
@@ -94,7 +99,12 @@ class CompiledStep:
         layout = state.without_arrays()
         signature = _signature(key, state, layout, guards, exchange)
         kinds = None if exchange or key.sparse else _kinds(key, layout, guards, signature.arrays)
-        self.fused = FusedStep(signature, kinds)
+        self._inputs = signature.arrays
+        self.fused = (
+            TensorStep(signature, kinds, state)
+            if viewed.has_tensors(self._inputs)
+            else FusedStep(signature, kinds)
+        )
         self._live = [position for position, spec in enumerate(state.trained_specs) if spec]
         # The values that the engine is given, and those that must be `None` for this step to hold.
         count, left_out = len(key.params), set(range(len(key.params))).difference(self._live)
@@ -164,7 +174,7 @@ class CompiledStep:
         copied: set[int] = set()
         # A trace computes with these arrays, so they must have the dtypes that it was promised.
         for position in range(len(live), 2 * len(live)):
-            wanted, gradient = fused.signature.arrays[position], values[position]
+            wanted, gradient = self._inputs[position], values[position]
             if gradient is not None and gradient.dtype != wanted.dtype:
                 values[position] = wanted.place.copy(gradient, wanted.dtype)
         refused = fused.run(values, numbers, state)
@@ -172,7 +182,7 @@ class CompiledStep:
             if copied.issuperset(refused):
                 raise Untraceable("the back end refused a contiguous copy of an array")
             for position in set(refused) - copied:
-                wanted = fused.signature.arrays[position]
+                wanted = self._inputs[position]
                 values[position] = wanted.place.copy(values[position], wanted.dtype)
             copied.update(refused)
             with uninterrupted():
@@ -215,7 +225,7 @@ def _signature(
         at, (rows, *rest) = len(live) + list(live).index(i), live[i].shape
         listings.append(Sparse(at, len(inputs), rows))
         inputs[at] = inputs[at]._replace(shape=(ANY, *rest))
-        inputs.append(inputs[at]._replace(shape=(ANY,), dtype=np.dtype(np.int64)))
+        inputs.append(inputs[at]._replace(shape=(ANY,), dtype=_index_dtype(inputs[at])))
     for leaf, owner, is_part in zip(state.arrays, array_owners, are_parts, strict=True):
         held = Input(*spec_of(leaf), owner, writable=True)
         inputs.append(
@@ -225,12 +235,21 @@ def _signature(
     numbers += [(float, SHARED)] * dynamic_count + [(bool, SHARED)] * accumulates
     numbers += [(kind, SHARED) for kind, _ in parts if kind not in (np.ndarray, None)]
 
-    if foreign := [spec for spec in inputs if not isinstance(spec.dtype, np.dtype)]:
-        raise Untraceable(f"{foreign[0].place} arrays have no NumPy dtype")
+    for spec in inputs:
+        if spec.place is not HOST and not isinstance(viewed.as_viewed(spec).dtype, np.dtype):
+            raise Untraceable(
+                f"{spec.place} arrays of {dtype_name(spec.dtype)} have no NumPy dtype"
+            )
+    # Without its stand-ins, a rule could tell a tracer from a tensor unseen.
+    is_trusted = is_trusted and not viewed.has_tensors(inputs)
     function = _function(key, layout, guards)
     return Signature(
         function, inputs, numbers, exchange, lambda: guards.relax(is_trusted), listings
     )
+
+
+def _index_dtype(values: Input) -> Any:
+    return np.dtype(np.int64) if isinstance(values.dtype, np.dtype) else values.place.xp.int64
 
 
 def _kinds(key: StepKey, layout: FlatState, guards: Guards, inputs: list[Input]) -> Kinds | None:

@@ -1,9 +1,13 @@
 """Take a step: fused if it can be, eagerly if not, and with nothing changed if it fails."""
 
 import warnings
+from collections.abc import Sequence
 from typing import Any, NoReturn
 
+import numpy as np
+
 from optimcore import tree
+from optimcore.arrays import tensors
 from optimcore.arrays.control import CheckFailed
 from optimcore.arrays.interrupts import uninterrupted
 from optimcore.arrays.memory import collector_paused
@@ -147,7 +151,7 @@ class Stepper(StateKeeper):
         state, dynamic_args = self.state, self.hyperparameters.dynamic_args
         arrays = state.trained(arrays)
         entry: Entry | None = None
-        if (reason := self.reason_not_to_fuse(state)) is None:
+        if (reason := self.reason_not_to_fuse(state, [*arrays, *gradients])) is None:
             extras = fused.split_extras(extra)
             if extra and any(map(callable, tree.leaves(extra))):
                 key = self.key_for(state, gradients, extras.form)
@@ -196,7 +200,7 @@ class Stepper(StateKeeper):
             self._warned = True
         return reason
 
-    def reason_not_to_fuse(self, state: FlatState) -> str | None:
+    def reason_not_to_fuse(self, state: FlatState, arrays: Sequence[Array] = ()) -> str | None:
         """Return what rules fusing out before anything is traced, if something does."""
         if (wish := state.function.options.fused) is not None and not wish:
             return "fused=False"
@@ -206,8 +210,11 @@ class Stepper(StateKeeper):
             return "no parameter has data yet"
         if self._misfits > MOST_PLANS and not wish:
             return "the rule could not be traced: its state keeps changing its form"
+        libraries = {x.place.library for x in state.specs if x and not tensors.is_viewed(x.place)}
+        if odd := [x for x in arrays if type(x) is not np.ndarray and tensors.is_subclass(x)]:
+            return f"{type(odd[0]).__name__} is a subclass of PyTorch's tensor"
         try:
-            for library in {"numpy", *(spec.place.library for spec in state.specs if spec)}:
+            for library in {"numpy", *libraries}:
                 backend_for(library)
         except NoBackend as error:
             return str(error)
@@ -268,7 +275,8 @@ class Stepper(StateKeeper):
     def next_plan(self) -> CompiledPlan | str:
         """Return the plan of a step like the last, or the reason why that step will be eager."""
         state, arrays = self.current_state(), checks.checked_parameters(self.parameters)
-        if reason := self.reason_not_to_fuse(state):
+        expected = state.trained(arrays) if any(state.trained_specs) else arrays
+        if reason := self.reason_not_to_fuse(state, expected):
             return reason
         if not any(state.trained_specs):  # Before the first step, expect every gradient.
             state = self.state_for(arrays, without=frozenset())
