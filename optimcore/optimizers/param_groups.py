@@ -21,6 +21,10 @@ _EDITED = (
     "param_groups[{}]['params'] was edited, which cannot change what is trained; the edit is "
     "dropped. Call add_param_group({{'params': [...]}}), or make a new optimizer"
 )
+_NO_RATE = (
+    "a ready transformation shows no lr; pass a function and its hyperparameters, as in "
+    "Optimizer(params, optimcore.adam, dict(learning_rate=1e-3))"
+)
 
 
 def same(a: Any, b: Any) -> bool:
@@ -138,6 +142,8 @@ class ParamGroup(MutableMapping[str, Any]):
         if name in hyperparameters.rule.arguments or name in hyperparameters.given[self.index]:
             return hyperparameters.value(self.index, name)
         labels = hyperparameters.labels[self.index]
+        if key == "lr" and hyperparameters.rule.is_ready:
+            raise KeyError(_NO_RATE)
         return labels[key] if key in labels else list(self._named[key])
 
     @synchronized

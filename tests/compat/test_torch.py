@@ -227,6 +227,31 @@ def test_a_state_that_does_not_fit_changes_nothing(library, spoil, message):
     assert opt.lr == 1e-3
 
 
+@pytest.mark.parametrize(
+    ("theirs", "make", "message"),
+    [
+        ("Adam", ot.RAdam, "'amsgrad', which is an argument of another class"),
+        ("SGD", ot.Adam, "'momentum', which is an argument of another class"),
+        ("SGD", lambda p: ot.SGD(p, lambda step: 0.1), "does not count its steps"),
+    ],
+)
+def test_what_would_go_on_differently_is_refused(theirs, make, message):
+    params = weights()
+    source = getattr(torch.optim, theirs)(params.values())
+    train(source, params, [0])
+    with pytest.raises(ValueError, match=message):
+        make(params).load_state_dict(source.state_dict())
+
+
+def test_a_buffer_is_dropped_once_the_momentum_is_0():
+    params = weights()
+    source, opt = torch.optim.SGD(params.values(), momentum=0.9), ot.SGD(params)
+    train(source, params, [0])
+    source.param_groups[0]["momentum"] = 0
+    opt.load_state_dict(source.state_dict())
+    assert opt.state[params["z"]] == {}
+
+
 SCHEDULERS = {
     "one cycle": lambda opt: lr_scheduler.OneCycleLR(opt, [0.1, 0.2], total_steps=8),
     "cyclic": lambda opt: lr_scheduler.CyclicLR(opt, 0.01, 0.1, 2),
@@ -347,6 +372,11 @@ def test_the_mixin_serves_a_class_of_ones_own():
     assert_close(*results)
     with pytest.raises(TypeError, match="first base"):
         type("Backwards", (Mine, ot.Optimizer), {})
+
+
+def test_a_scheduler_is_told_why_a_ready_rule_has_no_rate():
+    with pytest.raises(KeyError, match="ready transformation"):
+        lr_scheduler.StepLR(ot.Optimizer(weights(), oc.adam(0.1)), 1)
 
 
 def test_other_parameters_are_refused():

@@ -197,8 +197,11 @@ def _completed(
     """Return our `state_dict` for what PyTorch saved. The options' state starts afresh."""
     stepper = optimizer._stepper
     counts = [x["step"] for x in state.values() if type(x.get("step")) is int]
-    if state and not counts and stepper.hyperparameters.schedules:
+    # PyTorch's SGD has no count, and without momentum no state to show that it has stepped.
+    is_sgd = stepper.hyperparameters.rule.name == "SGD"
+    if (state or is_sgd) and not counts and stepper.hyperparameters.schedules:
         snapshot.refuse(["it does not count its steps, which this optimizer's schedule needs"])
+    _refuse_other_class(optimizer, groups)
     steps = max(counts, default=int(bool(state)))
     present = settings.param_groups(stepper.hyperparameters)
     groups = [ours | theirs for ours, theirs in zip(present, groups, strict=True)]
@@ -214,14 +217,30 @@ def _completed(
     result = snapshot.state_dict(stepper, first, keep=lambda leaf: leaf)
     for name, entry in state.items():
         fresh = result["state"][name]
-        # PyTorch's SGD knows only whether it has stepped, which is all that our count is for.
-        count = {"step": 1} if "step" in fresh and hyperparameters.rule.name == "SGD" else {}
+        # Our SGD counts only to know its first step.
+        count = {"step": 1} if is_sgd and "step" in fresh else {}
+        if "momentum_buffer" not in fresh:  # PyTorch keeps it after the momentum has fallen to 0.
+            entry.pop("momentum_buffer", None)
         result["state"][name] = {k: fresh[k] for k in KEYS_OF_OPTIONS if k in fresh} | count | entry
     if state:  # A first count would be wrong beside the saved moments, so none is made up.
         result["shared"] = shared
     result["optimizer"]["steps"] = steps
     del result["settings"]
     return result | {"param_groups": groups}
+
+
+def _refuse_other_class(optimizer: Optimizer, groups: list[dict[str, Any]]) -> None:
+    """PyTorch does not save the name of its class, but another's arguments give it away."""
+    peers = (x for x in vars(torch.optim).values() if isinstance(x, type))
+    arguments = {name for peer in peers for name in inspect.signature(peer).parameters}
+    snapshot.refuse(
+        [
+            f"group {i} has {key!r}, which is an argument of another class"
+            for i, (theirs, ours) in enumerate(zip(groups, optimizer.param_groups, strict=True))
+            for key in theirs
+            if key in arguments and key not in ours
+        ]
+    )
 
 
 def restore_labels(optimizer: Optimizer, saved: Mapping[str, Any]) -> None:
