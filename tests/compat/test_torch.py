@@ -4,6 +4,7 @@ import copy
 import inspect
 import io
 import pickle
+import sys
 
 import numpy as np
 import pytest
@@ -14,6 +15,7 @@ from torch.testing import assert_close
 
 import optimcore as oc
 from optimcore.compat import torch as ot
+from tests.processes import output_of
 
 CLASSES = sorted(set(ot.__all__) - {"Optimizer", "PerParameterOptimizer"})
 SHARED = [(name, {}) for name in CLASSES if hasattr(torch.optim, name) and name != "LBFGS"] + [
@@ -402,3 +404,11 @@ def test_a_group_takes_only_its_own_tensors_again():
     group["params"] = list(group["params"])
     with pytest.raises(ValueError, match="cannot be replaced"):
         group["params"] = group["params"][::-1]
+
+
+def test_only_this_module_loads_pytorch():
+    script = """import sys, numpy, optimcore as oc, optimcore.compat
+opt = oc.AdamW([oc.Param(numpy.ones(2))])
+oc.lr_scheduler.StepLR(opt, 1), dict(opt.param_groups[0]), opt.defaults
+print("torch" in sys.modules)"""
+    assert output_of(sys.executable, "-c", script).strip() == "False"
