@@ -116,8 +116,23 @@ def place_of(array: Array) -> Place:
     if xp is np:
         return HOST
     library = xp.__name__.removeprefix("array_api_compat.").partition(".")[0]
+    if library == "jax":
+        device = array_api_compat.device(array)
+        return Place(library, str(device), device if device and array.committed else None, xp)
     device = device_of(array)
     return Place(library, "" if device is None else str(device), device, xp)
+
+
+def zeros_beside(array: Array, shape: tuple[int, ...], dtype: Any) -> Array:
+    """Return zeros where `array` lives. JAX's are sharded like it if they end in its shape."""
+    if type(array) is np.ndarray or not array_api_compat.is_jax_array(array):
+        return place_of(array).zeros(shape, dtype)
+    xp = library_of(array)
+    if shape == array.shape and _broadcast_zeros.get() is not None:
+        return place_of(array).zeros(shape, dtype)
+    if shape[len(shape) - array.ndim :] != array.shape:
+        return xp.zeros(shape, dtype)
+    return xp.broadcast_to(xp.zeros_like(array, dtype), shape)
 
 
 def to_numpy(array: Array) -> np.ndarray[Any, Any]:

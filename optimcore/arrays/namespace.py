@@ -105,7 +105,9 @@ def is_array(value: Any) -> bool:
 
 def device_of(array: Array) -> Any:
     """Return what to pass as `device` for a new array beside `array`."""
-    if library_of(array) is np or isinstance(library_of(array), mlx_compat.Library):
+    xp = library_of(array)
+    # JAX moves an array that has no device to where it is used, and a sharding fits only one shape.
+    if xp is np or isinstance(xp, mlx_compat.Library) or array_api_compat.is_jax_array(array):
         return None
     return array_api_compat.device(array)
 

@@ -73,7 +73,7 @@ def scale_by_galore(
 
     def no_basis(view: matrices.MatrixView | None, param: Array) -> Array:
         shape = (0, 0) if view is None else (max(view.shape[1:]), min(rank, *view.shape[1:]))
-        return memory.place_of(param).zeros(shape, param.dtype)
+        return memory.zeros_beside(param, shape, param.dtype)
 
     def no_projection(view: matrices.MatrixView | None, param: Array) -> Array:
         if view is None:
@@ -81,7 +81,7 @@ def scale_by_galore(
         _, rows, columns = view.shape
         kept = min(rank, rows, columns)
         shape = (kept, columns) if _is_tall(view) else (rows, kept)
-        return memory.place_of(param).zeros(shape, param.dtype)
+        return memory.zeros_beside(param, shape, param.dtype)
 
     def init(params: Tree) -> GaLoreState:
         return GaLoreState(0, inner.init(each(no_projection, params)), each(no_basis, params))

@@ -4,6 +4,7 @@ from typing import Literal, NamedTuple
 
 from optimcore import tree
 from optimcore.arrays import validation
+from optimcore.arrays.autodiff import norm_from
 from optimcore.arrays.namespace import Array, Scalar, array_namespace
 from optimcore.arrays.wording import brief
 from optimcore.transforms import base, combining, masking, ranges, scaling
@@ -87,7 +88,7 @@ def _scale_by_dog(init_step: InitStep, eps: float) -> base.GradientTransformatio
         base.require_params(params, "dog")
         xp = array_namespace(updates)
         updates = ranges.bounded(updates, state.init_params, summed=True)
-        distance = xp.sqrt(tree.norm(difference(params, state.init_params), squared=True))
+        distance = norm_from(tree.norm(difference(params, state.init_params), squared=True))
         farthest = xp.maximum(state.max_dist, distance)
         total = state.sum_sq_norm_grads + tree.norm(updates, squared=True)
         total = ranges.capped(total, state.sum_sq_norm_grads)

@@ -4,6 +4,7 @@ from typing import Any, NamedTuple
 
 from optimcore import tree
 from optimcore.arrays import control, validation
+from optimcore.arrays.autodiff import norm_from
 from optimcore.arrays.namespace import Array, Scalar, array_namespace, at_least_float32, device_of
 from optimcore.transforms import base, combining, numerics, ranges
 from optimcore.tree import Tree
@@ -78,7 +79,7 @@ def mechanize(
         scale, moved = xp.sum(state.s), numerics.difference(params, x0)
         steps = numerics.scaled(1 / (scale + eps), moved)
         g, p, d = (ranges.bounded(x, x0, summed=True) for x in (updates, params, steps))
-        grad_norm, param_norm = (xp.sqrt(tree.norm(x, squared=True)) for x in (g, p))
+        grad_norm, param_norm = (norm_from(tree.norm(x, squared=True)) for x in (g, p))
         decay = weight_decay * scale * numerics.ratio(grad_norm, param_norm + eps)
         h = -(numerics.pairwise_dot(d, g) + decay * numerics.pairwise_dot(d, p))
 

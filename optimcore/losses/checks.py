@@ -5,6 +5,7 @@ import operator
 from typing import Any, TypeAlias
 
 import numpy as np
+from array_api_compat import is_jax_array
 
 from optimcore.arrays import namespace, validation
 from optimcore.arrays.namespace import Array, astype, device_of, dtype_name
@@ -17,8 +18,16 @@ Axis: TypeAlias = int | tuple[int, ...] | None
 _INDEX = np.dtype(np.intp)
 
 
-def floating(name: str, value: Any) -> Array:
-    """Check predictions, and widen 16-bit ones. A list becomes a NumPy array."""
+def floating(name: str, value: Any, *others: Any) -> Array:
+    """Check predictions, and widen 16-bit ones. A list becomes a NumPy array.
+
+    NumPy's become JAX's if one of the loss's `others` arguments is, since a tracer cannot follow.
+    """
+    for other in others:
+        if type(other) is not np.ndarray and other is not None and is_jax_array(other):
+            value = _as_array(name, value)
+            if namespace.library_of(value) is np:
+                value = namespace.library_of(other).asarray(value)
     if type(value) is np.ndarray and value.dtype.char in "fd":
         return value
     array = _as_array(name, value)

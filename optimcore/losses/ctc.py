@@ -103,7 +103,7 @@ class _Lattice:
         blank_id: int,
         log_epsilon: Scalar,
     ) -> None:
-        logits, self.is_frame = _checked_frames(logits, logit_paddings)
+        logits, self.is_frame = _checked_frames(logits, logit_paddings, labels, label_paddings)
         batch, frames, classes = logits.shape
         self.blank_id = _checked_blank(blank_id, classes)
         self.labels, is_label = _checked_labels(labels, label_paddings, logits, self.blank_id)
@@ -201,9 +201,9 @@ class _Lattice:
         return masked(gradient, (self.is_frame & has_slope[:, None])[..., None])
 
 
-def _checked_frames(logits: Any, paddings: Any) -> tuple[Array, Array]:
+def _checked_frames(logits: Any, paddings: Any, *others: Any) -> tuple[Array, Array]:
     """Return the logits, and which of their frames are not padding."""
-    logits = checks.floating("logits", logits)
+    logits = checks.floating("logits", logits, paddings, *others)
     if logits.ndim != 3 or 0 in logits.shape[1:]:
         raise ValueError(
             "logits must have shape (batch, frames, classes), with at least one frame and one "

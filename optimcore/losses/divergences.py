@@ -13,7 +13,7 @@ from optimcore.losses.namespace import namespace_of
 def _prepared(
     log_predictions: Array, name: str, targets: Array, axis: Axis, where: Array | None
 ) -> tuple[Array, Array, tuple[int, ...], Array | None]:
-    log_predictions = checks.floating("log_predictions", log_predictions)
+    log_predictions = checks.floating("log_predictions", log_predictions, targets, where)
     over = checks.axes(axis, log_predictions)
     where = checks.mask("where", where, log_predictions)
     targets = checks.targets(name, targets, log_predictions, over)

@@ -52,7 +52,7 @@ def make_fenchel_young_loss(
     @with_gradient
     def fenchel_young_loss(scores: Array, targets: Array, *args: Any, **kwargs: Any) -> Array:
         """Return `max_fun(scores, *args, **kwargs) - dot(targets, scores)` for each example."""
-        scores = checks.floating("scores", scores)
+        scores = checks.floating("scores", scores, targets)
         targets = checks.targets("targets", targets, scores, checks.axes(-1, scores))
         maxima = _for_each_vector("max_fun", lambda x: max_fun(x, *args, **kwargs), scores, ())
 

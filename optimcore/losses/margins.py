@@ -24,7 +24,7 @@ def hinge_loss(predictor_outputs: Array, targets: Array) -> Array:
         predictor_outputs: Scores, of any shape.
         targets: -1 or 1 for each score, or ones that the examples share.
     """
-    outputs = checks.floating("predictor_outputs", predictor_outputs)
+    outputs = checks.floating("predictor_outputs", predictor_outputs, targets)
     return _binary_margin(outputs, checks.targets("targets", targets, outputs), 1.0)
 
 
@@ -36,7 +36,7 @@ def perceptron_loss(predictor_outputs: Array, targets: Array) -> Array:
         predictor_outputs: Scores, of any shape.
         targets: -1 or 1 for each score.
     """
-    outputs = checks.floating("predictor_outputs", predictor_outputs)
+    outputs = checks.floating("predictor_outputs", predictor_outputs, targets)
     return _binary_margin(outputs, checks.exact_targets("targets", targets, outputs), 0.0)
 
 
@@ -50,7 +50,7 @@ def sparsemax_loss(logits: Array, labels: Array) -> Array:
         logits: Scores, of any shape.
         labels: 0 or 1, or a boolean, for each logit, or ones that the examples share.
     """
-    logits = checks.floating("logits", logits)
+    logits = checks.floating("logits", logits, labels)
     labels = checks.targets("labels", labels, logits)
     checks.binary("labels", labels)
     xp = namespace_of(logits)
@@ -62,7 +62,7 @@ def sparsemax_loss(logits: Array, labels: Array) -> Array:
 
 def _prepared(scores: Array, labels: Array) -> tuple[Array, Array, Array]:
     """Return the scores less their maximum, the one-hot labels, and each label's own score."""
-    scores = checks.floating("scores", scores)
+    scores = checks.floating("scores", scores, labels)
     labels = checks.one_class_each("labels", labels, scores, checks.axes(-1, scores))
     is_label = stable.one_hot(labels, scores.shape[-1])
     # Large scores cancel first, so that they do not round away the margin.

@@ -34,7 +34,7 @@ def ranking_softmax_loss(
             Any other function is called as `reduce_fn(losses, where=...)`, and has no gradient
             under `value_and_grad`.
     """
-    logits = checks.floating("logits", logits)
+    logits = checks.floating("logits", logits, labels, where, weights)
     if logits.ndim == 0 or logits.shape[-1] == 0:
         raise ValueError(
             f"logits must have shape (..., items), with at least one item, not "

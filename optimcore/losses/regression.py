@@ -12,7 +12,7 @@ from optimcore.losses.namespace import namespace_of
 
 
 def _errors(predictions: Array, targets: Array | None, check: Callable[..., Any]) -> Array:
-    predictions = checks.floating("predictions", predictions)
+    predictions = checks.floating("predictions", predictions, targets)
     return predictions if targets is None else predictions - check("targets", targets, predictions)
 
 
@@ -72,7 +72,7 @@ def log_cosh(predictions: Array, targets: Array | None = None) -> Array:
 def _directions(
     predictions: Array, targets: Array, epsilon: Scalar, axis: Axis, where: Array | None
 ) -> tuple[stable.Direction, stable.Direction, tuple[int, ...]]:
-    predictions = checks.floating("predictions", predictions)
+    predictions = checks.floating("predictions", predictions, targets, where)
     over = checks.axes(axis, predictions)
     targets = checks.targets("targets", targets, predictions, over)
     where = checks.mask("where", where, predictions)

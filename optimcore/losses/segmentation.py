@@ -44,7 +44,7 @@ def dice_loss(
         ignore_background: Whether to leave out class 0, if there are others.
         axis: The axes of the pixels. By default, all but the first and the last.
     """
-    given = checks.floating("predictions", predictions)
+    given = checks.floating("predictions", predictions, targets)
     channels, targets = _with_class_axis(given, targets)
     xp, classes = array_namespace(given), channels.shape[-1]
     if reduction not in ("mean", "sum", "none"):
@@ -118,7 +118,7 @@ def binary_dice_loss(
         smooth: Keeps the ratio steady for a small region.
         apply_sigmoid: Whether `p` is the sigmoid of the predictions, or the predictions themselves.
     """
-    given = checks.floating("predictions", predictions)
+    given = checks.floating("predictions", predictions, targets)
     channels, targets = _with_class_axis(given, targets)
     if channels.shape[-1] != 1:
         channels, targets = channels[..., None], targets[..., None]
@@ -143,7 +143,7 @@ def multiclass_generalized_dice_loss(
     weights average 1. A class that is absent from the batch thus takes nearly all the weight.
     The arguments are `dice_loss`'s, but `targets` must have the shape of `predictions`.
     """
-    given = checks.floating("predictions", predictions)
+    given = checks.floating("predictions", predictions, targets)
     _, targets = _with_class_axis(given, _like(given, checks.beside("targets", targets, given)))
     xp = array_namespace(given)
     pixels_of_class = xp.sum(xp.reshape(targets, (-1, targets.shape[-1])), axis=0)

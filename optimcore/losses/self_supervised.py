@@ -39,7 +39,7 @@ def ntxent(embeddings: Array, labels: Array, temperature: Scalar = 0.07) -> Arra
         labels: Of shape `(batch,)`. Embeddings with equal labels are positive pairs.
         temperature: The lower it is, the more the nearest negatives count.
     """
-    embeddings = checks.floating("embeddings", embeddings)
+    embeddings = checks.floating("embeddings", embeddings, labels)
     if embeddings.ndim != 2 or embeddings.shape[0] == 0:
         raise ValueError(
             "embeddings must have shape (batch, features), with at least one row, not "
@@ -98,7 +98,7 @@ def triplet_margin_loss(
             number, or one for each triplet.
         eps: Gives the distance a derivative at 0.
     """
-    anchors = checks.floating("anchors", anchors)
+    anchors = checks.floating("anchors", anchors, positives, negatives)
     features = checks.axes(axis, anchors)
     degree = validation.real(
         "norm_degree", norm_degree, "a finite number above 0", lambda x: 0 < x < math.inf

@@ -12,7 +12,7 @@ from optimcore.losses.namespace import namespace_of
 
 def _prepared(logits: Array, labels: Array) -> tuple[Array, Array, Array]:
     """Return `log(p)` and `log(1 - p)` for `p = sigmoid(logits)`, and the labels."""
-    logits = checks.floating("logits", logits)
+    logits = checks.floating("logits", logits, labels)
     labels = checks.within("labels", checks.targets("labels", labels, logits), 0, 1)
     return -stable.softplus(-logits), -stable.softplus(logits), labels
 

@@ -19,7 +19,8 @@ def smooth_labels(
         where: Which classes it is spread over. Give the loss the same mask, since the other
             entries are not set to 0.
     """
-    labels = checks.floating("labels", labels if is_array(labels) else np.asarray(labels, float))
+    labels = labels if is_array(labels) else np.asarray(labels, float)
+    labels = checks.floating("labels", labels, alpha, where)
     over = checks.axes(axis, labels)
     where = checks.mask("where", where, labels)
     checks.within("labels", labels, 0, 1, where)

@@ -34,7 +34,7 @@ def _prepared(
     logits: Array, labels: Array, axis: Axis, where: Array | None
 ) -> tuple[Array, Array, tuple[int, ...]]:
     """Return the log-probabilities, the labels with 0 where masked, and the axes of classes."""
-    logits = checks.floating("logits", logits)
+    logits = checks.floating("logits", logits, labels, where)
     over = checks.axes(axis, logits)
     where = _mask(where, logits, over)
     labels = checks.beside("labels", labels, logits)
@@ -102,7 +102,7 @@ def softmax_cross_entropy_with_integer_labels(
         where: Which logits count or, without the axes of the classes, which examples. An example
             with none has a loss of 0, and may have any label. So has one whose own class is masked.
     """
-    logits = checks.floating("logits", logits)
+    logits = checks.floating("logits", logits, labels, where)
     over = checks.axes(axis, logits)
     where = _mask(where, logits, over)
     xp = namespace_of(logits)

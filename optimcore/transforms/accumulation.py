@@ -11,9 +11,9 @@ from optimcore.arrays import namespace, validation
 from optimcore.arrays.control import call, cond
 from optimcore.arrays.namespace import Array, Scalar, array_namespace
 from optimcore.arrays.wording import brief
-from optimcore.transforms import base, combining, missing
+from optimcore.transforms import base, combining, jax_types, missing
 from optimcore.transforms.numerics import float_dtype, init_moment
-from optimcore.transforms.recipes import Recorded, recorded
+from optimcore.transforms.recipes import Recorded, recipe_of, recorded
 from optimcore.tree import Tree
 from optimcore.tree.groups import spans_groups
 from optimcore.tree.norms import global_norm
@@ -170,6 +170,10 @@ class MultiSteps(Recorded):
 
     def init(self, params: Tree) -> MultiStepsState:
         """Return the first state."""
+        state: MultiStepsState = jax_types.init(self._init, params)
+        return state
+
+    def _init(self, params: Tree) -> MultiStepsState:
         zeros = tree.map(
             lambda p: init_moment(p, None if namespace.is_complex(p) else self._dtype), params
         )
@@ -180,6 +184,16 @@ class MultiSteps(Recorded):
         self, updates: Tree, state: MultiStepsState, params: Tree = None, **extra_args: Any
     ) -> tuple[Tree, MultiStepsState]:
         """Take one gradient, and return the updates and the next state."""
+        result: tuple[Tree, MultiStepsState]
+        result = jax_types.update(self._update, self._is_wide, updates, state, params, extra_args)
+        return result
+
+    def _is_wide(self) -> bool:
+        return bool((recipe := recipe_of(self)) and recipe.asks_for_wide_state())
+
+    def _update(
+        self, updates: Tree, state: MultiStepsState, params: Tree, extra_args: dict[str, Any]
+    ) -> tuple[Tree, MultiStepsState]:
         updates = tree.map(namespace.at_least_float32, updates)
         missing.still_owed(params, state.acc_grads)
         if self._should_skip is None:

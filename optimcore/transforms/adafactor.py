@@ -126,7 +126,7 @@ def scale_by_factored_rms(
             return unused(param)
         shape = list(param.shape)
         shape[axes[which] : axes[which] + 1] = [1] if last_axes else []
-        return numerics.init_statistic(param, tuple(shape))
+        return numerics.init_statistic(param, tuple(shape), over=(axes[which],))
 
     def init(params: Tree) -> FactoredState:
         v_row, v_col = (tree.map(partial(init_factor, which), params) for which in (0, 1))

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from optimcore import tree
-from optimcore.arrays import validation
+from optimcore.arrays import autodiff, validation
 from optimcore.arrays.namespace import Scalar
 from optimcore.transforms import base, line, numerics
 from optimcore.tree import Tree
@@ -68,7 +68,7 @@ def scale_by_backtracking_linesearch(
         atol: Absolute slack in the condition.
         rtol: Slack relative to the loss.
         store_grad: Whether to keep the new gradient, for `value_and_grad_from_state`. This needs
-            `value_and_grad_fn`.
+            `value_and_grad_fn`, except for JAX's arrays.
         verbose: Whether to print a line when a search fails.
     """
     max_backtracking_steps = validation.whole("max_backtracking_steps", max_backtracking_steps)
@@ -97,6 +97,9 @@ def scale_by_backtracking_linesearch(
     ) -> tuple[Tree, ScaleByBacktrackingLinesearchState]:
         base.require_params(params, _NAME)
         line.require_keywords(_NAME, value=value, grad=grad)
+        line.refuse_tracers(state.learning_rate, state.info)
+        if store_grad:
+            value_and_grad_fn = value_and_grad_fn or autodiff.with_gradient(value_fn, params)
         needed = "value_and_grad_fn" if store_grad else "value_fn"
         function: Any = value_and_grad_fn if store_grad else value_fn or value_and_grad_fn
         line.require_keywords(_NAME, **{needed: function})
@@ -112,7 +115,7 @@ def scale_by_backtracking_linesearch(
         start = line.trial_of(0.0, value, grad, updates)
         has_failed = state.info.num_linesearch_steps and math.isinf(state.info.decrease_error)
         # No factor can grow a step of 0, so start afresh.
-        step = (1.0 if has_failed else increase_factor) * (state.learning_rate or 1.0)
+        step = (1.0 if has_failed else increase_factor) * (float(state.learning_rate) or 1.0)
         first = step = min(step, max_learning_rate)
         count = 0
         while True:

@@ -4,7 +4,7 @@ import math
 from typing import Any
 
 from optimcore import tree
-from optimcore.arrays import pytrees
+from optimcore.arrays import meshes, pytrees
 from optimcore.arrays.namespace import (
     Array,
     array_namespace,
@@ -71,7 +71,8 @@ def as_vector(values: Tree) -> Array | None:
     """Return the leaves end to end, in float32 or wider, or `None` if there are none."""
     xp = array_namespace(values)
     arrays = [xp.asarray(x) if is_number(x) else as_float(x) for x in tree.leaves(values)]
-    return xp.concat([xp.reshape(x, (math.prod(x.shape),)) for x in arrays]) if arrays else None
+    vectors = [xp.reshape(meshes.replicated(x), (math.prod(x.shape),)) for x in arrays]
+    return xp.concat(vectors) if vectors else None
 
 
 def cut_like(vector: Array, like: Tree) -> Tree:
@@ -86,6 +87,7 @@ def cut_like(vector: Array, like: Tree) -> Tree:
         piece = xp.reshape(vector[start : start + size] if size else vector[:0], shape)
         if not is_complex(leaf) and is_complex(piece):
             piece = xp.real(piece)
+        piece = meshes.sharded_like(piece, leaf)
         pieces.append(piece if is_number(leaf) else astype(piece, as_float(leaf).dtype))
         start += size
     return structure.unflatten(pieces)

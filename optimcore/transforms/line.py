@@ -10,6 +10,7 @@ from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple, TypeAlias
 
 from optimcore import tree
+from optimcore.arrays import autodiff
 from optimcore.arrays.namespace import Scalar
 from optimcore.transforms import base, numerics
 from optimcore.tree import Tree
@@ -22,7 +23,7 @@ _MEANINGS = {
     "value_fn": "a function of the parameters that returns the loss",
     "value_and_grad_fn": (
         "a function of the parameters that returns the loss and its gradient, "
-        "because optimcore does not differentiate"
+        "because optimcore differentiates value_fn only for JAX's arrays"
     ),
 }
 
@@ -46,6 +47,16 @@ def require_keywords(rule: str, **keywords: Any) -> None:
             )
 
 
+def refuse_tracers(*trees: Tree) -> None:
+    """Refuse to search where the losses have no values to branch on."""
+    if any(map(autodiff.is_tracked, autodiff.jax_leaves(trees))):
+        raise TypeError(
+            "a line search loops in Python, so it cannot run under jax.jit, vmap, scan or grad; "
+            "jit the loss alone and call update in a Python loop, or use "
+            "lbfgs(learning_rate, linesearch=None), which compiles"
+        )
+
+
 def with_keywords(
     function: Callable[..., Any], extra_args: Mapping[str, Any]
 ) -> Callable[..., Any]:
@@ -58,7 +69,9 @@ def with_keywords(
 
 def trial_of(step: float, value: Scalar, grad: Tree, direction: Tree) -> Trial:
     """Record an evaluation. The gradient is copied, because the next may refill its buffer."""
-    return Trial(step, float(value), float(numerics.dot(grad, direction)), numerics.copied(grad))
+    slope = numerics.dot(grad, direction)
+    refuse_tracers(value, slope)
+    return Trial(step, float(value), float(slope), numerics.copied(grad))
 
 
 def try_step(
@@ -95,24 +108,25 @@ def value_and_grad_from_state(
     has no finite value, as at the first step. The loss must be the same function at every step.
 
     Args:
-        value_fn: The loss alone, which optax would differentiate. It is not used.
-        value_and_grad_fn: Returns the loss and its gradient. It is required.
+        value_fn: The loss alone, which is enough for JAX's arrays.
+        value_and_grad_fn: Returns the loss and its gradient.
     """
-    if value_and_grad_fn is None:
-        raise TypeError(
-            "value_and_grad_from_state needs the keyword value_and_grad_fn, "
-            + _MEANINGS["value_and_grad_fn"]
-        )
+    lack = "value_and_grad_from_state needs the keyword value_and_grad_fn, "
+    if value_and_grad_fn is None and value_fn is None:
+        raise TypeError(lack + _MEANINGS["value_and_grad_fn"])
 
     def value_and_grad(params: Tree, *args: Any, state: Any, **keywords: Any) -> Any:
+        if not (function := value_and_grad_fn or autodiff.with_gradient(value_fn, params)):
+            raise TypeError(lack + _MEANINGS["value_and_grad_fn"])
         value, grad = tree.get(state, "value"), tree.get(state, "grad")
         if value is None or grad is None:
             raise ValueError(
                 "the state holds no value and gradient; use scale_by_zoom_linesearch, or "
                 "scale_by_backtracking_linesearch with store_grad=True"
             )
+        refuse_tracers(value)
         if math.isfinite(value):
             return value, grad
-        return value_and_grad_fn(params, *args, **keywords)
+        return function(params, *args, **keywords)
 
     return value_and_grad

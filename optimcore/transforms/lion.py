@@ -4,6 +4,7 @@ from typing import Any, Literal, NamedTuple
 
 from optimcore import tree
 from optimcore.arrays import validation
+from optimcore.arrays.autodiff import untracked
 from optimcore.arrays.namespace import Array, Scalar, array_namespace, is_complex
 from optimcore.arrays.wording import brief
 from optimcore.transforms import base, combining, masking, numerics, scaling
@@ -24,7 +25,7 @@ def sign(x: Array) -> Array:
     if is_complex(x):
         magnitude = xp.abs(x)
         return x / xp.where(magnitude == 0, 1.0, magnitude)
-    return xp.where(x > 0, 1.0, xp.where(x < 0, -1.0, x))
+    return xp.where(x > 0, 1.0, xp.where(x < 0, -1.0, untracked(x)))
 
 
 @base.recorded

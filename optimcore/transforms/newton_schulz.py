@@ -3,6 +3,7 @@
 from typing import Any, TypeAlias
 
 from optimcore.arrays import control, validation
+from optimcore.arrays.autodiff import norm_from
 from optimcore.arrays.namespace import Array, Scalar, array_namespace, at_least_float32
 from optimcore.arrays.wording import brief
 from optimcore.transforms import ranges
@@ -88,7 +89,7 @@ def _orthogonalize(
         by_rows = preconditioning == "aol"
         bound = xp.sum(xp.abs(gram), axis=-1, keepdims=True) if by_rows else _frobenius(gram)
         least = xp.maximum(_LEAST_NORM / unit, ranges.nonzero_root(0.0, x))
-        shrink = 1 / xp.maximum(xp.sqrt(bound), least)
+        shrink = 1 / xp.maximum(norm_from(bound), least)
         x, gram = x * shrink, gram * shrink * xp.matrix_transpose(shrink)
     for iteration, (a, b, c) in enumerate(polynomials):
         if gram is None or iteration > 0:

@@ -5,7 +5,8 @@ from typing import Any
 import numpy as np
 
 from optimcore import tree
-from optimcore.arrays.memory import place_of
+from optimcore.arrays import meshes
+from optimcore.arrays.memory import zeros_beside
 from optimcore.arrays.namespace import (
     Array,
     Scalar,
@@ -72,10 +73,17 @@ def init_magnitude(params: Tree, value: Scalar = 0.0) -> Tree:
     return tree.map(filled, params)
 
 
-def init_statistic(param: Array, shape: tuple[int, ...] = ()) -> Array:
-    """Return real zeros of `shape` beside `param`, at least in float32."""
+def init_statistic(
+    param: Array, shape: tuple[int, ...] = (), over: tuple[int, ...] | None = None
+) -> Array:
+    """Return real zeros of `shape` beside `param`, at least in float32.
+
+    If they stand for a reduction `over` some axes, JAX's keep the explicit sharding of the others.
+    """
     if is_number(param):
         return 0.0
+    if over is not None and meshes.is_sharded(param):
+        return init_magnitude(param).sum(over).reshape(shape)
     zeros = array_namespace(param).zeros(shape, dtype=param.dtype, device=device_of(param))
     return init_magnitude(zeros)
 
@@ -98,7 +106,7 @@ def coordinate_zeros(params: Tree, shape: tuple[int, ...]) -> Array:
     dtype = dtype_beside(leaves[0], "float64" if is_double else "float32")
     if isinstance(leaves[0], Symbolic):  # A wrapper is restarting the rule within a traced step.
         return array_namespace(leaves).zeros(shape, dtype=dtype)
-    return place_of(leaves[0]).zeros(shape, dtype)
+    return zeros_beside(leaves[0], shape, dtype)
 
 
 def stacked_zeros(params: Tree, rows: int) -> Tree:
@@ -106,7 +114,7 @@ def stacked_zeros(params: Tree, rows: int) -> Tree:
 
     def zeros(param: Array) -> Array:
         param = at_least_float32(np.asarray(param) if type(param) is float else param)
-        return place_of(param).zeros((rows, *param.shape), param.dtype)
+        return zeros_beside(param, (rows, *param.shape), param.dtype)
 
     return tree.map(zeros, params)
 

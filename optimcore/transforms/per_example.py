@@ -4,6 +4,7 @@ import math
 
 from optimcore import tree
 from optimcore.arrays import pytrees, validation
+from optimcore.arrays.autodiff import norm_from
 from optimcore.arrays.namespace import Array, Scalar, array_namespace, astype, widest_float
 from optimcore.transforms.numerics import abs_square, times
 from optimcore.tree import Tree
@@ -75,7 +76,7 @@ def _clipped_sum(grads: Tree, limit: Scalar) -> tuple[Tree, Array]:
         rows = xp.reshape(g, (g.shape[0], math.prod(g.shape[1:])))
         return xp.sum(abs_square(astype(xp.abs(rows), widest_float(g))), axis=1)
 
-    norms = xp.sqrt(sum(map(squared_norms, tree.leaves(grads))))
+    norms = norm_from(sum(map(squared_norms, tree.leaves(grads))))
     too_large = norms > limit
     factors = xp.where(too_large, limit / xp.where(too_large, norms, 1.0), 1.0)
 

@@ -5,6 +5,7 @@ import functools
 import importlib
 import inspect
 import pkgutil
+import sys
 import typing
 from collections import OrderedDict
 from collections.abc import Callable, Iterable, Iterator, MappingView
@@ -13,12 +14,15 @@ from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
-from optimcore.transforms import mistakes
+from optimcore.arrays.namespace import dtype_name
+from optimcore.transforms import jax_types, mistakes
 
 _Factory = TypeVar("_Factory", bound=Callable[..., Any])
 
 _PUBLIC_MODULES = ("optimcore", "optimcore.contrib")
 _IMMUTABLE = frozenset({float, int, bool, str, type(None)})
+_SEQUENCES = ("chain", "named_chain", "with_extra_args_support")
+"""These leave JAX's types to each link, so that a user's link gets what optax would give it."""
 
 _is_building = contextvars.ContextVar("is_building", default=False)
 """Set while a factory runs: only the outermost call is recorded, and the inner ones cost little."""
@@ -52,6 +56,16 @@ class Recipe:
         kwargs = {name: _by_public_name(value) for name, value in self.kwargs.items()}
         args = tuple(map(_by_public_name, self.args))
         return rebuild, (public_name(self.factory) or self.factory, args, kwargs)
+
+    def asks_for_wide_state(self) -> bool:
+        """Whether an argument such as `mu_dtype`, here or in an inner rule, has 32 bits or more."""
+        factory = _in_order(self.factory)[0] if isinstance(self.factory, Recipe) else self.factory
+        given = inspect.signature(factory).bind(*self.args, **self.kwargs).arguments
+        dtypes = {dtype_name(x) for name, x in given.items() if name.endswith("dtype")}
+        inner = (recipe_of(tx) for tx in _rules_within(list(given.values())))
+        return bool(dtypes & {"float32", "float64"}) or any(
+            recipe and recipe.asks_for_wide_state() for recipe in inner
+        )
 
 
 def _secret_arguments(factory: Any) -> tuple[int | str, ...]:
@@ -92,7 +106,7 @@ def _by_public_name(value: Any) -> Any:
 
 
 class _Member(functools.partial[Any]):
-    """A recorded transformation's `init` or `update`. As a partial, it adds no Python frame.
+    """A recorded transformation's `init` or `update`, with JAX's types for JAX's arrays.
 
     The recipe lives here and not on the tuple, so each function pickles in any transformation.
     """
@@ -100,6 +114,13 @@ class _Member(functools.partial[Any]):
     __slots__ = ("__name__", "recipe")
     __name__: str
     recipe: Recipe
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        if "jax" not in sys.modules or getattr(self.recipe.factory, "__name__", "") in _SEQUENCES:
+            return self.func(*args, **kwargs)
+        if self.__name__ == "init":
+            return jax_types.init(self.func, *args, **kwargs)
+        return jax_types.update(self.func, self.recipe.asks_for_wide_state, *args, **kwargs)
 
     def __repr__(self) -> str:
         return f"{self.recipe!r}.{self.__name__}"
@@ -287,9 +308,13 @@ def _in_order(recipe: Recipe) -> list[Any]:
 
 
 def _names_within(value: Any) -> list[str]:
+    return [factory_names(tx) for tx in _rules_within(value)]
+
+
+def _rules_within(value: Any) -> list[Any]:
     if hasattr(value, "init") and hasattr(value, "update") and not callable(value):
-        return [factory_names(value)]
+        return [value]
     if isinstance(value, dict):
         value = [value[key] for key in sorted(value, key=repr)]
     items = value if isinstance(value, list | tuple) else ()
-    return [name for item in items for name in _names_within(item)]
+    return [tx for item in items for tx in _rules_within(item)]

@@ -46,9 +46,11 @@ def scale_by_sm3(
     eps = validation.non_negative("eps", eps)
 
     def accumulators(param: Array) -> list[Array]:
-        return [numerics.init_statistic(param, (n,)) for n in numerics.shape_of(param)] or [
-            numerics.init_statistic(param)
-        ]
+        axes = range(len(numerics.shape_of(param)))
+        return [
+            numerics.init_statistic(param, (param.shape[i],), over=(*axes[:i], *axes[i + 1 :]))
+            for i in axes
+        ] or [numerics.init_statistic(param)]
 
     def init(params: Tree) -> ScaleBySM3State:
         require_real(params, "scale_by_sm3")

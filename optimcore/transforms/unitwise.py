@@ -4,6 +4,7 @@ from typing import TypeAlias
 
 from optimcore import tree
 from optimcore.arrays import namespace, validation
+from optimcore.arrays.autodiff import norm_from
 from optimcore.arrays.namespace import Array, Scalar, array_namespace
 from optimcore.transforms import base
 from optimcore.transforms.numerics import abs_square, times
@@ -45,7 +46,7 @@ def _wide_unit_norms(x: Array, axis: Axes) -> Array:
     axes = _INPUT_AXES[x.ndim] if axis is None else axis
     if any(not -x.ndim <= each < x.ndim for each in tree.leaves(axes)):
         raise ValueError(f"axis is out of range for an array of shape {tuple(x.shape)}")
-    return xp.sqrt(xp.sum(squares, axis=axes, keepdims=True))
+    return norm_from(xp.sum(squares, axis=axes, keepdims=True))
 
 
 def unitwise_clip(g_norm: Array, max_norm: Array, grad: Array, div_eps: Scalar = 1e-6) -> Array:

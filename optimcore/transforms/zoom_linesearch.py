@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from optimcore import tree
-from optimcore.arrays import validation
+from optimcore.arrays import autodiff, validation
 from optimcore.arrays.namespace import Scalar
 from optimcore.arrays.wording import brief
 from optimcore.transforms import base, line, numerics
@@ -59,8 +59,10 @@ def scale_by_zoom_linesearch(
     |<grad f(p + t * d), d>| <= curv_rtol * |<g, d>| + tol
     ```
 
-    `update` takes the keywords `value`, `grad` and `value_and_grad_fn`; the function gets any other
-    keyword that it names. If no trial passes both, the best that passes the first is taken, or
+    `update` takes the keywords `value`, `grad` and `value_and_grad_fn`, or for JAX's arrays
+    `value_fn`; the function gets any other keyword that it names.
+
+    If no trial passes both, the best that passes the first is taken, or
     else the last, if it lowers the loss. Otherwise the step is 0, and the next search starts
     smaller. From Nocedal and Wright, 2006, "Numerical optimization", algorithms 3.5 and 3.6.
 
@@ -106,10 +108,13 @@ def scale_by_zoom_linesearch(
         *,
         value: Scalar = None,
         grad: Tree = None,
+        value_fn: Callable[..., Scalar] | None = None,
         value_and_grad_fn: Any = None,
         **extra_args: Any,
     ) -> tuple[Tree, ScaleByZoomLinesearchState]:
         base.require_params(params, _NAME)
+        value_and_grad_fn = value_and_grad_fn or autodiff.with_gradient(value_fn, params)
+        line.refuse_tracers(state.learning_rate, state.info)
         line.require_keywords(_NAME, value=value, grad=grad, value_and_grad_fn=value_and_grad_fn)
         function, tried = line.with_keywords(value_and_grad_fn, extra_args), []
 
@@ -120,7 +125,9 @@ def scale_by_zoom_linesearch(
         start = line.trial_of(0.0, value, grad, updates)
         keeps = initial_guess_strategy == "keep" or math.isinf(state.info.decrease_error)
         # No factor can grow a step of 0, so start afresh.
-        found, info = zoom.search(evaluate, start, (state.learning_rate or 1.0) if keeps else 1.0)
+        found, info = zoom.search(
+            evaluate, start, (float(state.learning_rate) or 1.0) if keeps else 1.0
+        )
         step = found.step
         if found is start:
             step, info = line.step_to_retry(start, tried), info._replace(decrease_error=math.inf)

@@ -5,7 +5,7 @@ from typing import Any
 
 from optimcore.arrays import namespace, pytrees, randomness
 from optimcore.arrays.control import call
-from optimcore.arrays.memory import place_of
+from optimcore.arrays.memory import zeros_beside
 from optimcore.arrays.namespace import Array, Scalar, array_namespace
 from optimcore.tree.core import Tree, map
 
@@ -20,7 +20,7 @@ def zeros_like(tree: Tree, dtype: Any = None) -> Tree:
         if isinstance(leaf, namespace.Symbolic):
             return namespace.library_of(leaf).zeros_like(leaf, dtype=wanted)
         # NumPy's `zeros` touches no memory until it is used; its `zeros_like` writes all of it.
-        return place_of(leaf).zeros(leaf.shape, wanted)
+        return zeros_beside(leaf, leaf.shape, wanted)
 
     return map(zeros, tree)
 

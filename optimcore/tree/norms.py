@@ -6,6 +6,7 @@ from contextvars import ContextVar
 
 import numpy as np
 
+from optimcore.arrays.autodiff import norm_from
 from optimcore.arrays.namespace import (
     Array,
     Scalar,
@@ -77,14 +78,14 @@ def wide_norm(tree: Tree) -> Scalar:
         safe_total = in_pairs(operator.add, safe_sums, 0.0)
         at_risk = [astype(x, wide) for x in parts if may_overflow(x)]
         if not at_risk:
-            return xp.sqrt(safe_total)
+            return norm_from(safe_total)
         total = in_pairs(operator.add, [sum_of_squares(x) for x in at_risk], 0.0)
         shrunk = in_pairs(operator.add, [sum_of_squares(x * shrink) for x in at_risk], 0.0)
         overflowed = xp.isinf(total)
         if safe_sums:
             total, shrunk = total + safe_total, shrunk + safe_total * shrink * shrink
         # Select before taking the root: the root of an unselected 0 has a NaN derivative.
-        root = xp.sqrt(xp.where(overflowed, shrunk, total))
+        root = norm_from(xp.where(overflowed, shrunk, total))
         return xp.where(overflowed, root * (1 / shrink), root)
 
 

@@ -17,7 +17,9 @@ def safe_increment(count: Scalar) -> Scalar:
         return astype(count + 1, count.dtype)
     if not name.startswith(("int", "uint")):
         raise ValueError(f"count must be an integer or a float, not {name}")
-    return count + astype(count < array_namespace(count).iinfo(count.dtype).max, count.dtype)
+    xp = array_namespace(count)
+    # JAX would read a Python integer as int32, which the largest uint32 overflows.
+    return count + astype(count != xp.full_like(count, xp.iinfo(count.dtype).max), count.dtype)
 
 
 safe_int32_increment = safe_increment

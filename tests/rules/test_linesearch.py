@@ -199,7 +199,9 @@ def test_missing_keyword_is_named(search, missing):
 
 def test_value_and_grad_from_state_says_what_it_lacks():
     with pytest.raises(TypeError, match="needs the keyword value_and_grad_fn"):
-        oc.value_and_grad_from_state(np.sum)
+        oc.value_and_grad_from_state()
+    with pytest.raises(TypeError, match="needs the keyword value_and_grad_fn"):
+        oc.value_and_grad_from_state(np.sum)(np.ones(1), state=())
     evaluate, x = oc.value_and_grad_from_state(value_and_grad_fn=barrier), np.ones(1)
     with pytest.raises(ValueError, match="store_grad=True"):
         evaluate(x, state=oc.scale_by_backtracking_linesearch(3).init(x))

@@ -16,7 +16,7 @@ from optimcore.arrays.namespace import Array, at_least_float32, is_array
 from optimcore.optimizers import side_effects
 from optimcore.optimizers.static_args import StaticArgs
 from optimcore.optimizers.step import subgroups
-from optimcore.transforms import combining, mistakes
+from optimcore.transforms import combining, jax_types, mistakes
 from optimcore.tree import Tree, groups
 
 if TYPE_CHECKING:
@@ -27,7 +27,7 @@ def init(
     static_args: StaticArgs, dynamic_args: Sequence[float], params: list[Tree], is_probe: bool
 ) -> list[Any]:
     """Return each group's first state. Only a group's first call that is no probe leaves a mark."""
-    with subgroups.shares_of(static_args, params) as shares:
+    with subgroups.shares_of(static_args, params) as shares, setting(jax_types.is_off, True):
         states = _init(static_args, dynamic_args, shares, is_probe)
     return subgroups.joined_states(static_args, states)
 
