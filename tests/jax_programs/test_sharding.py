@@ -18,7 +18,7 @@ RULES = {
     "sm3": lambda library: library.sm3(0.1),
     "lbfgs": lambda library: library.scale_by_lbfgs(2),
     "muon": lambda library: library.contrib.scale_by_muon(ns_steps=1),
-    "flatten": lambda library: library.flatten(library.sgd(0.1, 0.9)),
+    "flatten": lambda library: library.flatten(library.scale_by_trust_ratio()),
 }
 WEIGHTS = np.random.default_rng(0).standard_normal((4, 6)).astype("float32")
 
