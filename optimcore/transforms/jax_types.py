@@ -14,6 +14,7 @@ from typing import Any
 import numpy as np
 import optree
 
+from optimcore.arrays import pytrees
 from optimcore.arrays.context import setting
 from optimcore.arrays.namespace import PYTHON_NUMBERS, dtype_name, is_array
 from optimcore.tree import Tree
@@ -108,12 +109,13 @@ def _jax_for(tree: Tree) -> Any:
     jax: Any = sys.modules.get("jax")
     if jax is None or is_off.get():
         return None
-    kinds = jax.Array, jax.ShapeDtypeStruct
-    for node in optree.tree_iter(tree):
-        if is_array(node):
-            return jax if isinstance(node, kinds) else None
-        if any(isinstance(leaf, kinds) for leaf in jax.tree.leaves(node)):
+    for leaf in pytrees.iterate(tree):
+        if type(leaf) is np.ndarray:
+            return None
+        if isinstance(leaf, (jax.Array, jax.ShapeDtypeStruct)):
             return jax
+        if is_array(leaf):
+            return None
     return None
 
 
