@@ -184,9 +184,10 @@ class MultiSteps(Recorded):
         self, updates: Tree, state: MultiStepsState, params: Tree = None, **extra_args: Any
     ) -> tuple[Tree, MultiStepsState]:
         """Take one gradient, and return the updates and the next state."""
-        result: tuple[Tree, MultiStepsState]
-        result = jax_types.update(self._update, self._is_wide, updates, state, params, extra_args)
-        return result
+        updates, state = jax_types.update(
+            self._update, self._is_wide, updates, state, params, extra_args
+        )
+        return updates, state
 
     def _is_wide(self) -> bool:
         return bool((recipe := recipe_of(self)) and recipe.asks_for_wide_state())
