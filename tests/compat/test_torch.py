@@ -406,9 +406,9 @@ def test_a_group_takes_only_its_own_tensors_again():
         group["params"] = group["params"][::-1]
 
 
-def test_only_this_module_loads_pytorch():
+def test_only_this_module_loads_pytorch(tmp_path):
     script = """import sys, numpy, optimcore as oc, optimcore.compat
 opt = oc.AdamW([oc.Param(numpy.ones(2))])
 oc.lr_scheduler.StepLR(opt, 1), dict(opt.param_groups[0]), opt.defaults
 print("torch" in sys.modules)"""
-    assert output_of(sys.executable, "-c", script).strip() == "False"
+    assert output_of(sys.executable, "-c", script, cwd=tmp_path).strip() == "False"
