@@ -110,6 +110,27 @@ def _form(value: Any) -> tuple[Any, ...] | None:
         return None
 
 
+def _guard(tensors: list[Array]) -> Callable[..., bool]:
+    """Return a test of whether other tensors are like these in all but their memory.
+
+    It is the one that `torch.compile` uses, and takes a tenth of the time of asking in Python.
+    """
+    make = sys.modules["torch"]._C._dynamo.guards.TensorGuards
+    return make(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None).check  # type: ignore[no-any-return]
+
+
+@functools.cache
+def _can_guard() -> bool:
+    """That test is not public, so see it work. Without it, each step makes its views anew."""
+    try:
+        x = sys.modules["torch"].ones(2, 2, device="cpu").cfloat()
+        holds = _guard([x])
+        others = x[:1], x.t(), x.cdouble(), x.conj(), x._neg_view(), x.to("meta"), x.to_sparse()
+        return holds(x.clone()) and not any(map(holds, others))
+    except (AttributeError, RuntimeError, TypeError):
+        return False
+
+
 class Views:
     """NumPy views of a list of tensors, which are made again only when those have changed.
 
@@ -117,85 +138,58 @@ class Views:
 
     Args:
         are_tensors: For each item, whether it must be a tensor or `None`. The others pass.
-        are_private: Only their memory is watched, since nothing should give them another form.
 
     Attributes:
-        arrays: The views of the last `update`.
         refused: The positions of the items that have no view.
     """
 
-    def __init__(self, are_tensors: Sequence[bool], are_private: bool = False) -> None:
-        self._are_tensors, self._are_private = are_tensors, are_private
+    def __init__(self, are_tensors: Sequence[bool]) -> None:
+        self._are_tensors = are_tensors
         self._others = [i for i, is_one in enumerate(are_tensors) if not is_one]
         self._types: list[type] | None = None
+        self._are_viewed: list[bool] = []
         self._addresses: list[int] = []
-        self.arrays: list[Any] = []
+        self._holds: Callable[..., bool] = bool
         self.refused: list[int] = []
 
     def update(self, values: list[Any]) -> bool:
         """Bring the views in line with `values`, and say whether any is new."""
-        if not self._has_form(values):
-            self._describe(values)
-        addresses = list(map(self._address_of, itertools.compress(values, self._are_viewed)))
-        if is_new := addresses != self._addresses:
-            space = _address_space()
-            old, self._addresses = self._addresses or itertools.repeat(-1), []
-            for (i, shape, dtype, strides), now, before in zip(
-                self._forms, addresses, old, strict=False
-            ):
-                if now != before:
-                    self.arrays[i] = (
-                        np.ndarray(shape, dtype, space, now - _FIRST_ADDRESS, strides)
-                        if now
-                        else np.empty(0, dtype).reshape(shape if 0 in shape else 0)
-                    )
-            self._addresses = addresses
-        return is_new
+        viewed = list(itertools.compress(values, self._are_viewed))
+        if list(map(type, values)) != self._types or not self._holds(*viewed):
+            viewed = self._describe(values)
+        addresses = list(map(sys.modules["torch"].Tensor.data_ptr, viewed))
+        if addresses == self._addresses:
+            return False
+        changed = map(operator.ne, addresses, self._addresses or itertools.repeat(None))
+        self._addresses, views, space = [], self._views, _address_space()
+        for (i, shape, dtype, strides), address in itertools.compress(
+            zip(self._forms, addresses, strict=True), changed
+        ):
+            if address:
+                views[i] = np.ndarray(shape, dtype, space, address - _FIRST_ADDRESS, strides)
+            else:  # It is empty, or has been freed and must not be bound.
+                views[i] = np.empty(shape if 0 in shape else 0, dtype)
+        self._addresses = addresses
+        return True
 
     def of(self, values: list[Any]) -> list[Any]:
         """Return the list that `update` was given, with views in place of its tensors."""
-        arrays = self.arrays.copy()
+        arrays = self._views.copy()
         for position in self._others:
             arrays[position] = values[position]
         return arrays
 
-    def _has_form(self, values: list[Any]) -> bool:
-        if self.refused or list(map(type, values)) != self._types:
-            return False
-        viewed = list(itertools.compress(values, self._are_viewed))
-        try:
-            # One property at a time, which keeps the loops out of Python.
-            for read, known in self._properties:
-                if not all(map(operator.eq, map(read, viewed), known)):
-                    return False
-        except RuntimeError:
-            return False
-        return True
-
-    def _describe(self, values: list[Any]) -> None:
+    def _describe(self, values: list[Any]) -> list[Array]:
+        """Note the forms of `values`, and return the tensors that can be viewed."""
         self._types, self._addresses = None, []
-        wanted = [
-            is_one and x is not None for is_one, x in zip(self._are_tensors, values, strict=True)
-        ]
-        forms = [
-            _form(x) if is_wanted else None for x, is_wanted in zip(values, wanted, strict=True)
-        ]
-        self.refused = [i for i, form in enumerate(forms) if wanted[i] and not form]
+        given = [x if is_one else None for is_one, x in zip(self._are_tensors, values, strict=True)]
+        forms = list(map(_form, given))
+        self.refused = [i for i, form in enumerate(forms) if not form and given[i] is not None]
         self._are_viewed = list(map(bool, forms))
         self._forms: list[tuple[Any, ...]] = [(i, *form) for i, form in enumerate(forms) if form]
-        self.arrays = [None] * len(values)
-
-        tensor = sys.modules["torch"].Tensor
-        self._address_of = tensor.data_ptr
-        viewed = list(itertools.compress(values, self._are_viewed))
-        is_strided = any(strides for *_, strides in self._forms)
-        readers: list[Callable[[Any], Any]] = [
-            tensor.stride if is_strided else tensor.is_contiguous
-        ]
-        if self._are_private:
-            readers.append(operator.attrgetter("nbytes"))
-        else:
-            readers += [*map(operator.attrgetter, ("shape", "dtype", "is_cpu")), tensor.is_neg]
-            readers += [tensor.is_conj] * any(form[2].kind == "c" for form in self._forms)
-        self._properties = [(read, list(map(read, viewed))) for read in readers]
-        self._types = list(map(type, values))
+        self._views: list[Any] = [None] * len(values)
+        viewed = list(itertools.compress(values, forms))
+        if _can_guard() and not self.refused:
+            self._holds = _guard(viewed)
+            self._types = list(map(type, values))
+        return viewed

@@ -33,9 +33,9 @@ def has_tensors(inputs: Sequence[Input]) -> bool:
 class _ViewedMemory:
     """Views of a state's arrays, and that state's own numbers."""
 
-    def __init__(self, memory: Memory, arrays: list[Any]) -> None:
+    def __init__(self, memory: Memory) -> None:
         self.source: Any = weakref.ref(memory)
-        self.arrays = arrays
+        self.arrays: list[Any] = []
         self.numbers = memory.numbers.copy()  # No plan may take it for the state that it has bound.
 
     @property
@@ -57,17 +57,16 @@ class ViewedStep(FusedStep):
         self.are_tensors = [tensors.is_viewed(spec.place) for spec in signature.arrays]
         state_start = len(self.are_tensors) - state_count
         self._given = tensors.Views(self.are_tensors[:state_start])
-        self._held = tensors.Views(self.are_tensors[state_start:], are_private=True)
-        self._is_state_mixed = not all(self.are_tensors[state_start:])
+        self._held = tensors.Views(self.are_tensors[state_start:])
         self._memory: _ViewedMemory | None = None
 
     def _viewed(self, memory: Memory) -> _ViewedMemory:
         viewed, self._memory = self._memory, None
         if self._held.update(memory.arrays) or viewed is None or viewed.source() is not memory:
-            viewed = _ViewedMemory(memory, [])
+            viewed = _ViewedMemory(memory)
         if self._held.refused:
             raise Untraceable("the state holds a tensor that has no NumPy view")
-        viewed.arrays = self._held.of(memory.arrays) if self._is_state_mixed else self._held.arrays
+        viewed.arrays = self._held.of(memory.arrays)
         self._memory = viewed
         return viewed
 

@@ -14,6 +14,7 @@ from torch import nn
 from torch.testing import assert_close
 
 import optimcore as oc
+from optimcore.arrays import tensors
 from tests.processes import CHECKOUT, output_of
 
 either_way = pytest.mark.parametrize("fused", [True, False], ids=["fused", "eager"])
@@ -55,6 +56,25 @@ def test_steps_take_the_fast_path_and_the_state_stays_tensors():
     assert_close(twins.ours.state["0.weight"]["exp_avg"], expected)
     twins.model, twins.ours = pickle.loads(pickle.dumps((twins.model, twins.ours)))
     twins.step(2)
+
+
+def test_views_are_right_without_pytorchs_guards(monkeypatch):
+    assert tensors._can_guard()
+    monkeypatch.setattr(tensors, "_can_guard", bool)
+    assert Twins().step(3).ours.step_info().slow_steps == 1
+
+
+def test_optimizers_and_keywords_that_take_turns():
+    def run(fused):
+        w = torch.zeros(4)
+        first, second = (oc.Adam([w], lr=0.1, fused=fused) for _ in range(2))
+        for seed in range(8):
+            first.step([randn(4, seed=seed)], value=torch.ones(()) if seed % 2 else None)
+            first.state[0]["exp_avg"].data = first.state[0]["exp_avg"] * 2
+            second.step([randn(4, seed=-seed)])
+        return w
+
+    assert_close(run(True), run(False))
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float64, torch.complex64])
