@@ -135,7 +135,11 @@ def holds_reals(array: Array) -> bool:
 
 def is_16_bit(array: Array) -> bool:
     """Whether `array` is float16 or bfloat16."""
-    return not is_number(array) and dtype_name(array.dtype) in ("float16", "bfloat16")
+    try:
+        return not is_number(array) and dtype_name(array.dtype) in ("float16", "bfloat16")
+    except AttributeError:  # Most rules meet a leaf that is no array here.
+        required_library(array)
+        raise
 
 
 def astype(value: Array, dtype: Any) -> Array:

@@ -56,6 +56,11 @@ def _entry(key: Any) -> Any:
     return next((getattr(key, x) for x in ("name", "key", "idx") if hasattr(key, x)), key)
 
 
+def is_node(value: Any) -> bool:
+    """Whether the class of `value` is registered with JAX."""
+    return bool(namespace()) and type(value) in _mirrored
+
+
 def flatten(tree: Any, is_leaf: IsLeaf = None) -> tuple[list[Any], Structure]:
     """Return the leaves of `tree`, and its structure."""
     return optree.tree_flatten(tree, is_leaf, namespace=namespace())  # type: ignore[no-any-return]

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 import optree
 
-from optimcore.arrays import mlx_compat, tensors
+from optimcore.arrays import mlx_compat, pytrees, tensors
 from optimcore.arrays.memory import extent, is_writable, native_dtype, overlaps, place_of
 from optimcore.arrays.namespace import Array, is_array, library_of
 from optimcore.params import frameworks, records
@@ -182,6 +182,11 @@ class Parameters:
         for name, leaf, is_object in zip(self.names, leaves, objects, strict=True):
             if isinstance(leaf, set | frozenset):
                 raise TypeError(f"{name!r} in params is a set, which has no order; use a list")
+            if not is_object and pytrees.is_node(leaf):
+                raise TypeError(
+                    f"parameter {name!r} is a {type(leaf).__name__}, a tree of JAX's, which cannot "
+                    "change in place; use the functional form: tx.init, tx.update and apply_updates"
+                )
             if not is_object and not is_array(leaf):
                 raise TypeError(
                     f"parameter {name!r} is a {type(leaf).__name__}, which cannot change in place; "

@@ -7,6 +7,7 @@ from optimcore.transforms import base, combining, masking, numerics, ranges, sca
 from optimcore.transforms.adam import ScaleByAdamState
 from optimcore.transforms.weight_decay import add_decayed_weights
 from optimcore.tree import Tree
+from optimcore.tree.core import map_present
 
 
 @base.recorded
@@ -47,7 +48,7 @@ def scale_by_adamax(
 
         count = state.count + 1
         mu = numerics.moving_average(state.mu, updates, b1)
-        nu = tree.map(decaying_maximum, state.nu, updates)
+        nu = map_present(lambda g, v: decaying_maximum(v, g), updates, state.nu)
         updates = tree.map(lambda m, v: m / v, numerics.bias_correction(mu, b1, count), nu)
         return updates, ScaleByAdamState(count, *tree.cast_like((mu, nu), (state.mu, state.nu)))
 

@@ -7,6 +7,7 @@ from optimcore.arrays import validation
 from optimcore.arrays.namespace import Scalar, array_namespace
 from optimcore.transforms import base, combining, numerics, scaling
 from optimcore.tree import Tree
+from optimcore.tree.core import map_present
 
 
 class TraceState(NamedTuple):
@@ -59,7 +60,7 @@ def trace(
         return TraceState(zeros) if dampening is None else DampedTraceState(0, zeros)
 
     def accumulate(total: Tree, latest: Tree) -> Tree:
-        return tree.map(lambda m, g: numerics.times(decay, m) + g, total, latest)
+        return map_present(lambda g, m: numerics.times(decay, m) + g, latest, total)
 
     def update(updates: Tree, state: Any, params: Tree = None) -> tuple[Tree, Any]:
         entering = updates

@@ -6,7 +6,6 @@ at a zero gradient. Nothing here changes a number that is far from the ends of t
 
 import math
 
-from optimcore import tree
 from optimcore.arrays.namespace import (
     Array,
     Scalar,
@@ -17,6 +16,7 @@ from optimcore.arrays.namespace import (
 )
 from optimcore.tree import Tree
 from optimcore.tree.averages import as_float
+from optimcore.tree.core import map_present
 
 # A gradient's square stays 64 times under the cap, for rules that square a sum of a few gradients.
 _HEADROOM = 8
@@ -43,7 +43,7 @@ def bounded(grads: Tree, moments: Tree, summed: bool = False) -> Tree:
             return g * (limit / xp.maximum(abs(g), limit))
         return xp.minimum(limit, xp.maximum(-limit, g)) + 0 * g
 
-    return tree.map(limited, grads, moments)
+    return map_present(limited, grads, moments)
 
 
 def capped(total: Array, stored: Array) -> Array:

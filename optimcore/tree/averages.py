@@ -59,7 +59,7 @@ def abs_square(x: Array) -> Array:
 def moving_average(average: Tree, latest: Tree, decay: Scalar) -> Tree:
     """Return `decay * average + (1 - decay) * latest`."""
     weight = 1 - decay
-    return map(lambda old, new: times(decay, old) + times(weight, new), average, latest)
+    return map_present(lambda new, old: times(decay, old) + times(weight, new), latest, average)
 
 
 def bias_correction(moment: Tree, decay: Scalar, count: Scalar) -> Tree:

@@ -6,7 +6,7 @@ from typing import Any
 from optimcore.arrays import namespace, pytrees
 from optimcore.arrays.namespace import Array, astype, dtype_beside, dtype_name, is_number
 from optimcore.arrays.wording import brief
-from optimcore.tree.core import Tree, leaves, map
+from optimcore.tree.core import Tree, leaves, map, map_present
 
 
 def cast(tree: Tree, dtype: Any) -> Tree:
@@ -18,7 +18,9 @@ def cast(tree: Tree, dtype: Any) -> Tree:
 
 def cast_like(tree: Tree, other_tree: Tree) -> Tree:
     """Return `tree` with the dtypes of `other_tree`. Leaves that have them are not copied."""
-    return map(lambda x, like: x if is_number(like) else astype(x, like.dtype), tree, other_tree)
+    return map_present(
+        lambda x, like: x if is_number(like) else astype(x, like.dtype), tree, other_tree
+    )
 
 
 def dtype(tree: Tree, mixed_dtype_handler: str | None = None) -> Any:

@@ -5,7 +5,7 @@ import sys
 from typing import Any, NamedTuple
 
 import equinox as eqx
-import flax
+import flax.nnx
 import jax
 import numpy as np
 import optax
@@ -191,6 +191,22 @@ def test_none_stands_against_an_array():
     assert_same(oc.apply_updates(part, full), optax.apply_updates(part, full))
     ours, theirs = (x.add_decayed_weights(0.1) for x in (oc, optax))
     assert_same(*(tx.update(part, tx.init(full), full)[0] for tx in (ours, theirs)))
+
+
+@pytest.mark.parametrize("name", ["trace", "ema", "adamax", "rmsprop", "adabelief", "radam"])
+def test_a_leaf_with_state_may_get_none(name):
+    full, part = layer(Module), Module(bias=None, weight=np.ones((3, 2), np.float32))
+    ours, theirs = (getattr(x, name)(0.5) for x in (oc, optax))
+    assert_same(*(tx.update(part, tx.init(full), full)[0] for tx in (ours, theirs)))
+
+
+def test_what_cannot_train_is_named():
+    with pytest.raises(TypeError, match=r"is a Node, a tree of JAX's.*functional form"):
+        oc.Optimizer(layer(Node), oc.sgd(0.1))
+    with pytest.raises(TypeError, match="'w' is a Param, a tree of JAX's"):
+        oc.Optimizer({"w": flax.nnx.Param(np.ones(2))}, oc.sgd(0.1))
+    with pytest.raises(TypeError, match=r"expected an array, not a builtins\.function"):
+        oc.adam(0.1).init(Module(bias=layer, weight=np.ones(2)))
 
 
 def test_a_difference_is_named():
