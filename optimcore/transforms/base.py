@@ -3,7 +3,6 @@
 from collections.abc import Callable
 from typing import Any, NamedTuple, Protocol, TypeAlias, TypeVar
 
-from optimcore import tree
 from optimcore.arrays import validation
 from optimcore.arrays.namespace import Array, Scalar, array_namespace, astype, dtype_name, is_number
 from optimcore.transforms import mistakes
@@ -11,7 +10,7 @@ from optimcore.transforms.recipes import describe, recipe_of
 from optimcore.transforms.recipes import recorded as recorded
 from optimcore.tree import Tree
 from optimcore.tree.averages import is_integral
-from optimcore.tree.core import is_none
+from optimcore.tree.core import map_present
 
 Schedule: TypeAlias = Callable[[Scalar], Scalar]
 ScalarOrSchedule: TypeAlias = float | Schedule
@@ -102,6 +101,9 @@ def with_extra_args_support(tx: GradientTransformation) -> GradientTransformatio
     """Let `tx.update` be called with keywords, which it ignores unless it asked for them."""
     if isinstance(tx, GradientTransformationExtraArgs):
         return tx
+    # optax marks such rules with a class of the same name.
+    if any(kind.__name__ == GradientTransformationExtraArgs.__name__ for kind in type(tx).__mro__):
+        return GradientTransformationExtraArgs(tx.init, tx.update)
 
     def update(updates: Tree, state: Any, params: Tree = None, **extra_args: Any) -> Any:
         return mistakes.pair(tx.update(updates, state, params))
@@ -141,7 +143,7 @@ def apply_updates(params: Tree, updates: Tree) -> Tree:
     """Return `params + updates`, leaf by leaf. Each parameter keeps its dtype."""
 
     def apply(param: Array, update: Array) -> Array:
-        if param is None or update is None:
+        if update is None:
             return param
         moved = param + update
         if is_number(param):
@@ -157,4 +159,4 @@ def apply_updates(params: Tree, updates: Tree) -> Tree:
             )
         return astype(moved, param.dtype)
 
-    return tree.map(apply, params, updates, is_leaf=is_none)
+    return map_present(apply, params, updates)

@@ -39,11 +39,6 @@ def map(
     return map(function, *plain, is_leaf=is_leaf)
 
 
-def is_none(node: Any) -> bool:
-    """As `is_leaf`, it lets a `None` stand against anything in the other trees."""
-    return node is None
-
-
 def made_for(values: Tree, given: Tree | Callable[[Tree], Tree]) -> Tree:
     """Return `given`, a tree such as a mask; or, if it is a function, its result for `values`."""
     return given(values) if is_function(given, values) else given
@@ -60,11 +55,16 @@ def is_function(given: Any, values: Tree) -> bool:
 
 def map_present(function: Callable[..., Any], tree: Tree, *rest: Tree) -> Tree:
     """Like `map`, but a `None` in `tree` gives `None`, whatever `rest` has in that place."""
+    try:
+        return map(function, tree, *rest)  # Asking each node first would slow the usual case.
+    except ValueError:
+        if not any(x is None for x in leaves(tree, lambda x: x is None)):
+            raise
     return map(
         lambda x, *others: None if x is None else function(x, *others),
         tree,
         *rest,
-        is_leaf=is_none,
+        is_leaf=lambda x: x is None,
     )
 
 

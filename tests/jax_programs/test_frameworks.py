@@ -114,3 +114,13 @@ def test_a_transformation_is_a_static_argument_and_a_tree():
     assert tx != oc.adam(0.2)
     state = jax.jit(lambda tx, x: tx.init(x), static_argnums=0)(tx, X)
     assert state[0].mu.shape == X.shape
+
+
+def test_rules_of_both_libraries_chain_and_get_their_keywords():
+    def updates(tx):
+        return tx.update(X, tx.init(X), X, value=1.0)[0]
+
+    expected = updates(optax.chain(optax.clip(1.0), optax.polyak_sgd()))
+    marked = optax.GradientTransformationExtraArgs(*oc.polyak_sgd())
+    for tx in (oc.chain(oc.clip(1.0), optax.polyak_sgd()), optax.chain(oc.clip(1.0), marked)):
+        problem.assert_close(updates(tx), expected, "float32")
