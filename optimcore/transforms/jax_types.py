@@ -23,6 +23,7 @@ is_off = ContextVar("is_off", default=False)
 """Set within the outermost rule, and by `Optimizer`, whose checkpoints hold counts as numbers."""
 
 _MOST = 2**31 - 1
+_MOST_LEVELS = 8  # A tree may contain itself.
 _HEADROOM = 2
 """Nesterov's corrections read the count of the step after next."""
 
@@ -102,6 +103,15 @@ def _on_auto_axes(
     mesh = next((each.mesh for each in shardings if any(each.spec)), shardings[0].mesh)
     specs = jax.tree.structure(like).unflatten([each.update(mesh=mesh) for each in shardings])
     return jax.sharding.auto_axes(function, out_sharding=specs)(grads, state, params)
+
+
+def starts_with_numpy(tree: Tree) -> bool:
+    """Whether the first leaf of plain containers is NumPy's, told at less cost than a walk."""
+    for _ in range(_MOST_LEVELS):
+        if type(tree) not in (dict, list, tuple):
+            break
+        tree = next(iter(tree.values() if type(tree) is dict else tree), None)
+    return type(tree) is np.ndarray
 
 
 def _jax_for(tree: Tree) -> Any:

@@ -116,7 +116,11 @@ class _Member(functools.partial[Any]):
     recipe: Recipe
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        if "jax" not in sys.modules or getattr(self.recipe.factory, "__name__", "") in _SEQUENCES:
+        if (
+            "jax" not in sys.modules
+            or (args and jax_types.starts_with_numpy(args[0]))
+            or getattr(self.recipe.factory, "__name__", "") in _SEQUENCES
+        ):
             return self.func(*args, **kwargs)
         if self.__name__ == "init":
             return jax_types.init(self.func, *args, **kwargs)
