@@ -19,6 +19,7 @@ _DTYPES = frozenset(
     complex64 complex128""".split()  # noqa: SIM905
 )
 
+_MOST_ADDRESSES = 4
 _FIRST_ADDRESS = 1
 """A buffer cannot start at 0."""
 
@@ -126,9 +127,31 @@ def _can_guard() -> bool:
         x = sys.modules["torch"].ones(2, 2, device="cpu").cfloat()
         holds = _guard([x])
         others = x[:1], x.t(), x.cdouble(), x.conj(), x._neg_view(), x.to("meta"), x.to_sparse()
-        return holds(x.clone()) and not any(map(holds, others))
+        return holds(x.clone()) and not any(map(holds, (*others, None)))
     except (AttributeError, RuntimeError, TypeError):
         return False
+
+
+class _ByAddress(dict[int, np.ndarray[Any, Any]]):
+    """Views of one form. An allocator gives a gradient the same few addresses again and again."""
+
+    __slots__ = ("form",)
+
+    def __init__(self, form: tuple[Any, ...]) -> None:
+        self.form = form
+
+    def __missing__(self, address: int) -> np.ndarray[Any, Any]:
+        shape, dtype, strides = self.form
+        if not address:  # The tensor is empty, or has been freed and must not be bound.
+            return np.empty(shape if 0 in shape else 0, dtype)
+        if len(self) == _MOST_ADDRESSES:
+            self.clear()
+        self[address] = view = np.ndarray(
+            shape, dtype, _address_space(), address - _FIRST_ADDRESS, strides
+        )
+        return view
+
+    __repr__ = object.__repr__  # Showing a view would read memory that may have been freed.
 
 
 class Views:
@@ -147,29 +170,31 @@ class Views:
         self._are_tensors = are_tensors
         self._others = [i for i, is_one in enumerate(are_tensors) if not is_one]
         self._types: list[type] | None = None
+        self._is_whole = False
         self._are_viewed: list[bool] = []
         self._addresses: list[int] = []
+        self._views: list[Any] = []
+        self._address_of = sys.modules["torch"].Tensor.data_ptr
         self._holds: Callable[..., bool] = bool
         self.refused: list[int] = []
 
     def update(self, values: list[Any]) -> bool:
         """Bring the views in line with `values`, and say whether any is new."""
-        viewed = list(itertools.compress(values, self._are_viewed))
-        if list(map(type, values)) != self._types or not self._holds(*viewed):
+        if self._is_whole:  # The guard looks at the types.
+            viewed, has_types = values, True
+        else:
+            viewed = list(itertools.compress(values, self._are_viewed))
+            has_types = list(map(type, values)) == self._types
+        if not (has_types and self._holds(*viewed)):
             viewed = self._describe(values)
-        addresses = list(map(sys.modules["torch"].Tensor.data_ptr, viewed))
+        addresses = list(map(self._address_of, viewed))
         if addresses == self._addresses:
             return False
-        changed = map(operator.ne, addresses, self._addresses or itertools.repeat(None))
-        self._addresses, views, space = [], self._views, _address_space()
-        for (i, shape, dtype, strides), address in itertools.compress(
-            zip(self._forms, addresses, strict=True), changed
-        ):
-            if address:
-                views[i] = np.ndarray(shape, dtype, space, address - _FIRST_ADDRESS, strides)
-            else:  # It is empty, or has been freed and must not be bound.
-                views[i] = np.empty(shape if 0 in shape else 0, dtype)
-        self._addresses = addresses
+        views: list[Any] = list(map(operator.getitem, self._by_address, addresses))
+        if len(views) < len(values):
+            rest = iter(views)
+            views = [next(rest) if is_viewed else None for is_viewed in self._are_viewed]
+        self._views, self._addresses = views, addresses
         return True
 
     def of(self, values: list[Any]) -> list[Any]:
@@ -181,15 +206,15 @@ class Views:
 
     def _describe(self, values: list[Any]) -> list[Array]:
         """Note the forms of `values`, and return the tensors that can be viewed."""
-        self._types, self._addresses = None, []
+        self._is_whole, self._types, self._addresses = False, None, []
         given = [x if is_one else None for is_one, x in zip(self._are_tensors, values, strict=True)]
         forms = list(map(_form, given))
         self.refused = [i for i, form in enumerate(forms) if not form and given[i] is not None]
         self._are_viewed = list(map(bool, forms))
-        self._forms: list[tuple[Any, ...]] = [(i, *form) for i, form in enumerate(forms) if form]
-        self._views: list[Any] = [None] * len(values)
+        self._by_address = [_ByAddress(form) for form in forms if form]
+        self._views = [None] * len(values)
         viewed = list(itertools.compress(values, forms))
         if _can_guard() and not self.refused:
             self._holds = _guard(viewed)
-            self._types = list(map(type, values))
+            self._is_whole, self._types = all(forms), list(map(type, values))
         return viewed

@@ -107,6 +107,17 @@ def test_options_and_a_tensor_for_the_loss():
     assert_close(run(True), run(False), rtol=1e-5, atol=1e-6)
 
 
+@pytest.mark.parametrize("dtype", [torch.float16, np.float16, "float16"])
+@pytest.mark.parametrize("is_ready", [False, True])
+def test_a_dtype_for_the_state_in_any_spelling(dtype, is_ready):
+    w, arguments = torch.zeros(2), {"learning_rate": lambda count: 0.5, "mu_dtype": dtype}
+    rule = [oc.adam(**arguments)] if is_ready else [oc.adam, arguments]
+    optimizer = oc.Optimizer([w], *rule, fused=True)
+    optimizer.step([torch.ones(2)])
+    assert optimizer.state[0].mu[0].dtype == torch.float16
+    assert_close(w, torch.full((2,), -0.5), rtol=1e-3, atol=0)
+
+
 def test_a_tensor_of_rates_is_read_at_each_step():
     def run(fused):
         w, rates = torch.zeros(3), torch.tensor([1.0, 2.0, 3.0])
@@ -194,6 +205,18 @@ def test_a_parameter_that_shrinks_or_is_freed_is_refused():
 )
 def test_unusual_gradients(change):
     Twins().step(2, change).step(2).step(2, change)
+
+
+def test_gradients_that_are_missing_shared_or_wrong():
+    a, b, one = torch.zeros(2), torch.zeros(2), torch.ones(2)
+    optimizer = oc.SGD([a, b], lr=1.0, fused=True)
+    for grads in ([one, 2 * one], [one, one], [one, None], [one, 2 * one], [one, one.int()]):
+        optimizer.step(grads)
+    for wrong in (torch.ones(1), one.numpy(), one.to("meta"), "text"):
+        optimizer.step([0 * one, 0 * one])
+        with pytest.raises((TypeError, ValueError), match="the gradient of '1'"):
+            optimizer.step([one, wrong])
+    assert (a.tolist(), b.tolist()) == ([-5, -5], [-6, -6])
 
 
 def test_conjugated_gradients_and_parameters():

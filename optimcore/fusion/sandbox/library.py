@@ -44,9 +44,19 @@ def is_immutable(value: Any) -> bool:
     kind = type(value)
     if kind in _IMMUTABLE or kind.__module__ == "typing":
         return True
+    if is_dtype(value) and kind is not type:
+        return True
     if (jax := sys.modules.get("jax")) and issubclass(kind, jax.Array):
         return True
-    return issubclass(kind, np.number | np.bool_ | np.dtype) or kind.__module__ == "ml_dtypes"
+    return issubclass(kind, np.number | np.bool_) or kind.__module__ == "ml_dtypes"
+
+
+def is_dtype(value: Any) -> bool:
+    """Whether `value` is a dtype of NumPy's or PyTorch's, or a scalar type that stands for one."""
+    kind = type(value)
+    if issubclass(kind, np.dtype) or kind is getattr(sys.modules.get("torch"), "dtype", None):
+        return True
+    return kind is type and issubclass(value, np.generic)
 
 
 def tells_tensors_from_arrays(value: Any) -> bool:

@@ -8,6 +8,7 @@ from typing import Any
 
 from optimcore.arrays.context import setting
 from optimcore.fusion.sandbox.guards import root
+from optimcore.fusion.sandbox.library import is_dtype, is_pure
 from optimcore.fusion.sandbox.sandbox import Sandbox
 from optimcore.optimizers.static_args import DynamicArray, StaticArgs
 from optimcore.optimizers.step.function import StepFunction
@@ -26,7 +27,13 @@ class _SandboxedArgs(StaticArgs):
         rule.source = sandbox.enter(root(rule.source, rule.name), is_ours=True)
         rule.wrap = sandbox.enter(root(rule.wrap, "wrap"))
         arguments = self.arguments(group, dynamic_args)
-        built = rule.build({name: sandbox.enter(root(x, name)) for name, x in arguments.items()})
+        is_built_in = is_pure(self.rule.source)  # It takes a dtype in any library's spelling.
+        built = rule.build(
+            {
+                name: sandbox.enter(root(x, name), is_ours=is_built_in and is_dtype(x))
+                for name, x in arguments.items()
+            }
+        )
         if sandbox.has_run_user_code and not rule.is_ready:
             sandbox.watch.all_within(built.update, "what the factory made")
         return _repeatable(built, sandbox) if self.repeats else built

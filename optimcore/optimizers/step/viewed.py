@@ -24,11 +24,11 @@ class TensorStep(ViewedStep):
 
     def run(self, arrays: list[Any], numbers: "array[float]", memory: Memory) -> Sequence[int]:
         """As `FusedStep.run`."""
-        steps = memory.numbers[STEPS]
+        steps = memory.numbers.item(STEPS)
         try:
             return super().run(arrays, numbers, memory)
         finally:
-            if memory.numbers[STEPS] != steps:
+            if memory.numbers.item(STEPS) != steps:
                 given = zip(
                     arrays, arrays[self._count : 2 * self._count], self.are_tensors, strict=False
                 )
