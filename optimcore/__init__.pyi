@@ -283,3 +283,4 @@ from .utilities.target_networks import incremental_update as incremental_update
 from .utilities.target_networks import periodic_update as periodic_update
 
 __version__: str
+from .tree.moments import moments_like as moments_like

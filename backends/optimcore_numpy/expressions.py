@@ -2,17 +2,18 @@
 
 import math
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 
 import numpy as np
 
 from optimcore.fusion import Kernel
-from optimcore_numpy.ir import Value, vector
+from optimcore_numpy.ir import Function, Value, vector
 from optimcore_numpy.jit import Target
 
 TYPES = {"bool": "i1", "int32": "i32", "int64": "i64", "float32": "float", "float64": "double"}
-TYPES |= {"float16": "i16", "bfloat16": "i16"}  # As bits: they are only moved and converted.
-SIZES = {"bool": 1, "float16": 2, "bfloat16": 2, "int32": 4, "float32": 4, "int64": 8, "float64": 8}
+TYPES |= {"float16": "i16", "bfloat16": "i16", "uint8": "i8"}  # They are only moved and converted.
+SIZES = {"bool": 1, "uint8": 1, "float16": 2, "bfloat16": 2}
+SIZES |= {"int32": 4, "float32": 4, "int64": 8, "float64": 8}
 
 
 def _intrinsic(name: str, x: Value) -> Value:
@@ -102,33 +103,34 @@ OPERATIONS: dict[str, Callable[..., Value]] = {
 
 
 def evaluate(
-    kernel: Kernel,
+    f: Function,
     target: Target,
-    load: Callable[[int], Value],
-    scalars: dict[int, Value],
+    kernel: Kernel,
+    positions: Iterable[int],
+    values: dict[int, Value],
+    lanes: int = 1,
     divide: Callable[[Value, Value, int], Value] = lambda x, y, divisor: x / y,
     index: Callable[[str], Value] | None = None,
-) -> list[Value]:
-    """Write a kernel's operations. `scalars` has the value of each `scalar` one, by position."""
-    values: list[Value] = []
-    for position, (name, dtype, args) in enumerate(kernel.operations):
-        if name == "load":
-            value = load(args[0])
-        elif name == "scalar":
-            value = scalars[position]
-        elif name == "index":
+) -> None:
+    """Write some of a kernel's operations, and add them to `values`, which has their operands."""
+    for position in positions:
+        name, dtype, args = kernel.operations[position]
+        if position in values:
+            continue
+        if name == "index":
             assert index is not None
             value = index(TYPES[dtype])
         elif name == "divide":
             value = divide(values[args[0]], values[args[1]], args[1])
         elif name == "astype":
             value = convert(values[args[0]], kernel.operations[args[0]].dtype, dtype, target)
+        elif name == "bitcast":
+            value = values[args[0]].to("bitcast", TYPES[dtype])
         elif name == "literal":
-            value = values[0].function.constant(args[0], vector(TYPES[dtype], values[0].lanes))
+            value = f.constant(args[0], vector(TYPES[dtype], lanes))
         else:
             value = OPERATIONS[name](*(values[arg] for arg in args))
-        values.append(value)
-    return values
+        values[position] = value
 
 
 def load_element(address: Value, dtype: str, lanes: int) -> Value:
@@ -156,7 +158,7 @@ def convert(x: Value, source: str, dtype: str, target: Target) -> Value:
     if dtype == "bool":
         return x != 0
     widens, to_float = SIZES[dtype] > SIZES[source], dtype.startswith("float")
-    if source == "bool":
+    if source in ("bool", "uint8"):
         return x.to("uitofp" if to_float else "zext", TYPES[dtype])
     if not x.is_float:
         return x.to("sitofp" if to_float else "sext" if widens else "trunc", TYPES[dtype])

@@ -4,11 +4,20 @@ import functools
 import math
 import operator
 from collections.abc import Callable
-from typing import Any
+from typing import NamedTuple
 
-from optimcore.fusion import INNER, OUTER, Kernel
-from optimcore_numpy import expressions, tables
-from optimcore_numpy.expressions import OPERATIONS, SIZES, convert, evaluate, load_element
+from optimcore.arrays import BLOCK_SIZE
+from optimcore.fusion import BLOCK, INNER, OUTER, Kernel
+from optimcore_numpy import blocks, tables
+from optimcore_numpy.blocks import Stage
+from optimcore_numpy.expressions import (
+    OPERATIONS,
+    SIZES,
+    convert,
+    evaluate,
+    load_element,
+    store_element,
+)
 from optimcore_numpy.ir import Function, Module, Value, Variable, vector
 from optimcore_numpy.jit import Target
 
@@ -42,94 +51,142 @@ def _reciprocals(
     Multiplying by one may change the last bit, so it is done only where the divider would be the
     bottleneck, and where no rounding to whole numbers could magnify that bit.
     """
-    names = [operation.name for operation in kernel.operations]
-    rounds = "floor" in names or any("int" in operation.dtype for operation in kernel.operations)
-    pays = names.count("divide") + names.count("sqrt") > 2 and not rounds
-    divisors = {args[1] for name, _, args in kernel.operations if pays and name == "divide"}
+    operations = kernel.operations
+    rounded: set[int] = set()
+    for position, operation in reversed(list(enumerate(operations))):
+        if position in rounded or operation.name == "floor" or "int" in operation.dtype:
+            rounded.update(operation.inputs)
+    divisions = {i: x.args[1] for i, x in enumerate(operations) if x.name == "divide"}
+    pays = len(divisions) + sum(x.name == "sqrt" for x in operations) > 2
+    divisors = set(divisions.values()) - {divisions[i] for i in rounded & divisions.keys()}
     reciprocals, in_range = {}, f.constant(True, "i1")
-    for position in sorted(divisors & scalars.keys()):
+    for position in sorted(divisors & scalars.keys()) if pays else ():
         size = OPERATIONS["abs"](scalars[position])
         reciprocals[position] = size.like(1.0) / scalars[position]
         in_range &= (size > 2.0**-100) & (size < 2.0**100)
     return reciprocals, in_range
 
 
+class _Reduction(NamedTuple):
+    kind: str
+    start: float
+    combine: Callable[[Value, Value], Value]
+    position: int
+
+
 class _Loop:
-    """Writes a kernel's loops over a task, and over each of its lines if the kernel has spans."""
+    """Writes a kernel's loops over a task, and over each of its lines or blocks if it has spans."""
 
     def __init__(self, f: Function, target: Target, kernel: Kernel) -> None:
         self.f, self.target, self.kernel = f, target, kernel
-        self.task = tables.Task(f.args[1])
-        self.start, self.results, row = (
-            self.task.start,
-            self.task.results,
-            tables.Row(self.task.row),
-        )
+        task = tables.Task(f.args[1])
+        self.start, self.count, self.results = task.start, task.count, task.results
+        row = tables.Row(task.row)
         self.inner = row.inner
         self.bases = [f.load(f.args[0] + 8 * stream) for stream in range(len(kernel.streams))]
         self.spans = kernel.spans or ("",) * len(kernel.streams)
-        self.scalars = _scalars(f, kernel, target, row.scalars)
-        self.reciprocals, self.in_range = _reciprocals(f, kernel, self.scalars)
+        self.loads = {i: x.args[0] for i, x in enumerate(kernel.operations) if x.name == "load"}
+        # By position, the values that all elements of the present loop share.
+        self.uniform = _scalars(f, kernel, target, row.scalars)
+        self.reciprocals, self.in_range = _reciprocals(f, kernel, self.uniform)
         self.lanes = target.vector_bytes // 4
         # An `any` gathers bits in integer lanes, which keeps up with memory as doubles do not.
         anys = kernel.anys
-        self.reductions: list[tuple[Any, ...]] = [
-            ("i32", 0, operator.or_, anys[nth]) if nth in anys else ("double", *REDUCTIONS[name], x)
-            for nth, (name, x) in enumerate(kernel.reductions)
+        self.reductions = [
+            _Reduction("i32", 0, operator.or_, anys[nth])
+            if nth in anys
+            else _Reduction("double", *REDUCTIONS[name], position)
+            for nth, (name, position) in enumerate(kernel.reductions)
         ]
-        self.line_results: list[int] = []
         self.columns: list[tuple[str, int, Value]] = []
-        for name, position, stream in kernel.axis_reductions:
-            if self.spans[stream] == OUTER:
-                self.reductions.append(("double", *REDUCTIONS[name], position))
-                self.line_results.append(stream)
-            else:
-                offset = 8 * len(kernel.reductions) + self.inner * (8 * len(self.columns))
-                self.columns.append((name, position, self.results + offset))
+        self.spills: dict[int, Value] = {}
 
     def write(self) -> None:
-        f, count, whole = self.f, self.task.count, len(self.kernel.reductions)
-        if not self.kernel.spans:
+        f, kernel = self.f, self.kernel
+        if kernel.spans:
+            totals = [f.variable(f.constant(x.start, x.kind)) for x in self.reductions]
+            (self._by_blocks if kernel.in_blocks else self._by_lines)(totals)
+        else:
             # One stream, and one chain of sums, leave the core waiting. A kernel that only reads
             # few arrays therefore goes through several parts of them at once.
-            parts = 1 if self.kernel.stores else _STREAMS_IN_FLIGHT // max(len(self.bases), 1)
-            totals = self._stretch(f.constant(0), count, max(parts, 1))
-        else:
-            for name, _, partials in self.columns:
-                for column in f.range(0, self.inner):
-                    f.store(partials + column * 8, f.constant(REDUCTIONS[name][0], "double"))
-            totals = [f.variable(f.constant(x[1], x[0])) for x in self.reductions[:whole]]
-            line = f.variable(self.start // self.inner)
-            for first in f.range(0, count, self.inner):
-                self.line = line.get()
-                of_line = self._stretch(first, self.inner, 1)
-                for total, own, reduction in zip(totals, of_line, self.reductions, strict=False):
-                    total.set(reduction[2](total.get(), own.get()))
-                for stream, own in zip(self.line_results, of_line[whole:], strict=True):
-                    f.store(self.bases[stream] + self.line * 8, own)
-                line.set(line + 1)
+            parts = 1 if kernel.stores else _STREAMS_IN_FLIGHT // max(len(self.bases), 1)
+            stage, first = blocks.whole(kernel), f.constant(0)
+            totals = self._stretch(stage, self.reductions, first, self.count, max(parts, 1))
         for nth, total in enumerate(totals):
             result = total if total.is_float else (total != 0).to("uitofp", "double")
             f.store(self.results + 8 * nth, result)
 
-    def _stretch(self, first: Value, count: Value, parts: int) -> list[Variable]:
+    def _address(self, stream: int, element: Value) -> Value:
+        return self.bases[stream] + element * SIZES[self.kernel.streams[stream]]
+
+    def _load(self, stream: int, element: Value, lanes: int = 1) -> Value:
+        return load_element(self._address(stream, element), self.kernel.streams[stream], lanes)
+
+    def _load_uniform(self, span: str, element: Value) -> None:
+        for position, stream in self.loads.items():
+            if self.spans[stream] == span:
+                self.uniform[position] = self._load(stream, element)
+
+    def _by_lines(self, totals: list[Variable]) -> None:
+        f, kernel = self.f, self.kernel
+        reductions, line_results = [*self.reductions], []
+        for name, position, stream in kernel.axis_reductions:
+            if self.spans[stream] == OUTER:
+                reductions.append(_Reduction("double", *REDUCTIONS[name], position))
+                line_results.append(stream)
+            else:
+                partials = self.results + 8 * len(totals) + self.inner * (8 * len(self.columns))
+                self.columns.append((name, position, partials))
+                for column in f.range(0, self.inner):
+                    f.store(partials + column * 8, f.constant(REDUCTIONS[name][0], "double"))
+        line = f.variable(self.start // self.inner)
+        for first in f.range(0, self.count, self.inner):
+            self._load_uniform(OUTER, line)
+            of_line = self._stretch(blocks.whole(kernel), reductions, first, self.inner)
+            for total, own, reduction in zip(totals, of_line, reductions, strict=False):
+                total.set(reduction.combine(total.get(), own.get()))
+            for stream, own in zip(line_results, of_line[len(totals) :], strict=True):
+                f.store(self._address(stream, line), own)
+            line.set(line + 1)
+
+    def _by_blocks(self, totals: list[Variable]) -> None:
+        f, kernel, stages = self.f, self.kernel, blocks.stages(self.kernel)
+        self.spills = {x: f.stack(BLOCK_SIZE) for stage in stages for x in stage.spilled}
+        for first in f.range(0, self.count, BLOCK_SIZE):
+            block, left = (self.start + first) // BLOCK_SIZE, self.count - first
+            count = (left < BLOCK_SIZE).choose(left, BLOCK_SIZE)
+            self._load_uniform(BLOCK, block)
+            for stage in stages:
+                evaluate(f, self.target, kernel, stage.uniform, self.uniform)
+                reductions = [
+                    _Reduction("i32", -(2**31), OPERATIONS["maximum"], *kernel.operations[x].args)
+                    for x in stage.maxima
+                ] + [self.reductions[nth] for nth in stage.reductions]
+                of_block = (x.get() for x in self._stretch(stage, reductions, first, count))
+                self.uniform.update(zip(stage.maxima, of_block, strict=False))
+                for nth, own in zip(stage.reductions, of_block, strict=True):
+                    totals[nth].set(self.reductions[nth].combine(totals[nth].get(), own))
+            for stream, position in kernel.stores:
+                if self.spans[stream] == BLOCK:
+                    store_element(self._address(stream, block), self.uniform[position])
+
+    def _stretch(
+        self, stage: Stage, reductions: list[_Reduction], first: Value, count: Value, parts: int = 1
+    ) -> list[Variable]:
         """Go through `count` elements, by vectors and then one by one. Return their reductions."""
         f, lanes = self.f, self.lanes
         length = self.in_range.choose(count // (parts * lanes) * lanes, 0)
         by_part = [
-            [
-                f.variable(f.constant(start, vector(kind, lanes)))
-                for kind, start, *_ in self.reductions
-            ]
+            [f.variable(f.constant(x.start, vector(x.kind, lanes))) for x in reductions]
             for _ in range(parts)
         ]
-        write_vector, write_element = self._body(first, lanes), self._body(first, 1)
+        write_vector, write_element = (self._body(stage, reductions, first, n) for n in (lanes, 1))
         for index in f.range(0, length, lanes):
             for part, partials in enumerate(by_part):
                 write_vector(index + length * part, partials)
         totals = []
-        for position, (_, _, combine, _) in enumerate(self.reductions):
-            value = functools.reduce(combine, [partials[position].get() for partials in by_part])
+        for nth, (_, _, combine, _) in enumerate(reductions):
+            value = functools.reduce(combine, [partials[nth].get() for partials in by_part])
             while value.lanes > 2:
                 half = value.lanes // 2
                 halves = (
@@ -142,19 +199,32 @@ class _Loop:
             write_element(index, totals)
         return totals
 
-    def _body(self, first: Value, lanes: int) -> Callable[[Value, list[Variable]], None]:
+    def _broadcast(self, stream: int, element: Value, lanes: int) -> Value:
+        """Load from a stream whose span cuts across the loop: lines in blocks, or the reverse."""
+        f, span = self.f, self.spans[stream]
+        period = f.constant(BLOCK_SIZE) if span == BLOCK else self.inner
+
+        def one(at: Value) -> Value:
+            return self._load(stream, at % period if span == INNER else at // period)
+
+        at = self.start + element
+        if lanes == 1:
+            return one(at)
+        value = f.variable(f.pack([one(at)] * lanes))
+        crosses = at % period + lanes > period
+        with f.when(crosses):
+            value.set(f.pack([one(at + lane) for lane in range(lanes)]))
+        if span == INNER:
+            with f.when(~crosses):
+                value.set(self._load(stream, at % period, lanes))
+        return value.get()
+
+    def _body(
+        self, stage: Stage, reductions: list[_Reduction], first: Value, lanes: int
+    ) -> Callable[[Value, list[Variable]], None]:
         f, kernel, spans = self.f, self.kernel, self.spans
-        spread = {position: f.pack([x] * lanes) for position, x in self.scalars.items()}
+        spread = {position: f.pack([x] * lanes) for position, x in self.uniform.items()}
         inverses = {position: f.pack([x] * lanes) for position, x in self.reciprocals.items()}
-
-        def address(stream: int, element: Value) -> Value:
-            return self.bases[stream] + element * SIZES[kernel.streams[stream]]
-
-        of_line = {
-            s: f.pack([load_element(address(s, self.line), kernel.streams[s], 1)] * lanes)
-            for s in kernel.loaded
-            if spans[s] == OUTER
-        }
 
         def divide(x: Value, y: Value, divisor: int) -> Value:
             if divisor not in inverses:
@@ -162,25 +232,42 @@ class _Loop:
             product = x * inverses[divisor]
             return product if lanes > 1 else self.in_range.choose(product, x / y)
 
+        def load(stream: int, column: Value) -> Value:
+            if spans[stream] == INNER and not kernel.in_blocks:
+                return self._load(stream, column, lanes)
+            if spans[stream]:
+                return self._broadcast(stream, first + column, lanes)
+            # The processor's own prefetch stops at each page's end.
+            if lanes > 1 and all(kernel.listed[stream : stream + 1]):
+                ahead = _LINES_AHEAD if kernel.spans else _BYTES_AHEAD
+                f.prefetch(self._address(stream, first + column) + ahead)
+            return self._load(stream, first + column, lanes)
+
+        def spill(position: int, column: Value) -> Value:
+            return self.spills[position] + column * SIZES[kernel.operations[position].dtype]
+
         def write(column: Value, totals: list[Variable]) -> None:
-            element, loaded = first + column, dict(of_line)
-            for stream in (s for s in kernel.loaded if s not in of_line):
-                at = address(stream, column if spans[stream] == INNER else element)
-                loaded[stream] = load_element(at, kernel.streams[stream], lanes)
-                # The processor's own prefetch stops at each page's end.
-                if lanes > 1 and not spans[stream] and all(kernel.listed[stream : stream + 1]):
-                    f.prefetch(at + (_LINES_AHEAD if kernel.spans else _BYTES_AHEAD))
+            element, values = first + column, dict(spread)
+            for position in stage.reloaded:
+                dtype = kernel.operations[position].dtype
+                values[position] = load_element(spill(position, column), dtype, lanes)
+            for position in stage.varying:
+                if position in self.loads and position not in values:
+                    values[position] = load(self.loads[position], column)
 
             def index(kind: str) -> Value:
                 own = self.start + element
                 own = own if kind == own.type else own.to("trunc", kind)
                 return f.pack([own] * lanes) + f.pack([f.constant(i, kind) for i in range(lanes)])
 
-            values = evaluate(kernel, self.target, loaded.__getitem__, spread, divide, index)
-            for stream, position in kernel.stores:
-                expressions.store_element(address(stream, element), values[position])
-            for total, (kind, _, combine, position) in zip(totals, self.reductions, strict=True):
-                value = values[position].to("sext", kind) if kind == "i32" else values[position]
+            evaluate(f, self.target, kernel, stage.varying, values, lanes, divide, index)
+            for position in stage.spilled:
+                store_element(spill(position, column), values[position])
+            for stream, position in stage.stores:
+                store_element(self._address(stream, element), values[position])
+            for total, (kind, _, combine, position) in zip(totals, reductions, strict=True):
+                value = values[position]
+                value = value.to("sext", kind) if value.element == "i1" else value
                 total.set(combine(total.get(), value))
             for name, position, partials in self.columns:
                 at, value = partials + column * 8, values[position]
@@ -202,8 +289,9 @@ def write_scalar_kernel(module: Module, target: Target, kernel: Kernel) -> Funct
     command = tables.Command(f.args[0])
     table, width = command.table, 8 * len(kernel.operations)
     for line in f.range(table, table + command.count * width, width):
-        values = evaluate(kernel, target, f.constant, _scalars(f, kernel, target, line + 8))
-        f.store(f.load(line), convert(values[-1], kernel.operations[-1].dtype, "float64", target))
+        values, last = _scalars(f, kernel, target, line + 8), len(kernel.operations) - 1
+        evaluate(f, target, kernel, range(last + 1), values)
+        f.store(f.load(line), convert(values[last], kernel.operations[-1].dtype, "float64", target))
     return f
 
 

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from optimcore.arrays import BLOCK_SIZE
 from optimcore.fusion import INNER, ArrayPass, Kernel, Program, Row
 from optimcore_numpy import tables
 from optimcore_numpy.expressions import SIZES
@@ -28,11 +29,14 @@ _TASK_OVERHEAD = 64
 _ALWAYS = np.ones(1)
 
 
-def _task_size(shape: tuple[int, ...]) -> int:
+def _task_size(shape: tuple[int, ...], multiple: int = 1) -> int:
     if len(shape) != 2 or not 0 < shape[1] <= _LARGEST_STRIP // 2:
         return _TASK
     rows = min(max(_STRIP_ROWS, _TASK // shape[1]), _LARGEST_STRIP // shape[1])
-    return max(rows - rows % BLOCK, BLOCK) * shape[1]
+    least = max(BLOCK, multiple // math.gcd(multiple, shape[1]))
+    if least > max(rows, BLOCK) and least * shape[1] > 4 * _LARGEST_STRIP:
+        return _TASK
+    return max(rows - rows % least, least) * shape[1]
 
 
 def _whole_lines(inner: int) -> int:
@@ -44,6 +48,8 @@ def _cut(row: Row, kernel: Kernel) -> tuple[int, int, int]:
     """Return the size of a row, the length of its lines if they matter, and the size of a task."""
     if kernel.listed:
         return SHARES, math.prod(row.shape[1:]), 1
+    if kernel.in_blocks:
+        return math.prod(row.shape), row.inner, _task_size(row.shape, BLOCK_SIZE)
     if kernel.spans:
         return math.prod(row.shape), row.inner, _whole_lines(row.inner)
     return math.prod(row.shape), 0, _task_size(row.shape)

@@ -42,7 +42,7 @@ Row = Struct(
 )
 
 Task = Struct("row", "start", "count", "results")
-"""Consecutive elements of a row, counted in C order: whole lines, if the kernel has spans.
+"""Consecutive elements of a row, counted in C order: whole blocks or lines, if it has spans.
 
 Its results are a word for each reduction, and then a vector for each reduction over the lines. For
 listed rows, it is the share number `start` of the list's `count` shares.

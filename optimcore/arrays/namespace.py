@@ -36,8 +36,8 @@ class Symbolic:
         """Record `cond` with this value as the predicate."""
         raise NotImplementedError
 
-    def trace_index(self, dtype: Any) -> Any:
-        """Record `flat_index` of this array."""
+    def trace(self, name: str, *args: Any) -> Any:
+        """Record a function of ours that no array library has, such as `flat_index`."""
         raise NotImplementedError
 
     def trace_check(self) -> None:
@@ -164,7 +164,7 @@ def numpy_dtype(name: str) -> np.dtype[Any]:
 def dtype_beside(array: Array, dtype: Any) -> Any:
     """Return `dtype`, a name or any library's dtype, as the library of `array` spells it."""
     xp, name = required_library(array), dtype_name(dtype)
-    if xp is np:
+    if xp is np or isinstance(array, Symbolic):
         return numpy_dtype(name)
     if not hasattr(xp, name):
         raise TypeError(f"the library of {type(array).__name__} arrays has no dtype {name}")
@@ -192,7 +192,7 @@ def flat_index(like: Array, dtype: Any = "int32") -> Array:
     if not is_array(like):
         raise TypeError(f"like must be an array, not {type(like).__name__}")
     if isinstance(like, Symbolic):
-        return like.trace_index(np.dtype(dtype_name(dtype)))
+        return like.trace("flat_index", dtype_name(dtype))
     xp, size, dtype = library_of(like), math.prod(like.shape), dtype_beside(like, dtype)
     wide = dtype if size <= 2**31 else xp.int64
     return xp.reshape(

@@ -1,4 +1,5 @@
 from .protocol import ANY as ANY
+from .protocol import BLOCK as BLOCK
 from .protocol import INNER as INNER
 from .protocol import OUTER as OUTER
 from .protocol import ArrayPass as ArrayPass

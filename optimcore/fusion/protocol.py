@@ -13,6 +13,9 @@ OUTER = "outer"
 INNER = "inner"
 """The span of a stream that has one element for each column."""
 
+BLOCK = "block"
+"""The span of a stream that has one element for each `BLOCK_SIZE` of a row's, in C order."""
+
 ANY = -1
 """The first length of a buffer that has an entry for each listed row of a sparse gradient."""
 
@@ -44,15 +47,21 @@ class Operation(NamedTuple):
     Attributes:
         name: `load` (an element of stream `args[0]`), `scalar` (scalar operand `args[0]`, converted
             from float64), `literal` (the integer `args[0]`), `index` (the element's position in C
-            order), `astype`, `where`, or an elementwise function of the array API.
-        dtype: The name of the result's dtype. float16 and bfloat16 are only loaded, selected,
-            converted and stored.
+            order), `bitcast` (between float32 and int32), `block_max` (the largest int32 in the
+            element's block), `astype`, `where`, or an elementwise function of the array API.
+        dtype: The name of the result's dtype. float16, bfloat16 and uint8 are only loaded,
+            selected, converted and stored; uint8 only to and from int32.
         args: Positions of earlier operations. Arithmetic operands all have one dtype.
     """
 
     name: str
     dtype: str
     args: tuple[int, ...]
+
+    @property
+    def inputs(self) -> tuple[int, ...]:
+        """The operations that it is computed from."""
+        return () if self.name in ("load", "scalar", "literal") else self.args
 
 
 class Kernel(NamedTuple):
@@ -63,10 +72,12 @@ class Kernel(NamedTuple):
         streams: The dtype of each array operand.
         stores: `(stream, operation)` pairs, to be written after all of an element's loads.
         reductions: `("sum" | "max" | "min", operation)` pairs, over float64 values. NaN propagates.
-        spans: If the kernel needs a row's lines: for each stream, `OUTER`, `INNER`, or `""` for
-            one that has all elements. The first two are contiguous, and are never stored to.
+        spans: If the kernel needs a row's lines or blocks: for each stream, `OUTER`, `INNER`,
+            `BLOCK`, or `""` for one that has all elements. The first three are contiguous. Of them
+            only `BLOCK` is stored to, and with a value that all elements of a block share.
         axis_reductions: `(name, operation, stream)`: as `reductions`, but into each element of a
-            float64 stream whose span is `OUTER` or `INNER`.
+            float64 stream whose span is `OUTER` or `INNER`. A kernel that has some has no
+            `block_max`, and stores to no `BLOCK`.
         listed: If the kernel visits only listed rows: for each stream, whether it holds just those,
             in the order of the list. Such a kernel has no spans. If it reduces, it stores nothing,
             and all its streams are of that kind.
@@ -90,6 +101,12 @@ class Kernel(NamedTuple):
     def stored(self) -> list[int]:
         """The streams that are written."""
         return [stream for stream, _ in self.stores]
+
+    @property
+    def in_blocks(self) -> bool:
+        """Whether to go through a row block by block. Any other kernel with spans goes by lines."""
+        has_blocks = BLOCK in self.spans or any(x.name == "block_max" for x in self.operations)
+        return has_blocks and not self.axis_reductions
 
     @property
     def anys(self) -> dict[int, int]:

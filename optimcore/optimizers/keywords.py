@@ -22,6 +22,8 @@ class CommonKeywords(TypedDict, total=False):
     check_finite: bool
     average_decay: float | None
     lazy: bool
+    state_dtype: Any
+    stochastic_rounding: bool
     comm: Any
     shard: bool
     fused: bool | None

@@ -407,6 +407,8 @@ class Optimizer(Picklable):
     check_finite = Option("Whether a NaN or an infinity in the gradients is looked for.")
     average_decay = Option("The decay of the moving average. Assigning `None` drops the average.")
     lazy = Option("Whether rows that a sparse gradient does not list stay as they are.")
+    state_dtype = Option("How the moments are stored. Assigning it converts them.")
+    stochastic_rounding = Option("Whether 16-bit parameters round at random, with no residual.")
     fused = Option("Whether steps must be fused, must not be, or with `None`, may be.")
     comm = Option("The communicator, or `None`. It cannot change.")
     shard = Option("Whether the ranks split the state. It cannot change.")

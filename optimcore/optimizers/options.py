@@ -2,12 +2,15 @@
 
 import dataclasses
 import functools
+from collections.abc import Hashable
 from typing import Any
 
 import numpy as np
 
 from optimcore.arrays import validation
+from optimcore.arrays.namespace import dtype_name
 from optimcore.arrays.wording import brief
+from optimcore.optimizers.state import codes
 
 LARGEST_WINDOW = 2**63
 """The most for `update_every`, which lets `sys.maxsize` stand for "until `flush`"."""
@@ -29,6 +32,8 @@ class Options:
     check_finite: bool = True
     average_decay: float | None = None
     lazy: bool = False
+    state_dtype: str | None = None
+    stochastic_rounding: bool = False
     comm: Any = None
     shard: bool = False
     fused: bool | None = None
@@ -47,9 +52,11 @@ class Options:
                 "'dynamic' or a finite number above 0, from 2**-100 to 2**100",
                 lambda x: 1 / LOSS_SCALE_LIMIT <= x <= LOSS_SCALE_LIMIT,
             )
-        for name in ("skip_nonfinite", "check_finite", "lazy", "shard"):
+        for name in ("skip_nonfinite", "check_finite", "lazy", "stochastic_rounding", "shard"):
             if not isinstance(getattr(self, name), bool | np.bool_):
                 raise TypeError(f"{name} must be True or False, not {brief(getattr(self, name))}")
+        if self.state_dtype is not None:
+            self.state_dtype = _state_dtype(self.state_dtype)
         if self.shard and self.comm is None:
             raise ValueError("shard=True needs ranks to shard over; pass comm=MPI.COMM_WORLD too")
         if self.average_decay is not None:
@@ -92,6 +99,13 @@ class Options:
         """Return the options that differ from their defaults."""
         values = ((field, getattr(self, field.name)) for field in dataclasses.fields(self))
         return {field.name: value for field, value in values if value != field.default}
+
+
+def _state_dtype(value: Any) -> str:
+    name = dtype_name(value) if isinstance(value, Hashable) else None
+    if name not in codes.DTYPES:
+        raise ValueError(f"state_dtype must be None, 'bfloat16' or 'int8', not {brief(value)}")
+    return name
 
 
 LOCAL = ("lazy",)

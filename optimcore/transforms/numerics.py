@@ -30,6 +30,7 @@ from optimcore.tree.averages import is_integral
 from optimcore.tree.averages import moving_average as moving_average
 from optimcore.tree.averages import times as times
 from optimcore.tree.groups import spans_groups
+from optimcore.tree.moments import moments_like
 
 _REAL_PART_DTYPES = {"complex64": "float32", "complex128": "float64"}
 
@@ -49,7 +50,7 @@ def float_dtype(name: str, dtype: Any) -> Any:
     return dtype
 
 
-def init_moment(params: Tree, dtype: Any = None) -> Tree:
+def init_zeros(params: Tree, dtype: Any = None) -> Tree:
     """Return zeros like `params`: in `dtype` if it is given, and otherwise at least float32."""
     float_dtype("the dtype given for a rule's state, as mu_dtype is,", dtype)
 
@@ -60,15 +61,19 @@ def init_moment(params: Tree, dtype: Any = None) -> Tree:
     return tree.map(zeros, params)
 
 
+def init_moment(params: Tree, dtype: Any = None) -> Tree:
+    """As `init_zeros`, for state that `state_dtype` may code unless it has a `dtype` of its own."""
+    return moments_like(params) if dtype is None else init_zeros(params, dtype)
+
+
 def init_magnitude(params: Tree, value: Scalar = 0.0) -> Tree:
-    """Return state for squares or absolute values, which are real even for complex parameters."""
+    """Return a moment of squares or absolute values, which are real even for complex parameters."""
 
     def filled(param: Array) -> Array:
-        dtype = _REAL_PART_DTYPES[dtype_name(param.dtype)] if is_complex(param) else None
-        zeros = init_moment(param, dtype)
-        if is_known_zero(value):
-            return zeros
-        return value if is_number(zeros) else array_namespace(zeros).full_like(zeros, value)
+        if not is_complex(param):
+            return moments_like(param, value)
+        zeros = init_zeros(param, _REAL_PART_DTYPES[dtype_name(param.dtype)])
+        return zeros if is_known_zero(value) else array_namespace(zeros).full_like(zeros, value)
 
     return tree.map(filled, params)
 

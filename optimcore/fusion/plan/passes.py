@@ -7,8 +7,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from optimcore.arrays.bits import block_count
 from optimcore.arrays.namespace import dtype_name
-from optimcore.fusion.protocol import ANY, ArrayPass, Kernel, Operation, Row, ScalarBatch
+from optimcore.fusion.protocol import ANY, BLOCK, ArrayPass, Kernel, Operation, Row, ScalarBatch
 from optimcore.fusion.trace.graph import Node, Untraceable, ancestors
 from optimcore.fusion.trace.operations import literal
 
@@ -64,7 +65,7 @@ def array_pass(
             _, indices, length = cluster[0].value.args
             listing = buffer(indices), register(length)
             cluster = [Output(target, value.args[0]) for target, value in cluster]
-        kernel, streams, scalars = _kernel(cluster, is_operand)
+        kernel, streams, scalars, in_blocks = _kernel(cluster, is_operand)
         listed = tuple([stream.shape[:1] == (ANY,) for stream in streams])  # type: ignore[index]
         if listing:
             kernel = kernel._replace(listed=listed)
@@ -75,7 +76,7 @@ def array_pass(
         results = [register(target) for target, _ in cluster if target.shape is None]
         rows[kernel].append(
             Row(
-                shape,
+                in_blocks or shape,
                 tuple(map(buffer, streams)),
                 tuple(map(register, scalars)),
                 tuple(results),
@@ -136,7 +137,8 @@ def _common_condition(cluster: list[Output]) -> Node | None:
 
 def _kernel(
     cluster: list[Output], is_operand: Callable[[Node], bool]
-) -> tuple[Kernel, list[Node], list[Node]]:
+) -> tuple[Kernel, list[Node], list[Node], tuple[int, ...] | None]:
+    """Return the kernel, its streams and scalars, and any shape that it cuts into blocks."""
     operations: list[Operation] = []
     position: dict[Node, int] = {}
     streams: dict[tuple[Node, str], int] = {}
@@ -147,6 +149,8 @@ def _kernel(
         operations.append(Operation(name, dtype_name(node.dtype), args))
 
     def stream(node: Node, span: str = "") -> int:
+        if in_blocks and not span and node.shape == (block_count(in_blocks),):
+            span = BLOCK
         return streams.setdefault((node, span), len(streams))
 
     def is_leaf(node: Node) -> bool:
@@ -172,8 +176,11 @@ def _kernel(
         operations.append(Operation("literal", dtype_name(arg.dtype), (value,)))
         return len(operations) - 1
 
-    for node in ancestors([value for _, value in cluster], is_leaf):
-        if not is_leaf(node) and node.op not in ("fill", "reshape"):
+    inner = [x for x in ancestors([value for _, value in cluster], is_leaf) if not is_leaf(x)]
+    cut = (x if x.op == "spread" else x.args[0] for x in inner if x.op in ("spread", "block_max"))
+    in_blocks = next((node.shape for node in cut), None)
+    for node in inner:
+        if node.op not in ("fill", "reshape", "spread"):
             emit(node, node.op, tuple(argument(node, arg) for arg in node.args))
     values = [use(value) for _, value in cluster]
     stores, reductions, along = [], [], []
@@ -186,9 +193,8 @@ def _kernel(
             stores.append((stream(target), value))
     nodes, spans = [node for node, _ in streams], tuple(span for _, span in streams)
     dtypes = tuple(dtype_name(node.dtype) for node in nodes)
-    lines = (spans, tuple(along)) if any(spans) else ()
-    return (
-        Kernel(tuple(operations), dtypes, tuple(stores), tuple(reductions), *lines),
-        nodes,
-        scalars,
-    )
+    if along and any(node.op == "block_max" for node in inner):
+        raise Untraceable("one formula reduces both blocks and lines")
+    lines = (spans, tuple(along)) if any(spans) or in_blocks else ()
+    kernel = Kernel(tuple(operations), dtypes, tuple(stores), tuple(reductions), *lines)
+    return kernel, nodes, scalars, in_blocks

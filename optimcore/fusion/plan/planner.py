@@ -270,7 +270,7 @@ class _Planner:
         for store in self.trace.stores:
             if store.target.shape is None:
                 numbers.append((store.target.detail, register(store.value)))
-            elif operations.in_kernels(store.target.dtype):
+            elif operations.is_storable(store.target.dtype):
                 arrays[store.target.place or HOST].append(store)
             else:
                 assignments.append(Assignment(*store))

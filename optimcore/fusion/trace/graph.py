@@ -9,6 +9,7 @@ from typing import Any, NoReturn
 
 import numpy as np
 
+from optimcore.arrays import bits
 from optimcore.arrays.cuda import readable
 from optimcore.arrays.memory import HOST, Place, to_numpy
 from optimcore.arrays.namespace import flat_index, on_numbers
@@ -52,9 +53,9 @@ class Node:
     Attributes:
         op: What makes it. Arrays come from `buffer` (an input), `captured` (from a closure),
             `result` (of a `call` to Python), `fill`, `index`, and what `axes.py` makes: `reshape`,
-            `broadcast` and `reduce`, and `listing.py`'s `listed`; scalars from `register` (an
-            input), `constant`, `result`, `guard` and the reductions; both from elementwise
-            operations.
+            `broadcast` and `reduce`, `intrinsics.py`'s `block_max` and `spread`, and `listing.py`'s
+            `listed`; scalars from `register` (an input), `constant`, `result`, `guard` and the
+            reductions; both from elementwise operations.
         args: The nodes that it is made from.
         detail: The position of an input or a result, a constant's value, or what to call: for a
             captured array that may be replaced, to get the present one.
@@ -267,6 +268,12 @@ def _compute(node: Node, args: list[Any]) -> Any:
         return getattr(place.xp, node.detail[0])(args[0], axis=axes, keepdims=True)
     if node.op == "index":
         return flat_index(place.xp.broadcast_to(place.zeros((), BOOL), node.shape), node.dtype)
+    if node.op == "bitcast":
+        return bits.bitcast(args[0], node.dtype.name)
+    if node.op == "block_max":
+        return bits.block_max(args[0])
+    if node.op == "spread":
+        return bits.spread(args[0], node.shape or ())
     if node.op == "reshape":
         return place.xp.reshape(args[0], node.shape)
     if node.shape is None:

@@ -33,12 +33,18 @@ PRIMITIVES = _ON_FLOATS | _ON_INTEGERS | _COMPARISONS | _LOGICAL | BITWISE | {"w
 _STORAGE_ONLY = ("float16", "bfloat16")
 _FLOATS = ("float32", "float64", *_STORAGE_ONLY)
 _INTEGERS = ("int32", "int64")
+_BYTE = np.dtype("uint8")
 
 
 @functools.cache
 def in_kernels(dtype: np.dtype[Any]) -> bool:
     """Whether kernels can hold values of `dtype`. Others, such as complex, go to the library."""
     return dtype.isnative and dtype.name in (*_FLOATS, *_INTEGERS, "bool")
+
+
+def is_storable(dtype: np.dtype[Any]) -> bool:
+    """Whether kernels can store values of `dtype`. Bytes are only selected and converted."""
+    return in_kernels(dtype) or dtype == _BYTE
 
 
 def is_float(node: Node) -> bool:
@@ -101,6 +107,8 @@ def as_array(graph: Graph, node: Node, place: Place | None = None) -> Node:
 @functools.cache
 def _signature(name: str, *kinds: Any) -> tuple[np.dtype[Any], ...] | None:
     """Return the dtypes of the operands and the result, if kernels implement that combination."""
+    if name == "where" and kinds in ((bool, _BYTE, _BYTE), (BOOL, _BYTE, _BYTE)):
+        return BOOL, _BYTE, _BYTE, _BYTE
     if not all(isinstance(kind, type) or in_kernels(kind) for kind in kinds):
         return None
     if name in _LOGICAL:

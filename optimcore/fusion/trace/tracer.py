@@ -22,7 +22,15 @@ from optimcore.arrays.namespace import (
     on_numbers,
 )
 from optimcore.arrays.tensors import is_tensor
-from optimcore.fusion.trace import aliases, callers, calls, exactness, operations, tensor_dtype
+from optimcore.fusion.trace import (
+    aliases,
+    callers,
+    calls,
+    exactness,
+    intrinsics,
+    operations,
+    tensor_dtype,
+)
 from optimcore.fusion.trace.dtypes import BOOL, FLOAT, INT, NUMBER_TYPES
 from optimcore.fusion.trace.graph import Graph, Node, current_graph
 from optimcore.fusion.trace.journal import watching
@@ -213,12 +221,8 @@ class Tracer(Symbolic):
             lambda a, b: a if a is b else _sharing(control.select(self, a, b), a, b), *sides
         )
 
-    def trace_index(self, dtype: Any) -> Any:
-        graph, node = self.graph, self.node
-        if not node.shape:
-            return Tracer(graph, operations.cast(graph, graph.constant(0), dtype, self.place))
-        # Each array has its own, or all that share one would be joined into a single kernel.
-        return Tracer(graph, graph.node("index", (), node.shape, dtype, node.place, node.index))
+    def trace(self, name: str, *args: Any) -> Any:
+        return Tracer(self.graph, intrinsics.BY_NAME[name](self.graph, self.node, *args))
 
     def trace_check(self) -> None:
         self.graph.check(self.node)

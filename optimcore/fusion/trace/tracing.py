@@ -200,7 +200,7 @@ def _storable(graph: Graph, target: Node, new: Any) -> Node:
     value = operations.as_array(graph, value, target.place)
     if (value.shape, value.dtype, value.place) != (target.shape, target.dtype, target.place):
         raise DoesNotFit
-    if value is not target and not operations.in_kernels(value.dtype):
+    if value is not target and not operations.is_storable(value.dtype):
         return to_node(graph, apply("copy", Tracer(graph, value)))
     return value
 

@@ -19,7 +19,7 @@ from optimcore.arrays.namespace import (
 from optimcore.optimizers.options import Options
 from optimcore.optimizers.state.flat import NO_NORM, FlatState, OptimizerState
 from optimcore.optimizers.static_args import StaticArgs
-from optimcore.optimizers.step import invoking, lazy, nonfinite, precision, weights
+from optimcore.optimizers.step import invoking, lazy, moments, nonfinite, precision, weights
 from optimcore.params.parameters import Parameters
 from optimcore.transforms import missing
 from optimcore.transforms.clipping import clip, scale_to_norm
@@ -57,9 +57,11 @@ class StepFunction:
         options, as_trees = self.options, self.parameters.as_trees
         masters = tree.map(at_least_float32, arrays)
         params = as_trees(masters)
-        rule = invoking.init(self.static_args, dynamic_args, params, is_probe)
+        init = functools.partial(invoking.init, self.static_args, dynamic_args, params, is_probe)
+        keeping = [None] * len(arrays) if options.stochastic_rounding else arrays
         state = OptimizerState(
-            rule=rule, residual=as_trees(tree.map(precision.init_residual, arrays))
+            rule=moments.first_state(self, init),
+            residual=as_trees(tree.map(precision.init_residual, keeping)),
         )
         if (options.clip_norm or options.always_skips) and (leaves := tree.leaves(arrays)):
             norm = place_of(leaves[0]).copy(NO_NORM, widest_float(leaves[0]))
@@ -137,10 +139,12 @@ class StepFunction:
 
         masters = list(map(precision.master, arrays, self.parameters.from_trees(state.residual)))
         presence = missing.Presence(masters, present, listed)
+        given = moments.decoded(state.rule)
         with setting(missing.presence, presence):
             updates, rule = self._run_rule(
-                layout, state, limited, masters, dynamic_args, extra, is_eager
+                layout, given, limited, masters, dynamic_args, extra, is_eager
             )
+        rule = moments.encoded(layout, state, given, rule, presence.kept)
         present = [None if master is None else presence.of(master) for master in masters]
         moved = state._replace(rule=rule)
         if listed:
@@ -184,7 +188,7 @@ class StepFunction:
     def _run_rule(
         self,
         layout: FlatState,
-        state: OptimizerState,
+        states: list[Any],
         gradients: list[Array],
         masters: list[Array],
         dynamic_args: Sequence[Any],
@@ -197,7 +201,7 @@ class StepFunction:
         if layout.evaluates_loss:  # Such a rule has one group.
             extra = {"grad": grads[0], **extra}
         update = invoking.update if is_eager else invoking.traced_update
-        results = update(self.static_args, dynamic_args, grads, state.rule, params, extra)
+        results = update(self.static_args, dynamic_args, grads, states, params, extra)
         return parameters.from_trees([x for x, _ in results]), [own for _, own in results]
 
     def _move(
@@ -222,7 +226,10 @@ class StepFunction:
                     "needs other shapes can only be used in the functional form"
                 )
             on_listed = functools.partial(lazy.on_listed, listed.get(position))
-            rounded = astype(moved, arrays[position].dtype)
+            if self.options.stochastic_rounding:
+                rounded = precision.round_stochastically(moved, arrays[position], state.steps)
+            else:
+                rounded = astype(moved, arrays[position].dtype)
             masters[position] = on_listed(moved, master)
             arrays[position] = on_listed(rounded, arrays[position])
             if (residual := residuals[position]) is not None:

@@ -5,6 +5,7 @@ from typing import Any
 from optimcore.arrays import namespace
 from optimcore.arrays.memory import place_of
 from optimcore.arrays.namespace import Array, Scalar, array_namespace, at_least_float32, is_16_bit
+from optimcore.optimizers.state import codes
 
 FIRST_SCALE = 2.0**15
 _CLEAN_STEPS_TO_DOUBLE = 2000
@@ -27,13 +28,22 @@ def master_dtype(array: Array) -> Any:
 
 def master(array: Array, residual: Array) -> Array:
     """Return a parameter in full precision. Unlike a master copy, this follows the user's edits."""
-    if residual is None:
-        return array
+    if array is None:
+        return None
     rounded = at_least_float32(array)
+    if residual is None:
+        return rounded
     exact = rounded + residual
     # A residual that would round to another weight, or is NaN, was left by an earlier one.
     belongs = at_least_float32(namespace.astype(exact, array.dtype)) == rounded
     return array_namespace(exact).where(belongs, exact, rounded)
+
+
+def round_stochastically(exact: Array, array: Array, steps: Scalar) -> Array:
+    """Return the next value of a parameter, which keeps no residual."""
+    if not is_16_bit(array):
+        return exact
+    return codes.round_stochastically(exact, array.dtype, codes.dither(array, steps, 0))
 
 
 def after_clean_step(scale: Scalar, clean_steps: Scalar) -> tuple[Scalar, Scalar]:

@@ -39,6 +39,12 @@ def _share(static_args: StaticArgs, subgroup: Subgroup, whole: Tree) -> Tree:
     return tree.map(lambda label, x: x if label == own else None, labels, whole)
 
 
+def split_states(static_args: StaticArgs, states: Sequence[Any]) -> list[Any]:
+    """Given a state for each group, return one for each subgroup."""
+    subgroups, splits = static_args.subgroups, static_args.splits
+    return [states[x.group][x.label] if x.group in splits else states[x.group] for x in subgroups]
+
+
 def joined_states(static_args: StaticArgs, states: Sequence[Any]) -> list[Any]:
     """Given a state for each subgroup, return one for each group."""
     by_group: dict[int, Any] = {}
@@ -77,10 +83,7 @@ def by_subgroup(update: Callable[..., list[Any]]) -> Callable[..., list[Any]]:
             is_alike = optree.tree_structure(value) == optree.tree_structure(params[subgroup.group])
             return _share(static_args, subgroup, value) if is_alike else value
 
-        grads = split(static_args, grads)
-        states = [
-            states[x.group][x.label] if x.group in splits else states[x.group] for x in subgroups
-        ]
+        grads, states = split(static_args, grads), split_states(static_args, states)
         extras = [{name: keyword(x, value) for name, value in extra.items()} for x in subgroups]
         with shares_of(static_args, params) as shares:
             results = update(static_args, dynamic_args, grads, states, shares, extras)
