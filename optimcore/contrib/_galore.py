@@ -7,7 +7,7 @@ from optimcore.arrays import control, memory, validation
 from optimcore.arrays.namespace import Array, Scalar, array_namespace, astype
 from optimcore.transforms import base, combining, masking, matrices, scaling
 from optimcore.transforms.adam import scale_by_adam
-from optimcore.transforms.numerics import init_moment, times
+from optimcore.transforms.numerics import init_zeros, times
 from optimcore.transforms.weight_decay import add_decayed_weights
 from optimcore.tree import Tree
 from optimcore.tree.averages import as_float
@@ -77,7 +77,7 @@ def scale_by_galore(
 
     def no_projection(view: matrices.MatrixView | None, param: Array) -> Array:
         if view is None:
-            return init_moment(param)
+            return init_zeros(param)
         _, rows, columns = view.shape
         kept = min(rank, rows, columns)
         shape = (kept, columns) if _is_tall(view) else (rows, kept)

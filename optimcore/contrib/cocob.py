@@ -7,7 +7,7 @@ from optimcore.arrays import validation
 from optimcore.arrays.namespace import Array, array_namespace, at_least_float32
 from optimcore.transforms import base, combining, masking, ranges, scaling
 from optimcore.transforms.complex import require_real
-from optimcore.transforms.numerics import copied, difference, init_magnitude, init_moment, times
+from optimcore.transforms.numerics import copied, difference, init_real, init_zeros, times
 from optimcore.transforms.weight_decay import add_decayed_weights
 from optimcore.tree import Tree
 
@@ -46,8 +46,8 @@ def scale_by_cocob(alpha: float = 100.0, eps: float = 1e-8) -> base.GradientTran
 
     def init(params: Tree) -> COCOBState:
         require_real(params, "COCOB")
-        sums, magnitudes, reward = (init_moment(params) for _ in range(3))
-        return COCOBState(copied(params), sums, init_magnitude(params, eps), magnitudes, reward)
+        sums, magnitudes, reward = (init_zeros(params) for _ in range(3))
+        return COCOBState(copied(params), sums, init_real(params, eps), magnitudes, reward)
 
     def update(updates: Tree, state: COCOBState, params: Tree = None) -> tuple[Tree, COCOBState]:
         base.require_params(params, "COCOB")

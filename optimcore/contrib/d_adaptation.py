@@ -14,6 +14,7 @@ from optimcore.transforms.numerics import (
     init_magnitude,
     init_moment,
     init_scalar,
+    init_zeros,
     moving_average,
     moving_mean_square,
     ratio,
@@ -88,7 +89,7 @@ def dadapt_adamw(
     add_decay = _decay(weight_decay, weight_decay_mask)
 
     def init(params: Tree) -> DAdaptAdamWState:
-        moments = init_moment(params), init_magnitude(params), init_moment(params)
+        moments = init_moment(params), init_magnitude(params), init_zeros(params)
         return DAdaptAdamWState(*moments, init_scalar(params, estim_lr0), init_scalar(params), 0)
 
     def update(
@@ -159,7 +160,7 @@ def prodigy(
     add_decay = _decay(weight_decay, weight_decay_mask)
 
     def init(params: Tree) -> ProdigyState:
-        moments = init_moment(params), init_magnitude(params), init_moment(params)
+        moments = init_moment(params), init_magnitude(params), init_zeros(params)
         scalars = init_scalar(params, estim_lr0), init_scalar(params)
         return ProdigyState(*moments, copied(params), *scalars, 0)
 

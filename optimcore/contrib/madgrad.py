@@ -8,7 +8,7 @@ from optimcore.arrays.namespace import Scalar, array_namespace
 from optimcore.transforms import base, ranges
 from optimcore.transforms.combining import chain
 from optimcore.transforms.complex import require_real
-from optimcore.transforms.numerics import abs_square, copied, difference, init_moment, scaled, times
+from optimcore.transforms.numerics import abs_square, copied, difference, init_zeros, scaled, times
 from optimcore.transforms.weight_decay import add_decayed_weights
 from optimcore.tree import Tree
 
@@ -49,7 +49,7 @@ def scale_by_madgrad(
 
     def init(params: Tree) -> MadgradState:
         require_real(params, "MADGRAD")
-        return MadgradState(0, init_moment(params), init_moment(params), copied(params))
+        return MadgradState(0, init_zeros(params), init_zeros(params), copied(params))
 
     def update(updates: Tree, state: MadgradState, params: Tree = None) -> tuple[Tree, Any]:
         base.require_params(params, "MADGRAD")

@@ -10,8 +10,8 @@ from optimcore.transforms.numerics import (
     bias_correction,
     divide_by_root,
     init_magnitude,
-    init_moment,
     init_scalar,
+    init_zeros,
     moving_average,
     moving_mean_square,
     pairwise_dot,
@@ -78,7 +78,8 @@ def momo(
     model = _Model(learning_rate, lower_bound, weight_decay, adapt_lower_bound)
 
     def init(params: Tree) -> MomoState:
-        return MomoState(init_moment(params), *model.init(params), 0)
+        # The model subtracts `gamma` from its product with the weights, so this stays full.
+        return MomoState(init_zeros(params), *model.init(params), 0)
 
     def update(
         updates: Tree,
@@ -135,7 +136,7 @@ def momo_adam(
     model = _Model(learning_rate, lower_bound, weight_decay, adapt_lower_bound)
 
     def init(params: Tree) -> MomoAdamState:
-        return MomoAdamState(init_moment(params), init_magnitude(params), *model.init(params), 0)
+        return MomoAdamState(init_zeros(params), init_magnitude(params), *model.init(params), 0)
 
     def update(
         updates: Tree,

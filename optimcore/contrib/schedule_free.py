@@ -59,7 +59,7 @@ def schedule_free(
     def init(params: Tree) -> ScheduleFreeState:
         z = numerics.copied(params)
         if state_dtype is not None:
-            z = tree.cast_like(z, numerics.init_moment(params, state_dtype))
+            z = tree.cast_like(z, numerics.init_zeros(params, state_dtype))
         return ScheduleFreeState(b1, 0.0, 1, 0.0, inner.init(params), z)
 
     def update(

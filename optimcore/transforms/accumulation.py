@@ -12,7 +12,7 @@ from optimcore.arrays.control import call, cond
 from optimcore.arrays.namespace import Array, Scalar, array_namespace
 from optimcore.arrays.wording import brief
 from optimcore.transforms import base, combining, jax_types, missing
-from optimcore.transforms.numerics import float_dtype, init_moment
+from optimcore.transforms.numerics import float_dtype, init_zeros
 from optimcore.transforms.recipes import Recorded, recipe_of, recorded
 from optimcore.tree import Tree
 from optimcore.tree.groups import spans_groups
@@ -35,7 +35,7 @@ def apply_every(k: int = 1) -> base.GradientTransformation:
     k = validation.whole("k", k, 1)
 
     def init(params: Tree) -> ApplyEvery:
-        return ApplyEvery(0, init_moment(params))
+        return ApplyEvery(0, init_zeros(params))
 
     def update(updates: Tree, state: ApplyEvery, params: Tree = None) -> tuple[Tree, ApplyEvery]:
         missing.still_owed(params, state.grad_acc)
@@ -175,9 +175,9 @@ class MultiSteps(Recorded):
 
     def _init(self, params: Tree) -> MultiStepsState:
         zeros = tree.map(
-            lambda p: init_moment(p, None if namespace.is_complex(p) else self._dtype), params
+            lambda p: init_zeros(p, None if namespace.is_complex(p) else self._dtype), params
         )
-        report = self._should_skip(init_moment(params), 0, params)[1] if self._should_skip else ()
+        report = self._should_skip(init_zeros(params), 0, params)[1] if self._should_skip else ()
         return MultiStepsState(0, 0, self._opt.init(params), zeros, report)
 
     def update(

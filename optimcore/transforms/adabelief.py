@@ -48,7 +48,8 @@ def scale_by_belief(
     b1, b2, eps, eps_root = checked_arguments(b1, b2, eps, eps_root)
 
     def init(params: Tree) -> ScaleByBeliefState:
-        return ScaleByBeliefState(0, numerics.init_moment(params), numerics.init_magnitude(params))
+        # The error of a coded mean would count as surprise.
+        return ScaleByBeliefState(0, numerics.init_zeros(params), numerics.init_magnitude(params))
 
     def update(
         updates: Tree, state: ScaleByBeliefState, params: Tree = None

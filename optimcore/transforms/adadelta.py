@@ -38,7 +38,8 @@ def scale_by_adadelta(rho: float = 0.9, eps: float = 1e-6) -> base.GradientTrans
     eps = validation.non_negative("eps", eps)
 
     def init(params: Tree) -> ScaleByAdaDeltaState:
-        return ScaleByAdaDeltaState(numerics.init_moment(params), numerics.init_moment(params))
+        # Their ratio is a step size that feeds on itself, so errors of coding would compound.
+        return ScaleByAdaDeltaState(numerics.init_zeros(params), numerics.init_zeros(params))
 
     def root(square: Array) -> Array:
         return array_namespace(square).sqrt(square + ranges.nonzero(eps, square))

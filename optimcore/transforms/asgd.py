@@ -6,7 +6,7 @@ from optimcore import tree
 from optimcore.arrays import validation
 from optimcore.arrays.namespace import Array, Scalar, array_namespace
 from optimcore.transforms import base
-from optimcore.transforms.numerics import init_moment, times
+from optimcore.transforms.numerics import init_zeros, times
 from optimcore.tree import Tree
 
 
@@ -27,7 +27,7 @@ def averaged_sgd(lr: float, lambd: float, alpha: float, t0: float) -> base.Gradi
     t0 = validation.non_negative("t0", t0)
 
     def init(params: Tree) -> AveragedSgdState:
-        return AveragedSgdState(0, lr, 1.0, init_moment(params))
+        return AveragedSgdState(0, lr, 1.0, init_zeros(params))
 
     def update(
         updates: Tree, state: AveragedSgdState, params: Tree = None

@@ -80,7 +80,7 @@ def scale_by_backtracking_linesearch(
     rtol = validation.non_negative("rtol", rtol)
 
     def init(params: Tree) -> ScaleByBacktrackingLinesearchState:
-        grad = numerics.init_moment(params) if store_grad else None
+        grad = numerics.init_zeros(params) if store_grad else None
         info = BacktrackingLinesearchInfo(0, math.inf)
         return ScaleByBacktrackingLinesearchState(1.0, math.inf, grad, info)
 

@@ -79,7 +79,7 @@ def conditionally_mask(
     The arguments are those of `conditionally_transform`.
     """
     return _conditional(
-        inner, should_transform_fn, forward_extra_args, ConditionallyMaskState, numerics.init_moment
+        inner, should_transform_fn, forward_extra_args, ConditionallyMaskState, numerics.init_zeros
     )
 
 
@@ -150,7 +150,7 @@ def apply_if_finite(
         result, inner_state = control.cond(
             array_namespace(updates).logical_or(finite, in_a_row > patience),
             lambda: inner.update(updates, state.inner_state, params, **extra_args),
-            lambda: (numerics.init_moment(updates), state.inner_state),
+            lambda: (numerics.init_zeros(updates), state.inner_state),
         )
         return result, ApplyIfFiniteState(in_a_row, finite, total, inner_state)
 

@@ -53,7 +53,7 @@ def scale_by_distance_over_gradients(
         require_real(params, "scale_by_distance_over_gradients")
         zeros = tree.map(numerics.init_statistic, params)
         radii = tree.cast_like(tree.map(lambda p: reps_rel * (1 + wide_norm(p)), params), zeros)
-        start = tree.cast_like(numerics.copied(params), numerics.init_moment(params, param_dtype))
+        start = tree.cast_like(numerics.copied(params), numerics.init_zeros(params, param_dtype))
         return ScaleByDistanceOverGradientsState(radii, zeros, start)
 
     def update(

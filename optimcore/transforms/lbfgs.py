@@ -66,7 +66,7 @@ def scale_by_lbfgs(
         s, y = (numerics.stacked_zeros(params, memory_size) for _ in range(2))
         rho = numerics.coordinate_zeros(params, (memory_size,))
         return ScaleByLBFGSState(
-            0, numerics.init_moment(params), numerics.init_moment(params), s, y, rho
+            0, numerics.init_zeros(params), numerics.init_zeros(params), s, y, rho
         )
 
     def update(

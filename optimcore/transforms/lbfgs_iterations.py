@@ -14,7 +14,7 @@ from optimcore.arrays.wording import brief
 from optimcore.transforms import base, line
 from optimcore.transforms.lbfgs import MOST_SECANTS
 from optimcore.transforms.lbfgs_history import History
-from optimcore.transforms.numerics import coordinate_zeros, init_moment, stacked_zeros
+from optimcore.transforms.numerics import coordinate_zeros, init_zeros, stacked_zeros
 from optimcore.transforms.strong_wolfe import strong_wolfe
 from optimcore.tree import Tree
 
@@ -82,7 +82,7 @@ def lbfgs_rule(
     def init(params: Tree) -> LBFGSState:
         s, y = (stacked_zeros(params, history_size) for _ in range(2))
         rho = coordinate_zeros(params, (history_size,))
-        return LBFGSState(0, 0, init_moment(params), 0.0, init_moment(params), 1.0, 0, s, y, rho)
+        return LBFGSState(0, 0, init_zeros(params), 0.0, init_zeros(params), 1.0, 0, s, y, rho)
 
     def update(
         grads: Tree,

@@ -9,7 +9,7 @@ import numpy as np
 from optimcore import tree
 from optimcore.arrays.namespace import PYTHON_NUMBERS, at_least_float32
 from optimcore.arrays.wording import brief
-from optimcore.transforms import base, momentum
+from optimcore.transforms import base, momentum, numerics
 from optimcore.transforms.combining import chain, wrapped
 from optimcore.tree import Tree
 from optimcore.tree.creation import snapshot_of
@@ -104,10 +104,11 @@ def measure_with_ema(
         measure: A pure function of the updates.
     """
     average, measured = momentum.ema(decay, debias, accumulator_dtype), _widening(measure)
-    return chain(
-        _as_rule(measure),
-        base.GradientTransformation(lambda params: average.init(measured(params)), average.update),
-    )
+
+    def init(params: Tree) -> momentum.EmaState:
+        return momentum.EmaState(0, numerics.init_zeros(measured(params), accumulator_dtype))
+
+    return chain(_as_rule(measure), base.GradientTransformation(init, average.update))
 
 
 def _widening(measure: Measure) -> Measure:

@@ -66,16 +66,22 @@ def init_moment(params: Tree, dtype: Any = None) -> Tree:
     return moments_like(params) if dtype is None else init_zeros(params, dtype)
 
 
-def init_magnitude(params: Tree, value: Scalar = 0.0) -> Tree:
-    """Return a moment of squares or absolute values, which are real even for complex parameters."""
+def init_real(params: Tree, value: Scalar = 0.0) -> Tree:
+    """Return `value` in the shapes of `params`: at least float32, and real for complex ones too."""
 
     def filled(param: Array) -> Array:
-        if not is_complex(param):
-            return moments_like(param, value)
-        zeros = init_zeros(param, _REAL_PART_DTYPES[dtype_name(param.dtype)])
-        return zeros if is_known_zero(value) else array_namespace(zeros).full_like(zeros, value)
+        dtype = _REAL_PART_DTYPES[dtype_name(param.dtype)] if is_complex(param) else None
+        zeros = init_zeros(param, dtype)
+        if is_known_zero(value):
+            return zeros
+        return value if is_number(zeros) else array_namespace(zeros).full_like(zeros, value)
 
     return tree.map(filled, params)
+
+
+def init_magnitude(params: Tree, value: Scalar = 0.0) -> Tree:
+    """As `init_real`, for a moment of squares or absolute values, which `state_dtype` may code."""
+    return tree.map(lambda p: (init_real if is_complex(p) else moments_like)(p, value), params)
 
 
 def init_statistic(
@@ -88,9 +94,9 @@ def init_statistic(
     if is_number(param):
         return 0.0
     if over is not None and meshes.is_sharded(param):
-        return init_magnitude(param).sum(over).reshape(shape)
+        return init_real(param).sum(over).reshape(shape)
     zeros = array_namespace(param).zeros(shape, dtype=param.dtype, device=device_of(param))
-    return init_magnitude(zeros)
+    return init_real(zeros)
 
 
 def init_scalar(params: Tree, value: Scalar = 0.0, shape: tuple[int, ...] = ()) -> Array:

@@ -8,7 +8,7 @@ from optimcore.arrays.namespace import Scalar, array_namespace
 from optimcore.transforms import base
 from optimcore.transforms.adam import scale_by_adam
 from optimcore.transforms.combining import chain
-from optimcore.transforms.numerics import copied, init_moment, times
+from optimcore.transforms.numerics import copied, init_zeros, times
 from optimcore.transforms.scaling import scale_by_learning_rate
 from optimcore.tree import Tree
 
@@ -39,7 +39,7 @@ def scale_by_optimistic_gradient(
     beta = validation.non_negative("beta", beta)
 
     def init(params: Tree) -> ScaleByOptimisticGradientState:
-        return ScaleByOptimisticGradientState(True, init_moment(params))
+        return ScaleByOptimisticGradientState(True, init_zeros(params))
 
     def update(
         updates: Tree, state: ScaleByOptimisticGradientState, params: Tree = None

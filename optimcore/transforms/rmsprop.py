@@ -106,7 +106,8 @@ def scale_by_stddev(
     )
 
     def init(params: Tree) -> ScaleByRStdDevState | ScaleByRStdDevWithCountState:
-        mu, nu = numerics.init_moment(params), numerics.init_magnitude(params, initial_scale)
+        # In few bits their difference could reach 0, which the step divides by.
+        mu, nu = numerics.init_zeros(params), numerics.init_real(params, initial_scale)
         if bias_correction:
             return ScaleByRStdDevWithCountState(0, mu, nu)
         return ScaleByRStdDevState(mu, nu)

@@ -10,7 +10,7 @@ from optimcore.arrays.wording import brief
 from optimcore.transforms import base, combining, scaling
 from optimcore.transforms.complex import require_real
 from optimcore.transforms.lion import sign
-from optimcore.transforms.numerics import init_magnitude, init_moment, times
+from optimcore.transforms.numerics import init_real, init_zeros, times
 from optimcore.tree import Tree
 
 
@@ -94,7 +94,7 @@ def scale_by_rprop(
 
     def init(params: Tree) -> ScaleByRpropState | CountedRpropState:
         require_real(params, "scale_by_rprop")
-        slots = init_magnitude(params, start), init_moment(params)
+        slots = init_real(params, start), init_zeros(params)
         return CountedRpropState(0, *slots) if is_pytorch else ScaleByRpropState(*slots)
 
     def update(updates: Tree, state: Any, params: Tree = None) -> tuple[Tree, Any]:

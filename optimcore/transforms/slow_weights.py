@@ -6,7 +6,7 @@ from optimcore import tree
 from optimcore.arrays import control, validation
 from optimcore.arrays.namespace import Scalar, at_least_float32
 from optimcore.transforms import base, combining
-from optimcore.transforms.numerics import init_moment, times
+from optimcore.transforms.numerics import init_zeros, times
 from optimcore.tree import Tree
 from optimcore.tree.creation import snapshot_of
 
@@ -80,7 +80,7 @@ def lookahead(
             return LookaheadParams(back, forward), LookaheadState(kept, 0)
 
         def explore() -> tuple[LookaheadParams, LookaheadState]:
-            return LookaheadParams(step, init_moment(step)), LookaheadState(fast_state, count)
+            return LookaheadParams(step, init_zeros(step)), LookaheadState(fast_state, count)
 
         return control.cond(count >= sync_period, meet, explore)
 

@@ -99,7 +99,7 @@ def scale_by_zoom_linesearch(
 
     def init(params: Tree) -> ScaleByZoomLinesearchState:
         info = ZoomLinesearchInfo(0, math.inf, math.inf)
-        return ScaleByZoomLinesearchState(1.0, math.inf, numerics.init_moment(params), info)
+        return ScaleByZoomLinesearchState(1.0, math.inf, numerics.init_zeros(params), info)
 
     def update(
         updates: Tree,

@@ -44,8 +44,7 @@ def moments_like(params: Tree, value: Scalar = 0.0) -> Tree:
         params: A tree of arrays.
         value: What every element starts at.
     """
-    if not namespace.is_array(value):
-        value = validation.real("value", value, "a finite number", math.isfinite)
+    value = validation.real("value", value)
     marked = _marked.get()
 
     def moment(param: Array) -> Any:
