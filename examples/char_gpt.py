@@ -108,11 +108,15 @@ def main():
     parser.add_argument("--steps", type=int, default=2000, help="updates in the whole run")
     parser.add_argument("--checkpoint", type=Path, default=Path("char_gpt.safetensors"))
     parser.add_argument("--resume", action="store_true", help="go on from the checkpoint")
+    parser.add_argument("--state-dtype", choices=["bfloat16", "int8"], help="for Adam's moments")
+    parser.add_argument("--seed", type=int, default=0, help="of the first weights and the batches")
     args = parser.parse_args()
     if args.steps < 1:
         parser.error("--steps must be 1 or more")
+    if args.seed < 0:
+        parser.error("--seed must be 0 or more")
 
-    rng = np.random.default_rng(0)
+    rng = np.random.default_rng(args.seed)
     params = matrices, vectors = init_params(rng)
     opt = oc.AdamW(
         [{"params": matrices}, {"params": vectors, "weight_decay": 0.0}],
@@ -120,6 +124,7 @@ def main():
         weight_decay=0.1,
         clip_norm=1.0,
         update_every=UPDATE_EVERY,
+        state_dtype=args.state_dtype,
     )
 
     # What the optimizer cannot know of goes into the checkpoint as `extra`.
