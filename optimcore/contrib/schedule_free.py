@@ -55,6 +55,8 @@ def schedule_free(
     rate_at = validation.over_time("learning_rate", learning_rate)
     b1 = validation.real("b1", b1, "a number in (0, 1]", lambda x: 0 < x <= 1)
     weight_lr_power = validation.non_negative("weight_lr_power", weight_lr_power)
+    if state_dtype is not None:
+        numerics.float_dtype("the rule's state_dtype, which is that of z,", state_dtype)
 
     def init(params: Tree) -> ScheduleFreeState:
         z = numerics.copied(params)

@@ -16,7 +16,10 @@ _USUAL_NAMES = """learning_rate momentum nesterov weight_decay betas beta1 beta2
     eps epsilon clipnorm clipvalue global_clipnorm"""
 """What other libraries let one assign, and nobody means as a label."""
 
-_ORDINARY_WORDS = ("update_every", "average_decay", "lazy", "fused", "comm", "shard")
+_RULES_FIRST = (*LOCAL, "stochastic_rounding")
+"""The options whose attribute is the rule's, if that has an argument of the name."""
+
+_ORDINARY_WORDS = ("update_every", "average_decay", "fused", "comm", "shard", *_RULES_FIRST)
 """The options whose names a subclass's constructor may take for attributes of its own."""
 
 _WANT_PYTORCH_CLASSES = ("accelerate.accelerator", "torch.optim.lr_scheduler")
@@ -103,9 +106,15 @@ def intercept(optimizer: Any, name: str, value: Any) -> bool:
     """Give an assignment its effect, or raise. Return whether to store the attribute as well."""
     declared = getattr(type(optimizer), name, intercept)
     if isinstance(declared, Option):
-        if not (name in LOCAL and optimizer._is_built() and name in optimizer._argument_names()):
+        may_be_argument = name in _RULES_FIRST and optimizer._is_built()
+        if not (may_be_argument and name in optimizer._argument_names()):
             return _intercept_option(optimizer, name, value)
-        declared = intercept  # The rule has an argument of that name.
+        if name == "state_dtype" and optimizer._options().state_dtype:
+            raise TypeError(
+                "state_dtype is both an option in use and an argument of this rule; assign to a "
+                "group's key for the argument, or make a new optimizer for the option"
+            )
+        declared = intercept
     if declared is not intercept or _assigning_method(optimizer) is not None:
         return True
     arguments = optimizer._argument_names()

@@ -110,7 +110,7 @@ class Hyperparameters:
 
     def options_of(self, group: int) -> dict[str, Any]:
         """Return the labels of a group that are options."""
-        return {key: bool(x) for key, x in self.labels[group].items() if options.is_local(key, x)}
+        return {key: x for key, x in self.labels[group].items() if options.is_local(key, x)}
 
     def set_labels(self, group: int, labels: dict[str, Any]) -> None:
         """Replace all of a group's labels, and with them its options."""
@@ -154,8 +154,7 @@ class Hyperparameters:
         for key, value in entries.items():
             if (name := self.argument_for(key)) is None:
                 if key in options.LOCAL:
-                    if self.rule.is_ready and not options.is_local(key, value):
-                        options.checked_local(key, value)  # Such a rule takes no other labels.
+                    value = options.checked_local(key, value)
                 elif isinstance(key, str) and key not in known_labels:
                     self._check_label(key)
                 labels[key] = value

@@ -75,6 +75,13 @@ class Optimizer(Picklable):
             place; for a model with `state_dict()`, the default is its other entries.
             With `lazy`, rows that a sparse gradient does not list stay as they are, and so does
             their state; a group or an override may set it too.
+            `state_dtype`, `"bfloat16"` or `"int8"`, stores the moments that the rule made with
+            `moments_like` in 16 or 8 bits, and computes with them in float32. Those of complex
+            parameters, or of fewer than 4,096 elements, stay as they are. A group or an override
+            may set it too, or turn it off with `None`; but if the rule has an argument of that
+            name, the key is the rule's. `"int8"` cannot go with `lazy`. With
+            `stochastic_rounding`, 16-bit parameters round up or down at random, with no bias, and
+            keep no float32 residual.
             `overrides` maps a glob over names, or a function of `(name, array)`, to hyperparameters
             for the parameters that it matches, or to an `lr_scale` that multiplies their rate; the
             later wins. All but `comm`, `shard`, `buffers` and `overrides` can be assigned later,
@@ -151,7 +158,8 @@ class Optimizer(Picklable):
 
     def _checked_options(self, rule: Rule, options: Mapping[str, Any]) -> Options:
         for name in options:
-            if name in rule.arguments or name == "lr":
+            # Some of optax's rules have a `state_dtype` too, and their moments can still be coded.
+            if (name in rule.arguments and name != "state_dtype") or name == "lr":
                 raise TypeError(f"{name!r} belongs to the rule; pass it in the dict hyperparams")
             if name not in NAMES:
                 raise unknown_argument(type(self).__name__, name, [*rule.arguments, *NAMES])

@@ -108,18 +108,21 @@ def _state_dtype(value: Any) -> str:
     return name
 
 
-LOCAL = ("lazy",)
+LOCAL = ("lazy", "state_dtype")
 """The options that a group or an override may set for its own parameters."""
 
 
 def is_local(key: Any, value: Any) -> bool:
-    """Whether a group's entry sets such an option. With another value it is the user's label."""
-    return key in LOCAL and isinstance(value, int | np.bool_) and value in (0, 1)
+    """Whether a group's entry sets such an option. One that 0.1.0 stored may be a mere label."""
+    if key == "state_dtype":
+        return value is None or (type(value) is str and value in codes.DTYPES)
+    return key in LOCAL and type(value) is bool
 
 
 def checked_local(name: str, value: Any) -> Any:
     """Return the value of such an option, unless it is refused."""
-    return getattr(Options(**{name: value}), name)
+    checked = getattr(Options(**{name: value}), name)
+    return checked.item() if isinstance(checked, np.generic) else checked
 
 
 NAMES = (*(field.name for field in dataclasses.fields(Options)), "buffers", "overrides")

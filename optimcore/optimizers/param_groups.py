@@ -181,7 +181,7 @@ class ParamGroup(MutableMapping[str, Any]):
             raise ValueError("a group's parameters cannot be replaced; make a new optimizer")
         arguments, labels = hyperparameters.split(values, hyperparameters.labels[self.index])
         if not labels.keys().isdisjoint(LOCAL):
-            self._try_labels(hyperparameters.labels[self.index] | labels)
+            self._try_labels(hyperparameters.labels[self.index] | labels, arguments)
         if arguments:
             _assign(self._stepper, range(self.index, self.index + 1), arguments)
         hyperparameters.set_labels(self.index, hyperparameters.labels[self.index] | labels)
@@ -192,11 +192,12 @@ class ParamGroup(MutableMapping[str, Any]):
         is_alike = held is not None and isinstance(params, list) and len(params) == len(held)
         return is_alike and all(map(operator.is_, params, held or ()))
 
-    def _try_labels(self, labels: dict[str, Any]) -> None:
+    def _try_labels(self, labels: dict[str, Any], arguments: dict[str, Any]) -> None:
         """Raise if the rule or another option cannot go with the options among them."""
         stepper, trial = self._stepper, self._stepper.hyperparameters.copy()
         trial.set_labels(self.index, labels)
         if trial.options_of(self.index) != stepper.hyperparameters.options_of(self.index):
+            trial.assign({self.index: arguments}, stepper.steps)
             stepper.state_for(checks.checked_parameters(stepper.parameters), trial)
 
     @synchronized
@@ -207,7 +208,7 @@ class ParamGroup(MutableMapping[str, Any]):
             raise ValueError(f"{key!r} cannot be removed from a group")
         del labels[key]
         if key in LOCAL:
-            self._try_labels(labels)
+            self._try_labels(labels, {})
         hyperparameters.set_labels(self.index, labels)
 
     def __iter__(self) -> Iterator[str]:

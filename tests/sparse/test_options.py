@@ -115,15 +115,14 @@ def test_copies_and_checkpoints_go_on_bit_for_bit(way, tmp_path):
         np.testing.assert_equal(other[1], first[1])
 
 
-def test_a_label_named_lazy_is_still_a_label():
+def test_a_group_refuses_a_lazy_that_is_no_flag():
     params = two_tables()
-    optimizer = adam(in_groups(params, lazy="thawed later"))
-    group = optimizer.param_groups[0]
-    assert (group["lazy"], resting(optimizer, params)) == ("thawed later", [])
-    group["lazy"] = 1
+    with pytest.raises(TypeError, match="lazy must be True or False"):
+        adam(in_groups(params, lazy="thawed later"))
+    optimizer = adam(in_groups(params, lazy=np.True_))
+    with pytest.raises(TypeError, match="lazy must be True or False"):
+        optimizer.param_groups[0]["lazy"] = 3
     assert resting(optimizer, params) == ["a"]
-    group["lazy"] = 3
-    assert (group.pop("lazy"), resting(optimizer, params)) == (3, [])
 
 
 def halving(learning_rate: float = 1.0, lazy: bool = False):

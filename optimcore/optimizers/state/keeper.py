@@ -12,7 +12,7 @@ from optimcore.optimizers.state.first_values import FirstValues
 from optimcore.optimizers.state.flat import STEPS, FlatState
 from optimcore.optimizers.state.reset import prepare_reset
 from optimcore.optimizers.state.restart import restarted
-from optimcore.optimizers.step import lazy
+from optimcore.optimizers.step import coding_checks, lazy
 from optimcore.optimizers.step.function import StepFunction
 from optimcore.params import checks
 from optimcore.params.parameters import Parameters
@@ -49,6 +49,8 @@ class StateKeeper:
             function = StepFunction(parameters, hyperparameters.static_args, options)
             arrays = checks.checked_parameters(parameters)
             dynamic_args, everyone = hyperparameters.dynamic_args, range(len(arrays))
+            coding_checks.check_libraries(function, arrays)
+            coding_checks.check_moments(function, hyperparameters, arrays)
             state = self._state_without(everyone, function, dynamic_args, arrays)
         self.restore(state, hyperparameters)
 
@@ -113,6 +115,10 @@ class StateKeeper:
                     f"parameter {name!r} had shape {before.shape}, and now "
                     f"{f'has shape {now.shape}' if now else 'is None'}; make a new optimizer for it"
                 )
+        if not is_same:
+            coding_checks.check_libraries(function, arrays)
+            in_force = self.hyperparameters, self.options
+            coding_checks.check_moments(function, hyperparameters, arrays, in_force)
         fresh = self._state_without(
             without, function, hyperparameters.dynamic_args, arrays, is_vetted=is_same
         )

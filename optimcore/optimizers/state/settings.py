@@ -23,7 +23,7 @@ from optimcore.arrays.validation import has_axes
 from optimcore.arrays.wording import missing_and_extra, shortened
 from optimcore.optimizers import upgrade
 from optimcore.optimizers.hyperparameters import Hyperparameters
-from optimcore.optimizers.options import LOCAL, Options, is_local
+from optimcore.optimizers.options import LOCAL, Options, checked_local, is_local
 from optimcore.optimizers.overrides import Subgroup, merged
 from optimcore.optimizers.rule import is_real
 from optimcore.optimizers.step.stepper import Stepper
@@ -102,7 +102,8 @@ def loaded(stepper: Stepper, saved: Mapping[str, Any]) -> tuple[Hyperparameters,
         for key in LOCAL:  # The saved run may have set one, or removed it.
             if settings and key not in ours and key in _of(settings, group, "assigned"):
                 labels = {k: x for k, x in result.labels[group].items() if k != key}
-                result.set_labels(group, labels | ({key: values[key]} if key in values else {}))
+                own = {key: checked_local(key, values[key])} if key in values else {}
+                result.set_labels(group, labels | own)
                 marks[group].add(key)
         implied = {} if settings else _IMPLIED_BY_FORMAT_1.get(current.rule.name, {})
         for key, value in {**implied, **values}.items():

@@ -20,6 +20,8 @@ def is_lazy(function: "StepFunction", position: int) -> bool:
     options = function.options
     if function.option("lazy", position):
         return True
+    if function.option("state_dtype", position) == "int8":  # Its blocks cross the rows.
+        return False
     is_local = options.update_every == 1 and options.comm is None
     return is_local and function.static_args.ignores_zeros(function.subgroup_of(position))
 
@@ -47,7 +49,15 @@ def asked_for(function: "StepFunction") -> list[int]:
             f"{option} cannot go with {rule.name if rule.is_lazy else 'lazy=True'}, since its sum "
             "of gradients is dense; join the Rows yourself, or use a rule that is not lazy"
         )
-    return [i for i in range(len(function.parameters.names)) if function.option("lazy", i)]
+    names = function.parameters.names
+    positions = [i for i in range(len(names)) if function.option("lazy", i)]
+    for position in positions:
+        if function.option("state_dtype", position) == "int8":
+            raise ValueError(
+                f"{names[position]!r} cannot be lazy with state_dtype='int8', whose blocks cross "
+                "its rows; give it state_dtype='bfloat16' or None, in a group or an override"
+            )
+    return positions
 
 
 def check_state(state: "FlatState", positions: list[int]) -> None:
