@@ -1,5 +1,7 @@
 // What the table-driven kernels share. THREADS and LANES are defined before this text.
 
+#define EACH_LANE _Pragma("unroll") for (int k = 0; k < LANES; k++)
+
 // Neighbouring elements, which one thread moves with one wide instruction.
 template <class T> struct alignas(sizeof(T) * LANES < 16 ? sizeof(T) * LANES : 16) Pack {
   T lane[LANES];
@@ -41,8 +43,7 @@ template <class T> struct Stream {
   __device__ Pack<T> read(Word index, int count) const {
     if (count == LANES && is_wide()) return wide(index);
     Pack<T> pack;
-#pragma unroll
-    for (int k = 0; k < LANES; k++) pack.lane[k] = k < count ? at(index + k) : T(0);
+    EACH_LANE pack.lane[k] = k < count ? at(index + k) : T(0);
     return pack;
   }
 
@@ -51,9 +52,7 @@ template <class T> struct Stream {
       wide(index) = pack;
       return;
     }
-#pragma unroll
-    for (int k = 0; k < LANES; k++)
-      if (k < count) data[offset(index + k)] = pack.lane[k];
+    EACH_LANE if (k < count) data[offset(index + k)] = pack.lane[k];
   }
 };
 

@@ -6,6 +6,7 @@ from optimcore.fusion import Kernel
 
 TYPES = {"bool": "bool", "int32": "int", "int64": "long long", "float32": "float"}
 TYPES |= {"float64": "double", "float16": "unsigned short", "bfloat16": "unsigned short"}
+TYPES |= {"uint8": "unsigned char"}
 
 _INFIX = {"add": "+", "subtract": "-", "multiply": "*", "divide": "/", "less": "<"}
 _INFIX |= {"less_equal": "<=", "equal": "==", "logical_and": "&&", "logical_or": "||"}
@@ -90,28 +91,38 @@ def scalar_statements(kernel: Kernel, indices: str) -> list[str]:
     ]
 
 
+def expression(
+    kernel: Kernel,
+    position: int,
+    variable: Callable[[int], str],
+    element: Callable[[int], str],
+    index: str,
+) -> str:
+    """Compute one operation. `variable(position)` is where an earlier one has its value."""
+    name, dtype, args = kernel.operations[position]
+    operands = list(map(variable, kernel.operations[position].inputs))
+    if name == "load":
+        return element(args[0])
+    if name == "index":
+        return f"({TYPES[dtype]})({index})"
+    if name == "astype":
+        return convert(operands[0], kernel.operations[args[0]].dtype, dtype)
+    if name == "bitcast":
+        return f"{'__float_as_int' if dtype == 'int32' else '__int_as_float'}({operands[0]})"
+    if name == "literal":
+        return f"{args[0]}LL"
+    if name in _ON_INTEGERS and dtype.startswith("int"):
+        return _ON_INTEGERS[name].format(*operands, u=f"unsigned {TYPES[dtype]}", bits=dtype[3:])
+    if name in _TEMPLATES:
+        return _TEMPLATES[name].format(*operands)
+    function = ("fabs" if name == "abs" else name) + ("f" if dtype == "float32" else "")
+    return f"{function}({', '.join(operands)})"
+
+
 def statements(kernel: Kernel, element: Callable[[int], str], index: str = "i") -> list[str]:
     """Compute and store one element. `element(stream)` is where that stream has it."""
-    lines = []
-    for position, (name, dtype, args) in enumerate(kernel.operations):
-        operands = [f"x{arg}" for arg in args]
-        if name == "scalar":
-            continue
-        if name == "load":
-            value = element(args[0])
-        elif name == "index":
-            value = f"({TYPES[dtype]})({index})"
-        elif name == "astype":
-            value = convert(operands[0], kernel.operations[args[0]].dtype, dtype)
-        elif name == "literal":
-            value = f"{args[0]}LL"
-        elif name in _ON_INTEGERS and dtype.startswith("int"):
-            unsigned = f"unsigned {TYPES[dtype]}"
-            value = _ON_INTEGERS[name].format(*operands, u=unsigned, bits=dtype[3:])
-        elif name in _TEMPLATES:
-            value = _TEMPLATES[name].format(*operands)
-        else:
-            function = ("fabs" if name == "abs" else name) + ("f" if dtype == "float32" else "")
-            value = f"{function}({', '.join(operands)})"
-        lines.append(f"const {TYPES[dtype]} x{position} = {value};")
-    return lines + [f"{element(stream)} = x{position};" for stream, position in kernel.stores]
+    return [
+        f"const {TYPES[dtype]} x{x} = {expression(kernel, x, 'x{}'.format, element, index)};"
+        for x, (name, dtype, _) in enumerate(kernel.operations)
+        if name != "scalar"
+    ] + [f"{element(stream)} = x{position};" for stream, position in kernel.stores]

@@ -2,7 +2,7 @@
 
 import functools
 import textwrap
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from importlib.resources import files
 from typing import Any, NamedTuple
 
@@ -35,13 +35,26 @@ def block(lines: Iterable[str], depth: int) -> str:
     return textwrap.indent("\n".join(lines), "  " * depth).strip()
 
 
-def element_statements(kernel: Kernel, index: str) -> list[str]:
-    """Compute lane `k` of the packs, and take it into the reductions of the whole row."""
+def reduction_statements(kernel: Kernel, variable: Callable[[int], str]) -> list[str]:
+    """Take one element into the reductions of the whole row."""
     anys = kernel.anys  # Most cards are slow in double precision.
-    return statements(kernel, lambda stream: f"p{stream}.lane[k]", index) + [
-        f"r{j} |= x{anys[j]};" if j in anys else f"r{j} = combine({op.upper()}, r{j}, x{x});"
+    return [
+        f"r{j} |= {variable(anys[j])};"
+        if j in anys
+        else f"r{j} = combine({op.upper()}, r{j}, {variable(x)});"
         for j, (op, x) in enumerate(kernel.reductions)
     ]
+
+
+def element_statements(kernel: Kernel, index: str) -> list[str]:
+    """Compute lane `k` of the packs, and take it into the reductions."""
+    computing = statements(kernel, lambda stream: f"p{stream}.lane[k]", index)
+    return computing + reduction_statements(kernel, "x{}".format)
+
+
+def row_tail(kernel: Kernel) -> int:
+    """Return where a row's scalars end, and the words of a form's own begin."""
+    return 3 + len(kernel.streams) + sum(x.name == "scalar" for x in kernel.operations)
 
 
 def over_table(kernel: Kernel, body: str) -> Source:
@@ -75,35 +88,44 @@ def over_table(kernel: Kernel, body: str) -> Source:
     return Source(text, (kernel,))
 
 
-@functools.cache
-def table_source(kernel: Kernel) -> Source:
-    """Each block takes a stretch of one row.
+def over_packs(kernel: Kernel, computing: list[str], together: int = 1) -> Source:
+    """Each block takes a stretch of one row, and runs `computing` on packs of `count` elements.
 
-    A thread has the same elements whatever the layout, so the layout changes no sum.
+    A thread has the same elements whatever the layout, so the layout changes no sum. Each
+    `together` threads take the same path, so at the row's end `count` may be 0 or less.
     """
-    streams, element = range(len(kernel.streams)), element_statements(kernel, "i + k")
+    packed = [s for s in range(len(kernel.streams)) if not (kernel.spans and kernel.spans[s])]
 
-    def stretch(count: str, read: str, write: str) -> str:
+    def stretch(read: str, write: str) -> str:
         packs = [
-            f"Pack<{TYPES[dtype]}> p{s}" + (f" = s{s}.{read};" if s in kernel.loaded else ";")
-            for s, dtype in enumerate(kernel.streams)
+            f"Pack<{TYPES[kernel.streams[s]]}> p{s}"
+            + (f" = s{s}.{read};" if s in kernel.loaded else ";")
+            for s in packed
         ]
-        lanes = ["#pragma unroll", f"for (int k = 0; k < LANES; k++) if (k < {count}) {{"]
-        stores = [f"s{s}.{write.format(f'p{s}')};" for s in kernel.stored]
-        return block([*packs, *lanes, *(f"  {line}" for line in element), "}", *stores], 2)
+        stores = [f"s{s}.{write.format(f'p{s}')};" for s in kernel.stored if s in packed]
+        return block([*packs, *computing, *stores], 2)
 
     body = f"""const Word begin = (blockIdx.x - row[0]) * {BLOCK_ELEMENTS};
   const Word end = smaller<Word>(begin + {BLOCK_ELEMENTS}, row[1]);
-  const bool is_wide = {" && ".join(f"s{s}.is_wide()" for s in streams) or "true"};
+  const bool is_wide = {" && ".join(f"s{s}.is_wide()" for s in packed) or "true"};
+  const int before = threadIdx.x % {together} * LANES;
   Word i = begin + threadIdx.x * LANES;
-  if (is_wide) for (; i + LANES <= end; i += THREADS * LANES) {{
-    {stretch("LANES", "wide(i)", "wide(i) = {}")}
+  if (is_wide) for (; i - before + {together} * LANES <= end; i += THREADS * LANES) {{
+    const int count = LANES;
+    {stretch("wide(i)", "wide(i) = {}")}
   }}
-  for (; i < end; i += THREADS * LANES) {{
+  for (; i - before < end; i += THREADS * LANES) {{
     const int count = smaller<Word>(LANES, end - i);
-    {stretch("count", "read(i, count)", "write(i, count, {})")}
+    {stretch("read(i, count)", "write(i, count, {})")}
   }}"""
     return over_table(kernel, body)
+
+
+@functools.cache
+def table_source(kernel: Kernel) -> Source:
+    """Return the form of a kernel whose elements need nothing of one another."""
+    element = (f"  {line}" for line in element_statements(kernel, "i + k"))
+    return over_packs(kernel, ["EACH_LANE if (k < count) {", *element, "}"])
 
 
 FOLD = Source("""(const Word* folds, const double* partials, const Word* step, double* own) {

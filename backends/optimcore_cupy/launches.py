@@ -11,6 +11,7 @@ from optimcore.arrays import upload
 from optimcore.fusion import OUTER, ArrayPass, Kernel, Row, ScalarPass
 from optimcore_cupy import kernels, listing
 from optimcore_cupy.binder import Binder
+from optimcore_cupy.blocks import block_source
 from optimcore_cupy.kernels import BLOCK_ELEMENTS, THREADS, Source
 from optimcore_cupy.tiles import Tiling, tile_source
 
@@ -46,10 +47,10 @@ class _Table:
         if kernel.listed:
             self.source = listing.listed_source(kernel)
             self.blocks = list(map(listing.blocks_of, rows))
-        elif kernel.spans:
+        elif kernel.spans and not kernel.in_blocks:
             self.source, self.blocks = tile_source(kernel), [Tiling.of(x).blocks for x in rows]
         else:
-            self.source = kernels.table_source(kernel)
+            self.source = (block_source if kernel.in_blocks else kernels.table_source)(kernel)
             self.blocks = [-(-math.prod(row.shape) // BLOCK_ELEMENTS) for row in rows]
         self.folds: list[tuple[int, ...]] = []
         self.starts: list[int] = []

@@ -5,7 +5,7 @@ import math
 
 from optimcore.fusion import Kernel, Row
 from optimcore_cupy.expressions import TYPES
-from optimcore_cupy.kernels import THREADS, Source, block, element_statements, over_table
+from optimcore_cupy.kernels import THREADS, Source, block, element_statements, over_table, row_tail
 
 _MOST_BLOCKS = 512
 
@@ -21,7 +21,7 @@ def listed_source(kernel: Kernel) -> Source:
 
     After its scalars, a row has its width, its blocks, its indices and their number.
     """
-    tail = 3 + len(kernel.streams) + sum(x.name == "scalar" for x in kernel.operations)
+    tail = row_tail(kernel)
     places = ["i" if is_listed else "at" for is_listed in kernel.listed]
     element = [
         *(f"Pack<{TYPES[dtype]}> p{s};" for s, dtype in enumerate(kernel.streams)),

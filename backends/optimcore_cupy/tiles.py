@@ -3,9 +3,18 @@
 import functools
 from typing import NamedTuple
 
-from optimcore.fusion import INNER, OUTER, Kernel, Row
+from optimcore.arrays import BLOCK_SIZE
+from optimcore.fusion import BLOCK, INNER, OUTER, Kernel, Row
 from optimcore_cupy.expressions import TYPES
-from optimcore_cupy.kernels import LANES, THREADS, Source, block, element_statements, over_table
+from optimcore_cupy.kernels import (
+    LANES,
+    THREADS,
+    Source,
+    block,
+    element_statements,
+    over_table,
+    row_tail,
+)
 
 _LINES, _COLUMNS, _WARPS = 32, 32 * LANES, THREADS // 32
 
@@ -34,10 +43,11 @@ def tile_source(kernel: Kernel) -> Source:
     After its scalars, a row has its inner length, and where each axis reduction's partial results
     start: a vector for each column of tiles, or for each line of them.
     """
-    tail = 3 + len(kernel.streams) + sum(x.name == "scalar" for x in kernel.operations)
+    tail = row_tail(kernel)
     places = {OUTER: "line", INNER: "column", "": "line * inner + column"}
-    each_lane = ["#pragma unroll", "for (int k = 0; k < LANES; k++) {"]
-    each_lane += ["  const Word column = left + 32 * k;", "  if (column >= inner) continue;"]
+    places[BLOCK] = f"({places['']}) / {BLOCK_SIZE}"
+    each_lane = ["EACH_LANE {", "  const Word column = left + 32 * k;"]
+    each_lane += ["  if (column >= inner) continue;"]
 
     def for_lanes(lines: list[str]) -> list[str]:
         return [*each_lane, *(f"  {line}" for line in lines), "}"] if lines else []

@@ -164,7 +164,7 @@ def numpy_dtype(name: str) -> np.dtype[Any]:
 def dtype_beside(array: Array, dtype: Any) -> Any:
     """Return `dtype`, a name or any library's dtype, as the library of `array` spells it."""
     xp, name = required_library(array), dtype_name(dtype)
-    if xp is np or isinstance(array, Symbolic):
+    if xp is np or isinstance(array, Symbolic) or array_api_compat.is_cupy_array(array):
         return numpy_dtype(name)
     if not hasattr(xp, name):
         raise TypeError(f"the library of {type(array).__name__} arrays has no dtype {name}")

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 import optimcore as oc
+from optimcore.arrays.namespace import numpy_dtype
 from tests.cupy_suite.device import counted, cp
 
 
@@ -64,6 +65,29 @@ def test_noise_is_drawn_on_the_device_and_is_numpys():
     on_host.step(host_grads)
     for param, reference in zip(params, expected, strict=True):
         np.testing.assert_allclose(param.get(), reference, atol=1e-6)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "options"),
+    [
+        ("float32", {"state_dtype": "int8"}),
+        ("float32", {"state_dtype": "bfloat16"}),
+        ("bfloat16", {"state_dtype": "int8", "stochastic_rounding": True}),
+    ],
+    ids=str,
+)
+def test_small_state_is_coded_within_the_step(dtype, options):
+    shapes = [(64, 96), (96, 64), (64, 64), (67, 63)] * 12
+    params, grads = ([cp.asarray(np.ones(x, numpy_dtype(dtype))) for x in shapes] for _ in "pg")
+    optimizer = oc.AdamW(params, 0.25, weight_decay=0, check_finite=False, fused=True, **options)
+    optimizer.step(grads)
+    with counted() as counts:
+        optimizer.step(grads)
+    assert counts.launches <= 3
+    assert (counts.to_host, counts.syncs, counts.compilations) == (0, 0, 0)
+    assert counts.to_device <= 1  # The addresses and scalars that every step sends.
+    assert counts.largest_allocation < params[0].nbytes
+    assert params[-1].get().astype(np.float32).mean() == pytest.approx(0.5, abs=0.01)
 
 
 def test_per_tensor_norms_stay_on_the_device_and_repeat_exactly():
