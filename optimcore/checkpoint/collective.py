@@ -106,6 +106,9 @@ def load(ranks: "Ranks", path: Path, optimizer: Optimizer) -> Any:
         with ranks.together("load") as invariants:
             # The options decide which tensors a rank will ask for.
             invariants |= optimizer._stepper.options.but_comm()
+            invariants["the options of groups and overrides"] = [
+                sorted(x.items()) for x in optimizer._hyperparameters.static_args.local_options
+            ]
             if not ranks.rank:
                 file = stack.enter_context(tensor_file.reading(path))
                 unread = documents.map_stored(numbered, sections.read(path, file))

@@ -23,10 +23,21 @@ def of_parameters(names: list[str], specs: list[Any]) -> dict[str, Any]:
     return {**forms, "the order of the parameters": names}
 
 
+def of_options(hyperparameters: Hyperparameters, options: Options) -> dict[str, Any]:
+    """Return the options, with those that groups and overrides set."""
+    groups = map(hyperparameters.options_of, range(len(hyperparameters.given)))
+    columns = {"group": groups, "override": hyperparameters.overrides.options}
+    return {name: _plain(value) for name, value in options.but_comm().items()} | {
+        f"the options of {kind} {i}": sorted(own.items())
+        for kind, column in columns.items()
+        for i, own in enumerate(column)
+    }
+
+
 def of_rule(hyperparameters: Hyperparameters, options: Options) -> dict[str, Any]:
     """Return all about a rule that seldom changes."""
     rule = hyperparameters.rule
-    invariants = {name: _plain(value) for name, value in options.but_comm().items()}
+    invariants = of_options(hyperparameters, options)
     invariants["the rule"] = rule.name
     if rule.is_ready:
         invariants["the checksum of the rule's arguments"] = zlib.crc32(

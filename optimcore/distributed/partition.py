@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from optimcore.arrays.bits import BLOCK_SIZE
 from optimcore.fusion.plan.sharding import Part
 
 
@@ -37,6 +38,11 @@ def cut(line: list[int], sizes: list[int], ranks: int) -> dict[int, list[int]]:
         cuts[position] = np.minimum(np.maximum(ends, 0), sizes[position]).tolist()
         ends -= sizes[position]
     return cuts
+
+
+def between_blocks(cuts: list[int]) -> list[int]:
+    """Move each of a tensor's cuts up to the end of the block that it is in."""
+    return [min(x + -x % BLOCK_SIZE, cuts[-1]) for x in cuts]
 
 
 def windows(parts: list[Part], ranks: int, share: int) -> list[Window]:

@@ -17,7 +17,7 @@ from optimcore.distributed.messages import Messages
 from optimcore.distributed.ranks import Ranks
 from optimcore.distributed.replicated import ReplicatedStepper
 from optimcore.distributed.start import refuse_unmatched
-from optimcore.fusion.plan.sharding import NeedsWhole
+from optimcore.fusion.plan.sharding import NeedsWhole, Part
 from optimcore.fusion.runtime import MOST_PLANS
 from optimcore.fusion.sandbox.guards import Changes, Guards
 from optimcore.fusion.trace import tracing
@@ -136,20 +136,22 @@ class ShardedStepper(ReplicatedStepper):
     def whole_state(self) -> FlatState:
         """As `ReplicatedStepper.whole_state`."""
         state = super().whole_state()
-        triples = zip(state.leaves(), state.owners, state.are_parts, strict=True)
-        whole = state.holding([self._gathered(x, i) if is_part else x for x, i, is_part in triples])
+        leaves = state.leaves()
+        for position in itertools.compress(range(len(leaves)), state.are_parts):
+            leaves[position] = self._gathered(leaves[position], *state.share_of(position))
+        whole = state.holding(leaves)
         whole.parts = {}
         return whole
 
-    def _gathered(self, own: Array, owner: int) -> Stored:
-        first = self.state.parts[owner].start
+    def _gathered(self, own: Array, shape: tuple[int, ...], part: Part) -> Stored:
+        first = part.start
 
         def read(start: int, stop: int) -> Array:
             asked = own[max(start - first, 0) : max(stop - first, 0)]
             pieces = self.ranks.comm.gather(to_numpy(asked))
             return pieces and np.concatenate(pieces)
 
-        return Stored(self.layout().specs[owner].shape, own.dtype, read)
+        return Stored(shape, own.dtype, read)
 
     def _usual_key(self, state: FlatState, extras: Any) -> StepKey:
         return _applying_key(state, extras)

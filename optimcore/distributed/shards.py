@@ -17,6 +17,7 @@ from optimcore.optimizers.state.flat import FlatState, OptimizerState
 from optimcore.optimizers.state.owners import find_owners
 from optimcore.optimizers.step.function import StepFunction
 from optimcore.params.checks import specs_of
+from optimcore.tree.moments import can_be_coded
 
 _WINDOW = OptimizerState._fields.index("accumulated")
 
@@ -44,9 +45,13 @@ def first_state(
         for leaf, owner, path in zip(leaves, state.owners, state.paths, strict=True)
     ]
     state.cuts = _cuts(state, arrays, kept, messages)
+    for scales, codes in state.codes_of_scales.items():
+        if state.are_parts[codes]:
+            _check_blocks(state, state.owners[codes])
+            state.are_parts[scales] = True
     state.parts = {i: Part(i, *cuts[rank : rank + 2]) for i, cuts in enumerate(state.cuts)}
     for position in itertools.compress(range(len(leaves)), state.are_parts):
-        leaves[position] = state.parts[state.owners[position]].of(leaves[position])
+        leaves[position] = state.share_of(position)[1].of(leaves[position])
     with Arena(leaves).in_use():
         return state.holding([_held(leaf) if is_array(leaf) else leaf for leaf in leaves])
 
@@ -57,7 +62,7 @@ def _cuts(
     """Share out the parameters that are new.
 
     Those with unequal state, such as frozen ones, are shared out apart, so that the bytes come out
-    even too.
+    even too. Those with a `state_dtype` are cut between blocks, so that no code changes.
     """
     state_bytes = [0] * len(arrays)
     pairs = zip(state.leaves(), state.owners, strict=True)
@@ -70,7 +75,19 @@ def _cuts(
     cuts: dict[int, list[int]] = {}
     for line in partition.lines(kinds, sizes, messages.large_tensor):
         cuts |= partition.cut(line, sizes, messages.ranks.size)
+    for i in new:
+        if state.function.option("state_dtype", i) and can_be_coded(arrays[i]):
+            cuts[i] = partition.between_blocks(cuts[i])
     return kept + [cuts[i] for i in new]
+
+
+def _check_blocks(state: FlatState, position: int) -> None:
+    if partition.between_blocks(cuts := state.cuts[position]) != cuts:
+        raise ValueError(
+            f"state_dtype cannot become 'int8' for {state.parameters.names[position]!r}, since the "
+            "ranks' shards cut its blocks; call optimcore.save, give that state_dtype to a new "
+            "optimizer, and call optimcore.load"
+        )
 
 
 def _held(values: Array) -> Array:

@@ -4,6 +4,7 @@ The step is traced at its true shapes, so the rule cannot tell. Elementwise work
 flat part of each tensor, and the processes exchange the results of their reductions.
 """
 
+import math
 from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -13,6 +14,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from optimcore.arrays import control
+from optimcore.arrays.bits import BLOCK_SIZE
 from optimcore.fusion.plan.passes import Output
 from optimcore.fusion.plan.planner import Trace
 from optimcore.fusion.trace import calls
@@ -38,6 +40,15 @@ class Part(NamedTuple):
     def of(self, array: Any) -> Any:
         """Return them from an array of the parameter's shape."""
         return array.reshape(-1)[self.start : self.stop]
+
+    def blocks(self) -> "Part":
+        """Return its blocks' part of a vector with one value a block. It must hold whole ones."""
+        return Part(self.owner, -(-self.start // BLOCK_SIZE), -(-self.stop // BLOCK_SIZE))
+
+    def elements(self, shape: tuple[int, ...] | None) -> "Part":
+        """The inverse of `blocks`, for an array of this shape."""
+        size = math.prod(shape or ())
+        return Part(self.owner, *(min(x * BLOCK_SIZE, size) for x in (self.start, self.stop)))
 
 
 class NeedsWhole(Untraceable):
@@ -135,6 +146,10 @@ class _Narrowing:
             if found and node.op in REDUCTIONS:
                 stage += 1
                 stages[stage][0].append(node)
+            elif found and node.op == "block_max":
+                parts[node] = found.pop().blocks()
+            elif found and node.op == "spread":
+                parts[node] = found.pop().elements(node.shape)
             elif found:
                 parts[node] = found.pop()
             elif node.shape is None:
@@ -194,6 +209,11 @@ class _Narrowing:
             return graph.node("astype", (whole,), part.shape, node.dtype, node.place)
         if node.op == "constant":
             return graph.constant(self.trace.graph.evaluate(node))
+        if part is not None and node.op in ("block_max", "spread"):
+            (arg,) = node.args
+            of_arg = part.blocks() if node.op == "spread" else part.elements(arg.shape)
+            operand = self._local(arg, of_arg)
+            return graph.node(node.op, (operand,), part.shape, node.dtype, node.place)
         # Beside the tensors of a call, a 0-d array is a number.
         is_call = node.op == "call"
         args = tuple(

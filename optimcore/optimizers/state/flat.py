@@ -9,11 +9,13 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 import optree
 
+from optimcore.arrays.bits import block_count
 from optimcore.arrays.cuda import readable
 from optimcore.arrays.memory import native_dtype, place_of
 from optimcore.arrays.namespace import PYTHON_NUMBERS, is_array
 from optimcore.fusion.plan.sharding import Part
 from optimcore.fusion.trace.graph import SHARED, fits_register
+from optimcore.optimizers.state.codes import Coded
 from optimcore.params.checks import Spec, spec_of
 from optimcore.params.forms import Path, dotted, path_of
 
@@ -195,6 +197,21 @@ class FlatState:
     def trained_specs(self) -> list[Spec | None]:
         """The parameters that a step works on."""
         return self.trained(self.specs)
+
+    @functools.cached_property
+    def codes_of_scales(self) -> dict[int, int]:
+        """Among the leaves, the position of each moment's 8-bit codes, by that of their scales."""
+        positions: Any = self.whole(list(range(len(self.paths))))
+        nodes = optree.tree_leaves(positions, lambda x: type(x) is Coded)
+        return {x.scales: x.codes for x in nodes if type(x) is Coded and x.scales is not None}
+
+    def share_of(self, leaf: int) -> tuple[tuple[int, ...], Part]:
+        """Given the position of one of `are_parts`, return the whole array's shape and its part."""
+        spec, part = self.specs[self.owners[leaf]], self.parts[self.owners[leaf]]
+        assert spec is not None
+        if leaf in self.codes_of_scales:
+            return (block_count(spec.shape),), part.blocks()
+        return spec.shape, part
 
     def without_arrays(self) -> "FlatState":
         """Return a state that can split and join leaves as this one does, and holds no memory."""

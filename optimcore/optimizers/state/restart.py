@@ -43,7 +43,7 @@ def restarted(
 
     def own_part(position: int) -> Any:
         leaf = now[state.paths[position]]
-        return state.parts[state.owners[position]].of(leaf) if state.are_parts[position] else leaf
+        return state.share_of(position)[1].of(leaf) if state.are_parts[position] else leaf
 
     with interruptible():
         invoking.init_again(state.function, dynamic_args, arrays, first_group)

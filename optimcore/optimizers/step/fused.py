@@ -210,7 +210,7 @@ def _signature(
     live = {position: spec for position, spec in enumerate(specs) if spec is not None}
     _, parts = key.extras or (None, [])
     array_owners, number_owners, _ = state.split(state.owners)
-    are_parts, _, _ = state.split(state.are_parts)
+    positions, _, _ = state.split(list(range(len(state.owners))))
     _, number_kinds, _ = state.split(state.kinds)
     accumulates, dynamic_count = step.options.update_every > 1, step.static_args.dynamic_count
     own = state.parts if exchange else {}
@@ -226,11 +226,11 @@ def _signature(
         listings.append(Sparse(at, len(inputs), rows))
         inputs[at] = inputs[at]._replace(shape=(ANY, *rest))
         inputs.append(inputs[at]._replace(shape=(ANY,), dtype=_index_dtype(inputs[at])))
-    for leaf, owner, is_part in zip(state.arrays, array_owners, are_parts, strict=True):
-        held = Input(*spec_of(leaf), owner, writable=True)
-        inputs.append(
-            held._replace(shape=live[owner].shape, part=own[owner]) if is_part and own else held
-        )
+    for leaf, owner, position in zip(state.arrays, array_owners, positions, strict=True):
+        inputs.append(Input(*spec_of(leaf), owner, writable=True))
+        if own and state.are_parts[position]:
+            shape, part = state.share_of(position)
+            inputs[-1] = inputs[-1]._replace(shape=shape, part=part)
     numbers = list(zip(number_kinds, number_owners, strict=True))
     numbers += [(float, SHARED)] * dynamic_count + [(bool, SHARED)] * accumulates
     numbers += [(kind, SHARED) for kind, _ in parts if kind not in (np.ndarray, None)]
