@@ -27,6 +27,7 @@ CASES = {
     "new-rate": "steps:new_rate",
     "overrides": "steps:overrides",
     "16-bit": "steps:sixteen_bits",
+    "small-state": "small_state:speed",
     "sparse": "sparse:lazy_adam",
     "tensors": "tensors:adamw",
     "cross-entropy": "toolbox:cross_entropy",

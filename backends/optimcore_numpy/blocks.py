@@ -15,7 +15,6 @@ class Stage(NamedTuple):
         spilled: What it leaves there.
         stores: Its part of the kernel's, as `(stream, position)`.
         maxima: The `block_max` operations that it finds.
-        reductions: Which of the kernel's it takes part in, by their order.
     """
 
     uniform: list[int]
@@ -24,17 +23,16 @@ class Stage(NamedTuple):
     spilled: list[int]
     stores: list[tuple[int, int]]
     maxima: list[int]
-    reductions: list[int]
 
 
 def whole(kernel: Kernel) -> Stage:
     """Return the only stage of a kernel that is not run by blocks."""
     every = list(range(len(kernel.operations)))
-    return Stage([], every, [], [], list(kernel.stores), [], list(range(len(kernel.reductions))))
+    return Stage([], every, [], [], list(kernel.stores), [])
 
 
 def stages(kernel: Kernel) -> list[Stage]:
-    """Return the stages. The first makes all loads; anything else waits until it is needed."""
+    """Return the stages. Each value waits until it is needed, and the last makes all stores."""
     earliest: list[int] = []
     uniform: set[int] = set()
     for position, operation in enumerate(kernel.operations):
@@ -47,7 +45,7 @@ def stages(kernel: Kernel) -> list[Stage]:
         if is_uniform:
             uniform.add(position)
 
-    made = [Stage([], [], [], [], [], [], []) for _ in range(max(earliest) + 1)]
+    made = [Stage([], [], [], [], [], []) for _ in range(max(earliest) + 1)]
     roots: list[list[int]] = [[] for _ in made]
     for position, (name, _, args) in enumerate(kernel.operations):
         if name == "block_max":
@@ -55,15 +53,8 @@ def stages(kernel: Kernel) -> list[Stage]:
             roots[earliest[args[0]]].append(args[0])
         elif position in uniform:
             made[earliest[position]].uniform.append(position)
-        elif name == "load":
-            roots[0].append(position)
-    for stream, position in kernel.stores:
-        if kernel.spans[stream] != BLOCK:
-            made[earliest[position]].stores.append((stream, position))
-            roots[earliest[position]].append(position)
-    for nth, (_, position) in enumerate(kernel.reductions):
-        made[earliest[position]].reductions.append(nth)
-        roots[earliest[position]].append(position)
+    made[-1].stores.extend(store for store in kernel.stores if kernel.spans[store[0]] != BLOCK)
+    roots[-1] += [position for _, position in (*made[-1].stores, *kernel.reductions)]
 
     home: dict[int, Stage] = {}
     for stage, pending in zip(made, roots, strict=True):
@@ -71,7 +62,10 @@ def stages(kernel: Kernel) -> list[Stage]:
             position = pending.pop()
             if position in uniform:
                 continue
-            if position not in home:
+            if kernel.operations[position].name == "bitcast":  # It is free, and a spill is not.
+                stage.varying.append(position)
+                pending += kernel.operations[position].inputs
+            elif position not in home:
                 home[position] = stage
                 stage.varying.append(position)
                 pending += kernel.operations[position].inputs

@@ -2,11 +2,11 @@
 
 import math
 import operator
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Container, Iterable
 
 import numpy as np
 
-from optimcore.fusion import Kernel
+from optimcore.fusion import Kernel, Operation
 from optimcore_numpy.ir import Function, Value, vector
 from optimcore_numpy.jit import Target
 
@@ -102,6 +102,24 @@ OPERATIONS: dict[str, Callable[..., Value]] = {
 }
 
 
+EXTREMES = {"maximum": operator.gt, "minimum": operator.lt}
+_SHIFTS = {"bitwise_left_shift": "shl", "bitwise_right_shift": "ashr"}
+
+
+def _is_plain_count(count: Operation) -> bool:
+    return count.name == "literal" and 0 <= count.args[0] < 8 * SIZES[count.dtype]
+
+
+def _has_no_low_bits(kernel: Kernel, position: int) -> bool:
+    """Whether a float32 was masked to what bfloat16 holds, and so needs no rounding."""
+    operation = kernel.operations[position]
+    for name in ("bitcast", "bitwise_and"):
+        if operation.name != name:
+            return False
+        operation = kernel.operations[operation.args[-1]]
+    return operation.name == "literal" and not operation.args[0] & 0xFFFF
+
+
 def evaluate(
     f: Function,
     target: Target,
@@ -111,8 +129,12 @@ def evaluate(
     lanes: int = 1,
     divide: Callable[[Value, Value, int], Value] = lambda x, y, divisor: x / y,
     index: Callable[[str], Value] | None = None,
+    numbers: Container[int] = (),
 ) -> None:
-    """Write some of a kernel's operations, and add them to `values`, which has their operands."""
+    """Write some of a kernel's operations, and add them to `values`, which has their operands.
+
+    `numbers` are the positions of values that are known not to be NaN.
+    """
     for position in positions:
         name, dtype, args = kernel.operations[position]
         if position in values:
@@ -122,12 +144,21 @@ def evaluate(
             value = index(TYPES[dtype])
         elif name == "divide":
             value = divide(values[args[0]], values[args[1]], args[1])
+        elif name == "astype" and dtype == "bfloat16" and _has_no_low_bits(kernel, args[0]):
+            value = (values[args[0]].to("bitcast", "i32") >> 16).to("trunc", "i16")
         elif name == "astype":
             value = convert(values[args[0]], kernel.operations[args[0]].dtype, dtype, target)
         elif name == "bitcast":
             value = values[args[0]].to("bitcast", TYPES[dtype])
         elif name == "literal":
             value = f.constant(args[0], vector(TYPES[dtype], lanes))
+        elif name in _SHIFTS and _is_plain_count(kernel.operations[args[1]]):
+            # Only a count that LLVM sees from the start becomes part of the instruction.
+            x, count = values[args[0]], kernel.operations[args[1]].args[0]
+            value = f.emit(x.type, f"{_SHIFTS[name]} {x}, {x.like(count).name}")
+        elif name in EXTREMES and values[args[0]].is_float and args[0] in numbers:
+            x, y = values[args[0]], values[args[1]]
+            value = EXTREMES[name](x, y).choose(x, y)
         else:
             value = OPERATIONS[name](*(values[arg] for arg in args))
         values[position] = value

@@ -187,7 +187,8 @@ class Function:
 
     def stack(self, words: int) -> Value:
         """Return the address of some 64-bit words that last as long as the call."""
-        return self.emit("i64", f"ptrtoint ptr {self._slot(f'[{words} x i64]')} to i64")
+        slot = self._slot(f"[{words} x i64], align 64")  # No vector then straddles cache lines.
+        return self.emit("i64", f"ptrtoint ptr {slot} to i64")
 
     def pointer(self, address: Value) -> Value:
         """Return an address in the form that memory instructions take."""

@@ -24,7 +24,7 @@ DTYPES = ("bfloat16", "int8")
 
 _DROPPED = 20
 """The bits of a float32 that an 8-bit code leaves out."""
-_MAGNITUDE, _NAN = 0x7FFFFFFF, 0x7FC00000
+_SIGN, _MAGNITUDE, _NAN = -(2**31), 0x7FFFFFFF, 0x7FC00000
 _LEAST_NORMAL_FLOAT16 = 2.0**-14
 
 _IRRATIONALS = ((5**0.5 - 1) / 2, (13**0.5 - 1) / 2, *(n**0.5 for n in (2, 3, 6, 10, 7, 11)))
@@ -54,25 +54,21 @@ def dither(like: Array, steps: Scalar, slot: int) -> Array:
     return (flat_index(like) + (steps & _MAGNITUDE)) * _STRIDES[slot % len(_STRIDES)]
 
 
-def _top(noise: Array, count: int) -> Array:
-    return (noise >> (32 - count)) & ((1 << count) - 1)
-
-
 def round_stochastically(x: Array, dtype: Any, noise: Array) -> Array:
     """Round float32 to a 16-bit dtype, up or down, so that the mean over `noise` is `x`."""
     xp = array_namespace(x)
 
     def truncated(x: Array, dropped: int) -> Array:
-        raised = bits.bitcast(x, "int32") + _top(noise, dropped)
-        return bits.bitcast(raised & -(1 << dropped), "float32")
+        raw = bits.bitcast(x, "int32")
+        raised = raw + ((noise >> (32 - dropped)) & ((1 << dropped) - 1))
+        # A carry could turn a NaN's bits into a number's.
+        return bits.bitcast(xp.where(x == x, raised, _NAN) & -(1 << dropped), "float32")
 
     if dtype_name(dtype) == "bfloat16":
-        rounded = truncated(x, 16)
-    else:
-        # Subnormal numbers have the spacing of the least normal octave, so they are rounded there.
-        shift = xp.where(abs(x) < _LEAST_NORMAL_FLOAT16, xp.sign(x) * _LEAST_NORMAL_FLOAT16, 0.0)
-        rounded = truncated(x + shift, 13) - shift
-    return astype(xp.where(x == x, rounded, x), dtype)
+        return astype(truncated(x, 16), dtype)
+    # Subnormal numbers have the spacing of the least normal octave, so they are rounded there.
+    shift = xp.where(abs(x) < _LEAST_NORMAL_FLOAT16, xp.sign(x) * _LEAST_NORMAL_FLOAT16, 0.0)
+    return astype(truncated(x + shift, 13) - shift, dtype)
 
 
 def encode(x: Array, dtype: str, noise: Array) -> Coded:
@@ -81,16 +77,19 @@ def encode(x: Array, dtype: str, noise: Array) -> Coded:
     x = astype(x, xp.float32)
     if dtype == "bfloat16":
         return Coded(round_stochastically(x, dtype_beside(x, dtype), noise))
-    raw = bits.bitcast(x + 0.0, "int32")  # The sum has no -0.
-    magnitude = xp.minimum(raw & _MAGNITUDE, _NAN)
-    signed = ~bits.block_max(~raw) >> 31  # All ones, or 0.
-    top = (bits.block_max(magnitude) + ((1 << _DROPPED) - 1)) >> _DROPPED
+    raw = bits.bitcast(x, "int32")
+    magnitude = raw & _MAGNITUDE
+    # With the sign flipped, only what is below 0 is above it, and -0 is not. All ones, or 0.
+    signed = -xp.maximum(bits.block_max(raw ^ _SIGN), 0) >> 31
+    top = ((bits.block_max(magnitude) - 1) >> _DROPPED) + 1
     base = xp.maximum(top - 255 + (signed & 128), 0)
 
-    offset, least = (bits.spread(x, raw.shape) for x in (base << _DROPPED, signed + 1))
-    level = (magnitude - offset + _top(noise, _DROPPED)) >> _DROPPED
-    codes = xp.maximum(level, xp.minimum(magnitude, least)) | ((raw >> 24) & 128)
-    return Coded(bits.convert(codes, "uint8"), base ^ signed)
+    by_block = (base << _DROPPED) - (1 << _DROPPED - 1), signed + 1, signed & 128
+    offset, least, sign = (bits.spread(x, raw.shape) for x in by_block)
+    level = (magnitude - offset + (noise >> (32 - _DROPPED))) >> _DROPPED
+    codes = xp.maximum(level, xp.minimum(magnitude, least)) | ((raw >> 24) & sign)
+    # The largest NaN rounds up into the sign bit, unless its block is read one code lower.
+    return Coded(bits.convert(codes, "uint8"), (base - (top >> 31 - _DROPPED)) ^ signed)
 
 
 def decode(coded: Coded) -> Array:
@@ -98,11 +97,12 @@ def decode(coded: Coded) -> Array:
     xp, shape = array_namespace(coded.codes), coded.codes.shape
     if coded.scales is None:
         return astype(coded.codes, xp.float32)
-    codes, signed = bits.convert(coded.codes, "int32"), coded.scales >> 31
-    level = codes & bits.spread(255 - (signed & 128), shape)
-    magnitude = (level + bits.spread(coded.scales ^ signed, shape)) << _DROPPED
-    raw = magnitude | ((codes ^ level) << 24)
-    return bits.bitcast(xp.where(level == 0, level, raw), "float32")
+    signed = coded.scales >> 31
+    # The code goes to the exponent's place, and a copy of its top bit to the sign's.
+    placed = (bits.convert(coded.codes, "int32") << 24) >> (24 - _DROPPED)
+    placed = placed & bits.spread((signed & (_SIGN | 128 << _DROPPED)) ^ (255 << _DROPPED), shape)
+    raw = placed + bits.spread((coded.scales ^ signed) << _DROPPED, shape)
+    return bits.bitcast(xp.where(placed << 1 == 0, 0, raw), "float32")
 
 
 def dtype_of(coded: Coded) -> str:
@@ -113,7 +113,7 @@ def dtype_of(coded: Coded) -> str:
 def nearest(x: Array, dtype: str) -> Coded:
     """Code an array outside a step, with each element rounded to its nearest code."""
     place = place_of(x)
-    return encode(x, dtype, place.copy([-(2**31)], place.xp.int32))
+    return encode(x, dtype, place.copy([_SIGN if dtype == "bfloat16" else 0], place.xp.int32))
 
 
 def constant(x: Array, dtype: str) -> Coded:
