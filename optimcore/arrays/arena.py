@@ -19,10 +19,14 @@ current: contextvars.ContextVar["Arena | None"] = contextvars.ContextVar("arena"
 
 
 class Arena:
-    """Hands out zeros, from blocks that each have room for one copy of `arrays`."""
+    """Hands out zeros, from blocks that each have room for one copy of `arrays`.
 
-    def __init__(self, arrays: list[Any]) -> None:
-        sizes = [x.size * max(x.itemsize, 4) for x in arrays if isinstance(x, np.ndarray)]
+    If that copy is `widened`, it is in float32 at least. What is larger gets a block of its own.
+    """
+
+    def __init__(self, arrays: list[Any], widened: bool = True) -> None:
+        least = 4 if widened else 1
+        sizes = [x.size * max(x.itemsize, least) for x in arrays if isinstance(x, np.ndarray)]
         self._block_size = sum(sizes) + _LINE * len(sizes)
         self._block = np.zeros(0, np.uint8)
         self._used = 0
@@ -31,11 +35,13 @@ class Arena:
     def zeros(self, shape: tuple[int, ...], dtype: Any) -> np.ndarray[Any, Any]:
         """Return new zeros."""
         size = math.prod(shape) * np.dtype(dtype).itemsize
-        if self._used + size > len(self._block):
-            self._block = np.zeros(max(size, self._block_size) + _LINE, np.uint8)
-            self._used = -self._block.__array_interface__["data"][0] % _LINE
-        array: np.ndarray[Any, Any] = np.ndarray(shape, dtype, self._block, self._used)
-        self._used += size + -size % _LINE
+        block, start = self._block, self._used
+        if start + size > len(block):
+            block = np.zeros(max(size, self._block_size) + _LINE, np.uint8)
+            start = -block.__array_interface__["data"][0] % _LINE
+        array: np.ndarray[Any, Any] = np.ndarray(shape, dtype, block, start)
+        if size <= self._block_size or block is self._block:
+            self._block, self._used = block, start + size + -size % _LINE
         self._unclaimed[id(array)] = array
         return array
 

@@ -16,6 +16,8 @@ from optimcore.optimizers.keywords import OptionKeywords, Unpack
 from optimcore.optimizers.optimizer import Optimizer
 from optimcore.optimizers.param_groups import assign_to_all
 from optimcore.optimizers.read_only import ReadOnlyList
+from optimcore.optimizers.state import recoding
+from optimcore.optimizers.state.filling import Filling
 from optimcore.optimizers.state.flat import own_copy
 from optimcore.optimizers.state.snapshot import form_of
 from optimcore.params.clearing import clear_gradients
@@ -51,30 +53,42 @@ class _Slots(ReadOnlyList):
 
     refusal = "m and v have one array for each parameter; assign to an entry, or to the whole list"
 
+    def __init__(self, leaves: list[Any]) -> None:
+        super().__init__(map(recoding.shown, leaves))
+        self._leaves = leaves
+
     def __setitem__(self, key: Any, value: Any) -> None:
-        is_slice = isinstance(key, slice)
-        slots, values = (self[key], list(value)) if is_slice else ([self[key]], [value])
+        chosen = range(len(self))[key]
+        positions, values = (chosen, list(value)) if type(chosen) is range else ([chosen], [value])
+        slots = [self[position] for position in positions]
         found, expected = list(map(form_of, values)), list(map(form_of, slots))
         if found != expected:
             raise ValueError(f"the new arrays have {found}, and must have {expected}")
-        copies = [(x, own_copy(new, like=x)) for x, new in zip(slots, values, strict=True)]
+        filling = Filling()
+        for position, slot, new in zip(positions, slots, values, strict=True):
+            recoding.fill(filling, self._leaves[position], own_copy(new, like=slot))
         with uninterrupted():
-            for slot, copy in copies:
-                slot[...] = copy
+            filling.write()
+            for position in positions:
+                list.__setitem__(self, position, recoding.shown(self._leaves[position]))
 
 
 def _slots(key: str) -> Any:
     def read(self: Optimizer) -> _Slots:
         with self._lock:
             state = self._state_to_show()
-            return _Slots(state.of_parameter(i).get(key) for i in range(len(state.specs)))
+            return _Slots([state.of_parameter(i).get(key) for i in range(len(state.specs))])
 
     def assign(self: Optimizer, values: Iterable[Any]) -> None:
         with self._lock:
             self._refuse_while_busy("the setter of m or v")
             read(self)[:] = values
 
-    return property(read, assign, doc="One live array for each of `params`. It can be assigned.")
+    return property(
+        read,
+        assign,
+        doc="One array for each of `params`, live unless it is decoded. It can be assigned.",
+    )
 
 
 class _NeunetOptimizer(FixedRuleOptimizer):

@@ -493,7 +493,8 @@ class Optimizer(Picklable):
     def state(self) -> Any:
         """The rule's state, or a list of them if there are groups. Its arrays are the live ones.
 
-        An edit of its dicts or lists raises at the next step.
+        Moments that `state_dtype` has coded are the exception: they come as float32 copies, which
+        cannot be written to. An edit of its dicts or lists raises at the next step.
         """
         shown, dynamic_args = self._state_to_show(), self._hyperparameters.dynamic_args
         states = self._stepper.first_values.of_rule(shown, dynamic_args)

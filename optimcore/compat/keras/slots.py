@@ -15,6 +15,8 @@ from optimcore.compat.keras import gradients, own_state
 from optimcore.compat.keras.configuration import Configurable
 from optimcore.optimizers.locking import synchronized
 from optimcore.optimizers.optimizer import Optimizer
+from optimcore.optimizers.state import recoding
+from optimcore.optimizers.state.filling import Filling
 from optimcore.optimizers.state.flat import FlatState
 from optimcore.params.forms import checked_tree
 from optimcore.params.parameters import Parameters
@@ -104,16 +106,15 @@ class WithSlots(Configurable):
             write_count(self._stepper, self._first_iterations)
 
     def _rule_slots(self) -> dict[tuple[Any, str], Array]:
-        """Return the rule's live arrays, by position and slot name, in the order of `weights`."""
+        """Return the rule's arrays or codes, by position and slot name, in `weights`' order."""
         if not self._variables:
             return {}
         stepper = self._stepper
         state = stepper.state if stepper.is_up_to_date() else stepper.current_state()
         if self._indexed is None or self._indexed[0] is not state:
-            keys = zip(state.owners, (address.key for address in state.addresses), strict=True)
-            found = dict(zip(keys, state.leaves(), strict=True))
-            order = [(i, n) for n in self._slot_names.values() for i in range(len(self._variables))]
-            self._indexed = state, {key: found[key] for key in order if key in found}
+            own = list(map(state.of_parameter, range(len(self._variables))))
+            order = [(i, name) for name in self._slot_names.values() for i in range(len(own))]
+            self._indexed = state, {(i, name): own[i][name] for i, name in order if name in own[i]}
         return self._indexed[1]
 
     @synchronized
@@ -159,11 +160,14 @@ class WithSlots(Configurable):
 
     @synchronized
     def get_slot(self, var: Any, slot_name: str) -> Array:
-        """Return a slot's own array. A step may replace it, so ask again after each."""
+        """Return a slot's own array. A step may replace it, so ask again after each.
+
+        A slot that `state_dtype` has coded gives a copy of its values, which cannot be written to.
+        """
         key: Any = self._positions.get(id(var)), slot_name
         for slots in (self._own.slots, self._rule_slots()):
             if key in slots:
-                return slots[key]
+                return recoding.shown(slots[key])
         raise KeyError(
             f"this variable has no slot {slot_name!r}; the slots {self.get_slot_names()} are made "
             "at its first gradient, or by build(var_list)"
@@ -176,6 +180,9 @@ class WithSlots(Configurable):
     @property
     def weights(self) -> list[Array]:
         """A copy of `iterations`, the rule's slots name by name, and then a subclass's own."""
+        return list(map(recoding.shown, self._stored_weights()))
+
+    def _stored_weights(self) -> list[Any]:
         count = [np.array(self.steps, np.int64)] if self._variables else []
         return [*count, *self._rule_slots().values(), *self._own.distinct()]
 
@@ -186,18 +193,21 @@ class WithSlots(Configurable):
     @synchronized
     def get_weights(self) -> list[Array]:
         """Return copies of `weights`, as NumPy arrays."""
-        return [HOST.copy(weight) for weight in self.weights]
+        return [HOST.copy(recoding.shown(weight)) for weight in self._stored_weights()]
 
     @synchronized
     def set_weights(self, weights: Iterable[Any]) -> None:
         """Take over what `get_weights` returned. If a count or a shape differs, nothing changes."""
         self._refuse_while_busy("set_weights")
-        given, ours = list(weights), self.weights
-        values = own_state.checked_values(ours, given, f"optimizer {self._name!r}")
+        given, ours = list(weights), self._stored_weights()
+        outlines = list(map(recoding.outline, ours))
+        values = own_state.checked_values(outlines, given, f"optimizer {self._name!r}")
         count = validation.whole("iterations", given[0]) if self._variables else self._count()
+        filling = Filling()
+        for weight, value in zip(ours, values, strict=True):
+            recoding.fill(filling, weight, value)
         with uninterrupted():
-            for weight, value in zip(ours, values, strict=True):
-                weight[...] = value
+            filling.write()
             self.iterations = count
 
     @synchronized

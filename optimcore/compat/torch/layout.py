@@ -17,8 +17,8 @@ from optimcore.compat.torch import lbfgs
 from optimcore.optimizers.optimizer import Optimizer
 from optimcore.optimizers.options import LOCAL
 from optimcore.optimizers.rule import is_real
-from optimcore.optimizers.state import settings, snapshot
-from optimcore.optimizers.state.flat import KEYS_OF_OPTIONS
+from optimcore.optimizers.state import codes, settings, snapshot
+from optimcore.optimizers.state.flat import KEYS_OF_OPTIONS, Address
 from optimcore.optimizers.step.function import StepFunction
 from optimcore.params import checks
 from optimcore.transforms.lbfgs_iterations import lbfgs_rule
@@ -51,6 +51,8 @@ def to_torch(optimizer: Optimizer, saved: dict[str, Any]) -> dict[str, Any]:
         entry = saved["state"][name]
         # PyTorch knows a parameter's first step by its having no state.
         is_new = entry.get("step") == 0
+        if not is_new:
+            _decode(optimizer, name, entry)
         if theirs := {k: x for k, x in entry.items() if not is_new and k not in KEYS_OF_OPTIONS}:
             state[i] = theirs
         if ours := {key: x for key, x in entry.items() if key not in theirs}:
@@ -79,6 +81,15 @@ def to_torch(optimizer: Optimizer, saved: dict[str, Any]) -> dict[str, Any]:
     saved["groups"] = [[index[name] for name in names] for names in saved["groups"]]
     saved |= {"state": rest, "scalars": sorted(scalars), "derived": derived}
     return {"state": state, "param_groups": groups, _OURS: saved}
+
+
+def _decode(optimizer: Optimizer, name: str, entry: dict[str, Any]) -> None:
+    """Give PyTorch the values of a parameter's moments. Coding them again loses nothing."""
+    stepper = optimizer._stepper
+    for key, leaf in stepper.state.of_parameter(stepper.parameters.position_of(name)).items():
+        if type(leaf) is codes.Coded:
+            entry[key] = codes.decode(leaf)
+            entry.pop(Address(name, None, key).of_scales().key, None)
 
 
 def _without_numpy(leaf: Any) -> Any:

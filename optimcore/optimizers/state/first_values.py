@@ -7,7 +7,7 @@ import numpy as np
 
 from optimcore.arrays.memory import native_dtype, place_of
 from optimcore.arrays.namespace import is_array
-from optimcore.optimizers.state import initial
+from optimcore.optimizers.state import initial, recoding
 from optimcore.optimizers.state.flat import Address, FlatState, own_copy
 from optimcore.optimizers.state.restart import equal
 from optimcore.params import checks
@@ -24,25 +24,28 @@ class FirstValues:
     def of_parameter(
         self, state: FlatState, dynamic_args: Sequence[float], position: int
     ) -> dict[str, Any]:
-        """As `FlatState.of_parameter`, frozen or not."""
+        """As `FlatState.of_parameter`, frozen or not, with the moments decoded."""
         if position not in state.frozen:
-            return state.of_parameter(position)
-        own = self._template_for(state, dynamic_args).of_parameter(position)
-        return {key: self._handed_out(position, key, leaf) for key, leaf in own.items()}
+            own = state.of_parameter(position)
+        else:
+            first = self._template_for(state, dynamic_args).of_parameter(position)
+            own = {key: self._handed_out(position, key, leaf) for key, leaf in first.items()}
+        return {key: recoding.shown(leaf) for key, leaf in own.items()}
 
     def of_rule(self, state: FlatState, dynamic_args: Sequence[float]) -> list[Any]:
-        """Return each group's state, as if no parameter were frozen."""
+        """Return each group's state, as if no parameter were frozen, with the moments decoded."""
         if not state.frozen:
-            return state.whole().rule  # type: ignore[no-any-return]
+            return recoding.shown_in(state.whole().rule)  # type: ignore[no-any-return]
         full = self._template_for(state, dynamic_args)
         live = dict(zip(state.addresses, state.leaves(), strict=True))
+        entries = zip(full.addresses, full.owners, full.leaves(), strict=True)
         leaves = [
             self._handed_out(owner, address.key, leaf)
-            if owner in state.frozen
+            if owner in state.frozen and not full.is_coded(i)
             else live.get(address, leaf)
-            for address, owner, leaf in zip(full.addresses, full.owners, full.leaves(), strict=True)
+            for i, (address, owner, leaf) in enumerate(entries)
         ]
-        return full.whole(leaves).rule  # type: ignore[no-any-return]
+        return recoding.shown_in(full.whole(leaves).rule)  # type: ignore[no-any-return]
 
     def _template_for(self, state: FlatState, dynamic_args: Sequence[float]) -> FlatState:
         made = self._template

@@ -99,6 +99,11 @@ class Address(NamedTuple):
         """Return the address that a subgroup's shared leaf would have without overrides."""
         return self._replace(key=self.key.partition(_IN_SUBGROUP)[0])
 
+    def of_scales(self) -> "Address":
+        """Return the address of the scales, given that of a moment's 8-bit codes."""
+        key, *label = self.key.partition(_IN_SUBGROUP)
+        return self._replace(key="".join([key, ".scales", *label]))
+
 
 def shared_out(values: dict[Address, Any], wanted: list[Address]) -> dict[Address, Any]:
     """Give each subgroup that `values` does not know its group's shared state, such as a count."""
@@ -157,7 +162,7 @@ class FlatState:
         self.function, self.specs, self.known_owners = function, specs, known_owners
         self.parameters, self.frozen = function.parameters, frozen
         self.owners = [
-            known_owners[path] if path in known_owners else self._guess_owner(i, leaves[i])
+            known_owners[path] if path in known_owners else self._guess_owner(i, leaves)
             for i, path in enumerate(self.paths)
         ]
         marked = list(_marked_nodes(whole.rule))
@@ -201,9 +206,7 @@ class FlatState:
     @functools.cached_property
     def codes_of_scales(self) -> dict[int, int]:
         """Among the leaves, the position of each moment's 8-bit codes, by that of their scales."""
-        positions: Any = self.whole(list(range(len(self.paths))))
-        nodes = optree.tree_leaves(positions, lambda x: type(x) is Coded)
-        return {x.scales: x.codes for x in nodes if type(x) is Coded and x.scales is not None}
+        return {i: i - 1 for i in sorted(self._coded) if self.paths[i][-1]}
 
     def share_of(self, leaf: int) -> tuple[tuple[int, ...], Part]:
         """Given the position of one of `are_parts`, return the whole array's shape and its part."""
@@ -225,9 +228,12 @@ class FlatState:
         state._hold(leaves)
         return state
 
-    def _guess_owner(self, position: int, leaf: Any) -> int:
+    def _guess_owner(self, position: int, leaves: list[Any]) -> int:
         """Take an array for a parameter's own if it has its shape, and its path ends alike."""
-        path = self._named_paths[position]
+        path, leaf = (
+            self._named_paths[position],
+            leaves[self.codes_of_scales.get(position, position)],
+        )
         for start in range(2, len(path) + 1):
             owner = self._by_path.get((path[1], *path[start:]))
             if owner is not None:
@@ -237,8 +243,16 @@ class FlatState:
         return SHARED
 
     @functools.cached_property
+    def _coded(self) -> frozenset[int]:
+        """The positions of the leaves that are a moment's codes, or its scales."""
+        accessors = enumerate(self.structure.accessors())
+        return frozenset(i for i, accessor in accessors if accessor[-1].type is Coded)
+
+    @functools.cached_property
     def _named_paths(self) -> list[Path]:
-        return list(map(path_of, self.structure.accessors()))
+        """The paths that the rule sees, which end at a moment however that is stored."""
+        paths = enumerate(map(path_of, self.structure.accessors()))
+        return [path[:-1] if i in self._coded else path for i, path in paths]
 
     @functools.cached_property
     def _by_path(self) -> dict[Path, int]:
@@ -247,8 +261,9 @@ class FlatState:
 
     @functools.cached_property
     def addresses(self) -> list[Address]:
-        """The name of each leaf."""
-        return list(map(self._address, self._named_paths, self.owners))
+        """The name of each leaf. A moment's codes have the moment's."""
+        addresses = enumerate(map(self._address, self._named_paths, self.owners))
+        return [x.of_scales() if i in self.codes_of_scales else x for i, x in addresses]
 
     def _address(self, path: Path, owner: int) -> Address:
         field, group, *rest = path if len(path) > 1 else (*path, None)
@@ -295,23 +310,38 @@ class FlatState:
         return [kind(leaf) if kind in PYTHON_NUMBERS else leaf for leaf, kind in pairs]
 
     @functools.cached_property
-    def _slots(self) -> dict[int, dict[str, tuple[Any, int]]]:
+    def _slots(self) -> dict[int, dict[str, tuple[Any, Any]]]:
         """By owner and key, each leaf's kind and its position among the leaves stored like it."""
-        slots: dict[int, dict[str, tuple[Any, int]]] = collections.defaultdict(dict)
+        slots: dict[int, dict[str, tuple[Any, Any]]] = collections.defaultdict(dict)
         places = self.join(*(range(len(x)) for x in (self.arrays, self.numbers, self.others)))
-        for owner, address, *slot in zip(
-            self.owners, self.addresses, self.kinds, places, strict=True
-        ):
-            slots[owner][address.key] = slot[0], slot[1]
+        entries = zip(self.owners, self.addresses, self.kinds, places, strict=True)
+        for i, (owner, address, kind, place) in enumerate(entries):
+            if i not in self._coded:
+                slots[owner][address.key] = kind, place
+            elif i not in self.codes_of_scales:
+                slots[owner][address.key] = (
+                    Coded,
+                    slice(place, place + 1 + (i + 1 in self.codes_of_scales)),
+                )
         return slots
 
     def of_parameter(self, position: int) -> dict[str, Any]:
-        """Return one parameter's own leaves by key, in a time that the others do not add to."""
-        stores = {np.ndarray: self.arrays, None: self.others}
-        return {
-            key: stores[kind][index] if kind in stores else kind(self.numbers[index])
-            for key, (kind, index) in self._slots[position].items()
-        }
+        """Return one parameter's own leaves by key, in a time that the others do not add to.
+
+        A moment's codes and scales come as one `Coded`.
+        """
+
+        def leaf(kind: Any, place: Any) -> Any:
+            if kind is Coded:
+                return Coded(*self.arrays[place])
+            stores = {np.ndarray: self.arrays, None: self.others}
+            return stores[kind][place] if kind in stores else kind(self.numbers[place])
+
+        return {key: leaf(*slot) for key, slot in self._slots[position].items()}
+
+    def is_coded(self, position: int) -> bool:
+        """Whether a leaf is a moment's codes, or its scales."""
+        return position in self._coded
 
     def whole(self, leaves: list[Any] | None = None) -> OptimizerState:
         """Return the state as a tree, or a tree like it of other leaves."""

@@ -12,6 +12,7 @@ from optimcore.arrays.namespace import Array
 from optimcore.optimizers.state.flat import FlatState
 
 if TYPE_CHECKING:
+    from optimcore.optimizers.static_args import StaticArgs
     from optimcore.optimizers.step.function import StepFunction
 
 _LEAFWISE = frozenset(
@@ -30,11 +31,16 @@ _MOST_STAGES = 64
 
 def is_possible(function: "StepFunction", dynamic_args: Sequence[float]) -> bool:
     """Whether leaving out a parameter with no gradient changes nothing for the others."""
-    options, static_args = function.options, function.static_args
-    rule = static_args.rule
+    options = function.options
     # A rank's own micro-batches would give state to parameters that other ranks leave out.
     if options.shard or (options.comm is not None and options.update_every > 1):
         return False
+    return is_leafwise(function.static_args, dynamic_args)
+
+
+def is_leafwise(static_args: "StaticArgs", dynamic_args: Sequence[float]) -> bool:
+    """Whether the rule is known to treat each parameter alone, and to start from its form alone."""
+    rule = static_args.rule
     if rule.is_ready:
         return _is_leafwise(rule.source)
     is_class = rule.state_keys is not None

@@ -9,11 +9,13 @@ import sys
 from collections.abc import Callable, Mapping
 from typing import Any
 
+import numpy as np
+
 from optimcore.arrays.memory import HOST, Place, place_of
-from optimcore.arrays.namespace import Array, is_array
+from optimcore.arrays.namespace import Array, is_16_bit, is_array
 from optimcore.arrays.wording import brief
 from optimcore.fusion.trace.graph import LARGEST_EXACT_INTEGER
-from optimcore.optimizers.state import settings
+from optimcore.optimizers.state import recoding, settings
 from optimcore.optimizers.state.filling import Filling
 from optimcore.optimizers.state.flat import (
     KEYS_OF_OPTIONS,
@@ -33,6 +35,7 @@ VERSION = 2
 PARTS: dict[str, type] = {"rule": str, "optimizer": Mapping, "state": Mapping}
 PARTS |= {"shared": list, "groups": list, "param_groups": list}
 
+_NO_RESIDUALS = "stochastic_rounding"
 _MOST_LISTED = 8
 _COUNT = re.compile(r"(.*_)?(count|steps?|iterations)|pending|skips_in_a_row")
 _RANGES = {
@@ -56,6 +59,8 @@ def state_dict(
         (part if group is None else shared[group])[key] = keep(leaf)
     if state.frozen:
         optimizer["frozen"] = [state.parameters.names[i] for i in sorted(state.frozen)]
+    if state.function.options.stochastic_rounding:
+        optimizer[_NO_RESIDUALS] = True
     return {
         "version": VERSION,
         "rule": hyperparameters.rule.name,
@@ -156,6 +161,9 @@ def prepare_load(
         ours[address] = default
         if isinstance(default, float) and form_of(values[address]).startswith("shape"):
             grown.add(address)
+    refuse([f"{_describe(address)} {fault}" for address, fault in recoding.faults(values, state)])
+    values = recoding.converted(values, state)
+    _match_residuals(state, arrays, values, frozen, is_shard="shard" in saved)
     # An optimizer that keeps state for all makes the first values, once it has the weights.
     unsaved = {x: ours[x] for x, i in zip(ours, state.owners, strict=True) if i in frozen}
     if "shard" not in saved:
@@ -177,6 +185,27 @@ def prepare_load(
             stepper.prepare_reset(frozen, is_loading=True)()
 
     return commit
+
+
+def _match_residuals(
+    state: FlatState,
+    arrays: list[Array],
+    saved: dict[Address, Any],
+    frozen: frozenset[int],
+    is_shard: bool,
+) -> None:
+    """Drop the saved residuals, or start them at 0, if only one of the runs rounds at random."""
+    were_dropped = saved.pop(Address(None, None, _NO_RESIDUALS), False) is True
+    for position, (name, array) in enumerate(zip(state.parameters.names, arrays, strict=True)):
+        if array is None or not is_16_bit(array) or position in frozen:
+            continue
+        address = Address(name, None, "residual")
+        if state.function.options.stochastic_rounding:
+            saved.pop(address, None)
+        elif were_dropped:
+            shape = tuple((state.parts[position] if is_shard and state.parts else array).shape)
+            zeros = Stored(shape, np.dtype("float32"), lambda a, b: np.zeros(b - a, "float32"))
+            saved.setdefault(address, zeros)
 
 
 def _defaults(state: FlatState) -> dict[Address, Any]:
@@ -201,13 +230,15 @@ def _own_parts(
     state: FlatState, arrays: list[Array], saved: dict[Address, Any], frozen: frozenset[int]
 ) -> dict[Address, Any]:
     """Return what a sharded state keeps of the whole tensors that were saved."""
-    owners = dict(
-        itertools.compress(zip(state.addresses, state.owners, strict=True), state.are_parts)
-    )
-    owners = {address: owner for address, owner in owners.items() if owner not in frozen}
-    whole = {address: saved[address] for address in owners if address in saved}
-    refuse(_differences_in_state({address: arrays[i] for address, i in owners.items()}, whole))
-    return {address: part_of(x, state.parts[owners[address]]) for address, x in whole.items()}
+    forms, parts = {}, {}
+    for leaf in itertools.compress(range(len(state.owners)), state.are_parts):
+        if (owner := state.owners[leaf]) not in frozen:
+            address, is_scales = state.addresses[leaf], leaf in state.codes_of_scales
+            shape, parts[address] = state.share_of(leaf)
+            forms[address] = np.broadcast_to(np.int32(0), shape) if is_scales else arrays[owner]
+    whole = {address: saved[address] for address in forms if address in saved}
+    refuse(_differences_in_state(forms, whole))
+    return {address: part_of(x, parts[address]) for address, x in whole.items()}
 
 
 def place_of_first(arrays: list[Array]) -> Place:

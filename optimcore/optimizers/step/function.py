@@ -14,9 +14,11 @@ from optimcore.arrays.namespace import (
     array_namespace,
     astype,
     at_least_float32,
+    is_16_bit,
     widest_float,
 )
 from optimcore.optimizers.options import Options
+from optimcore.optimizers.state import frozen
 from optimcore.optimizers.state.flat import NO_NORM, FlatState, OptimizerState
 from optimcore.optimizers.static_args import StaticArgs
 from optimcore.optimizers.step import invoking, lazy, moments, nonfinite, precision, weights
@@ -55,7 +57,7 @@ class StepFunction:
     ) -> OptimizerState:
         """Return the first state. A probe leaves no mark on a rule that is not pure."""
         options, as_trees = self.options, self.parameters.as_trees
-        masters = tree.map(at_least_float32, arrays)
+        masters = self._first_masters(dynamic_args, arrays)
         params = as_trees(masters)
         init = functools.partial(invoking.init, self.static_args, dynamic_args, params, is_probe)
         keeping = [None] * len(arrays) if options.stochastic_rounding else arrays
@@ -75,6 +77,16 @@ class StepFunction:
         if options.average_decay is not None:
             state = state._replace(average=as_trees(masters), average_bias=1.0)
         return state
+
+    def _first_masters(self, dynamic_args: Sequence[float], arrays: list[Array]) -> Any:
+        """Widen the parameters, but only in form if no first state is taken from their values."""
+        static_args = self.static_args
+        needs_only_form = (
+            any(map(is_16_bit, tree.leaves(arrays)))
+            and self.options.average_decay is None
+            and (static_args.is_our_class or frozen.is_leafwise(static_args, dynamic_args))
+        )
+        return tree.map(precision.master_form if needs_only_form else at_least_float32, arrays)
 
     def apply(
         self,

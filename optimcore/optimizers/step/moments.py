@@ -21,10 +21,15 @@ def _is_coded(node: Any) -> bool:
     return type(node) is Coded
 
 
+def state_dtypes(function: "StepFunction") -> list[str | None]:
+    """Return each subgroup's `state_dtype`."""
+    default = function.options.state_dtype
+    return [local.get("state_dtype", default) for local in function.static_args.local_options]
+
+
 def first_state(function: "StepFunction", init: Callable[[], list[Any]]) -> list[Any]:
     """Return what `init` does, each group's state, with codes for the moments that ask for them."""
-    static_args, default = function.static_args, function.options.state_dtype
-    dtypes = [local.get("state_dtype", default) for local in static_args.local_options]
+    static_args, dtypes = function.static_args, state_dtypes(function)
     if not any(dtypes):
         return init()
     with moments.marking() as marked:

@@ -1,5 +1,6 @@
 """Training in 16 bits: the rounding residual of a parameter, and the dynamic loss scale."""
 
+import math
 from typing import Any
 
 from optimcore.arrays import namespace
@@ -24,6 +25,14 @@ def init_residual(array: Array) -> Array:
 def master_dtype(array: Array) -> Any:
     """Return the dtype that a parameter's step is computed in."""
     return array_namespace(array).float32 if is_16_bit(array) else array.dtype
+
+
+def master_form(array: Array) -> Array:
+    """Return an array like a parameter's master, with no memory behind it and no values."""
+    place = place_of(array)
+    if not is_16_bit(array) or place.library == "jax":  # State takes its sharding from the array.
+        return at_least_float32(array)
+    return place.xp.broadcast_to(place.copy(math.nan, place.xp.float32), array.shape)
 
 
 def master(array: Array, residual: Array) -> Array:
