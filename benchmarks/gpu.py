@@ -8,9 +8,14 @@ import platform
 import statistics
 import sys
 from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
+import numpy as np
+
+import optimcore as oc
 from benchmarks import timing
 from benchmarks.contestants import (
+    ADAMW,
     CheckingPyTorch,
     Contestant,
     Default,
@@ -21,7 +26,24 @@ from benchmarks.contestants import (
 from benchmarks.text import duration, installed_version, table
 from benchmarks.workloads import WORKLOADS, Workload
 
-TARGET_RATIOS = {"gpt-124m": 1.0, "gpt-124m-clipped": 1.3, "many": 2}
+
+class Case(NamedTuple):
+    """A row of the report. The peers' state is float32 in all of them."""
+
+    workload: str
+    target_ratio: float
+    state_dtype: str | None = None
+
+
+CASES = {
+    "gpt-124m": Case("gpt-124m", 1.0),
+    "gpt-124m-clipped": Case("gpt-124m-clipped", 1.3),
+    "gpt-124m-8-bit-state": Case("gpt-124m", 1.4, "int8"),
+    "many": Case("many", 2),
+}
+CODED_TOLERANCE = 0.2
+"""How far from float32's the steps with coded state may be, as a relative RMS error."""
+
 # A GPU has no spinning workers to wait for, and lowers its clock when it idles.
 EFFORT = dataclasses.replace(timing.FULL, settle_seconds=0)
 
@@ -77,20 +99,43 @@ def by_wall_clock(cp, step: Callable[[], None]) -> float:
 CLOCKS = {"CUDA events": by_events, "wall clock": by_wall_clock}
 
 
-def make_contestants(cp, workload: Workload, with_pytorch: bool) -> list[Contestant]:
+def make_contestants(
+    cp, workload: Workload, with_pytorch: bool, state_dtype: str | None = None
+) -> list[Contestant]:
     arguments = workload.weights(), workload.gradient_sets(), workload.clip_norm
+    make = functools.partial(oc.AdamW, **ADAMW, state_dtype=state_dtype)
     contestants = [
-        Optimcore(*arguments, xp=cp),
+        Optimcore(*arguments, xp=cp, make=make),
         CuPyLoop(*arguments, xp=cp),
-        Default(*arguments, xp=cp),
+        Default(*arguments, xp=cp, make=make),
     ]
     peers = (PyTorch, CheckingPyTorch) if with_pytorch else ()
     return [*contestants, *(peer(*arguments, device="cuda") for peer in peers)]
 
 
-def measure(cp, workload: Workload, effort: timing.Effort, with_pytorch: bool) -> Seconds:
-    contestants = make_contestants(cp, workload, with_pytorch)
-    timing.check_same_weights(contestants)
+def check_near_weights(contestants: list[Contestant], workload: Workload) -> None:
+    """Codes round the moments, so ours must equal one another, and be near the peers'."""
+    ours = [x for x in contestants if isinstance(x, Optimcore)]
+    peers = [x for x in contestants if x not in ours]
+    timing.check_same_weights(ours)
+    timing.check_same_weights(peers)
+    tensors = zip(workload.weights(), ours[0].weights(), peers[0].weights(), strict=True)
+    for index, (start, coded, exact) in enumerate(tensors):
+        error = np.linalg.norm(coded - exact) / np.linalg.norm(exact - start)
+        if not error <= CODED_TOLERANCE:
+            raise ValueError(
+                f"{ours[0].name} and {peers[0].name} differ by {error:.2g} of the distance moved "
+                f"in tensor {index}; at most {CODED_TOLERANCE} is rounding"
+            )
+
+
+def measure(cp, case: Case, effort: timing.Effort, with_pytorch: bool) -> Seconds:
+    workload = WORKLOADS[case.workload]
+    contestants = make_contestants(cp, workload, with_pytorch, case.state_dtype)
+    if case.state_dtype:
+        check_near_weights(contestants, workload)
+    else:
+        timing.check_same_weights(contestants)
     seconds = {}
     for clock, stopwatch in CLOCKS.items():
         rounds = timing.time_in_rounds(contestants, effort, functools.partial(stopwatch, cp))
@@ -102,7 +147,7 @@ def time_table(results: dict[str, Seconds]) -> str:
     columns = CuPyLoop.name, PyTorch.name, CheckingPyTorch.name, Default.name, Optimcore.name
     rows = []
     for workload, by_clock in results.items():
-        target = TARGET_RATIOS[workload]
+        target = CASES[workload].target_ratio
         for clock, seconds in by_clock.items():
             peers = (time for name, time in seconds.items() if not name.startswith("optimcore"))
             ratio = min(peers) / seconds[Optimcore.name]
@@ -124,14 +169,14 @@ def describe_machine(cp) -> str:
 
 def main(argv: Sequence[str] | None = None) -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.gpu", description=__doc__)
-    choices = ", ".join(TARGET_RATIOS)
+    choices = ", ".join(CASES)
     parser.add_argument(
         "workloads", nargs="*", metavar="workload", help=f"any of {choices} (default: all)"
     )
     parser.add_argument("--quick", action="store_true", help="fewer and shorter rounds")
     arguments = parser.parse_args(argv)
     for name in arguments.workloads:
-        if name not in TARGET_RATIOS:
+        if name not in CASES:
             parser.error(f"no workload is called {name!r}; choose from {choices}")
 
     # PyTorch goes first, to load the CUDA libraries that it was built with.
@@ -140,9 +185,9 @@ def main(argv: Sequence[str] | None = None) -> None:
     machine = describe_machine(cp)
     effort = timing.QUICK if arguments.quick else EFFORT
     results = {}
-    for name in arguments.workloads or TARGET_RATIOS:
+    for name in arguments.workloads or CASES:
         print(f"Timing {name}", file=sys.stderr, flush=True)
-        results[name] = measure(cp, WORKLOADS[name], effort, with_pytorch=obstacle is None)
+        results[name] = measure(cp, CASES[name], effort, with_pytorch=obstacle is None)
         gc.collect()
         cp.get_default_memory_pool().free_all_blocks()
 

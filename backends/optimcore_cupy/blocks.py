@@ -32,7 +32,7 @@ def block_source(kernel: Kernel) -> Source:
 
     body = [f"const Word block = (unsigned long long)i / {BLOCK_SIZE};"]
     body += [
-        f"const {TYPES[kernel.streams[s]]} b{s} = s{s}.at(block);"
+        f"const {TYPES[kernel.streams[s]]} b{s} = s{s}.data[block];"
         for s in kernel.loaded
         if kernel.spans[s] == BLOCK
     ]
@@ -57,7 +57,7 @@ def block_source(kernel: Kernel) -> Source:
             "__syncwarp();  // A shuffle does not order the loads above before these stores.",
             "if (threadIdx.x % 32 == 0) {",
             "  const int k = 0;",
-            *(f"  s{s}.data[s{s}.offset(block)] = {value};" for s, value in shared.items()),
+            *(f"  s{s}.data[block] = {value};" for s, value in shared.items()),
             "}",
         ]
     return over_packs(kernel, body, together=32)

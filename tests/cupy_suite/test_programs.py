@@ -15,6 +15,7 @@ from tests.test_docs import GPU_PAGE, run_page
 
 EXAMPLE = CHECKOUT / "examples/cupy_training.py"
 SMALL = Workload("small", WORKLOADS["tiny"].shapes, target_ratio=1, clip_norm=0.1)
+CODED = Workload("coded", ((64, 65), (65,)), target_ratio=1)
 
 
 def test_the_example_learns(capsys):
@@ -28,16 +29,17 @@ def test_the_page_on_gpus(tmp_path, monkeypatch):
     run_page(GPU_PAGE, tmp_path, monkeypatch)
 
 
-def test_the_benchmark_prints_a_table(monkeypatch, capsys):
-    monkeypatch.setitem(WORKLOADS, "many", SMALL)
+@pytest.mark.parametrize(("name", "workload"), [("many", SMALL), ("gpt-124m-8-bit-state", CODED)])
+def test_the_benchmark_prints_a_table(name, workload, monkeypatch, capsys):
+    monkeypatch.setitem(WORKLOADS, gpu.CASES[name].workload, workload)
     if not IS_REAL:
         monkeypatch.setattr(gpu, "why_pytorch_cannot_run", lambda: "PyTorch has no CUDA here")
         monkeypatch.setattr(cp.cuda, "get_elapsed_time", lambda start, end: 2.0)
         monkeypatch.setattr(cp.cuda.runtime, "deviceSynchronize", lambda: None)
         monkeypatch.setattr(cp.cuda.runtime, "getDeviceProperties", lambda _: {"name": b"A card"})
-    gpu.main(["many", "--quick"])
+    gpu.main([name, "--quick"])
     output = capsys.readouterr().out
-    assert all(text in output for text in ("| many ", "CUDA events", "wall clock", "CuPy loop"))
+    assert all(text in output for text in (f"| {name} ", "CUDA events", "wall clock", "CuPy loop"))
     if not IS_REAL:
         assert all(text in output for text in ("2.00 ms", "A card.", "no CUDA", "unknown"))
 
@@ -59,6 +61,14 @@ def test_a_contestant_that_does_not_clip_is_caught():
     contestants[1].clip_norm = None
     with pytest.raises(ValueError, match="unchecked and CuPy loop differ"):
         timing.check_same_weights(contestants)
+
+
+def test_coded_state_that_strays_is_caught():
+    contestants = gpu.make_contestants(cp, CODED, with_pytorch=False, state_dtype="int8")
+    for ours in contestants[::2]:
+        ours.optimizer.lr *= 1.5
+    with pytest.raises(ValueError, match="of the distance moved in tensor 0"):
+        gpu.check_near_weights(contestants, CODED)
 
 
 @pytest.mark.parametrize("program", [[EXAMPLE], ["-m", "benchmarks.gpu"]], ids=["example", "bench"])

@@ -6,7 +6,7 @@ import pytest
 import optimcore as oc
 from optimcore.arrays.namespace import numpy_dtype
 from tests.checkpoints.helpers import bits
-from tests.cupy_suite.device import cp
+from tests.cupy_suite.device import IS_REAL, cp
 from tests.engine.helpers import to_host
 from tests.engine.strategies import LAYOUTS, laid_out
 
@@ -152,3 +152,10 @@ def test_listed_rows():
     ours = trained(upload, True)
     assert ours[1].step_info().library_calls == {}
     assert bits(ours[0]) == bits(trained(np.array, False)[0])
+
+
+@pytest.mark.skipif(IS_REAL, reason="a card runs its threads in its own order")
+def test_the_order_of_threads_changes_nothing(monkeypatch):
+    expected = bits(train(adamw, upload, fused=True, **INT8)[0])
+    monkeypatch.setenv("CUDA_ON_CPU_REVERSE", "1")
+    assert bits(train(adamw, upload, fused=True, **INT8)[0]) == expected
