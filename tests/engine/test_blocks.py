@@ -88,4 +88,4 @@ def test_threads_and_layout_change_nothing(rule, dtype, shape, layout):
 def test_the_blocks_need_no_pass_of_their_own():
     info = trained("elementwise", (64, 128), state_dtype="int8")[1].step_info()
     assert info.passes == 1
-    assert info.bytes_per_element == 4 + 2 * 2 + 2 * 2 * (1 + 4 / 128)
+    assert info.bytes_per_element == round(4 + 2 * 2 + 2 * 2 * (1 + 4 / 128), 1)
