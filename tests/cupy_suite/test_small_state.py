@@ -154,6 +154,35 @@ def test_listed_rows():
     assert bits(ours[0]) == bits(trained(np.array, False)[0])
 
 
+@pytest.mark.parametrize("state_dtype", ["int8", "bfloat16"])
+def test_a_resume_is_bit_for_bit_and_numpy_reads_the_file(state_dtype, tmp_path):
+    path, options = tmp_path / "run.safetensors", {"state_dtype": state_dtype, "fused": True}
+    straight = train(adamw, upload, **options)
+    resumed, on_host = (train(adamw, place, calls=0, **options) for place in (upload, np.array))
+    oc.save(path, straight[1])
+    for _, optimizer in (resumed, on_host):
+        oc.load(path, optimizer)
+        assert bits(optimizer.state_dict()) == bits(straight[1].state_dict())
+    shown = resumed[1].state[1]["exp_avg"]
+    assert (type(shown), shown.dtype) == (cp.ndarray, np.float32)
+    assert bits(shown) == bits(on_host[1].state[1]["exp_avg"])
+    for _, optimizer in (straight, resumed):
+        optimizer.step(list(map(upload, draws(9))))
+    assert bits(resumed[0]) == bits(straight[0])
+
+
+def test_a_float32_file_loads_into_codes_and_back(tmp_path):
+    path = tmp_path / "run.safetensors"
+    _, full = train(adamw, upload)
+    (_, small), (_, back) = train(adamw, upload, calls=0, **INT8), train(adamw, upload, calls=0)
+    for source, target in ((full, small), (small, back)):
+        oc.save(path, source)
+        oc.load(path, target)
+    exact, coded, again = (x.state[1]["exp_avg_sq"].get() for x in (full, small, back))
+    np.testing.assert_allclose(coded, exact, rtol=2**-4, atol=2**-30 * exact.max())
+    np.testing.assert_array_equal(again, coded)
+
+
 @pytest.mark.skipif(IS_REAL, reason="a card runs its threads in its own order")
 def test_the_order_of_threads_changes_nothing(monkeypatch):
     expected = bits(train(adamw, upload, fused=True, **INT8)[0])
