@@ -188,3 +188,16 @@ def test_the_order_of_threads_changes_nothing(monkeypatch):
     expected = bits(train(adamw, upload, fused=True, **INT8)[0])
     monkeypatch.setenv("CUDA_ON_CPU_REVERSE", "1")
     assert bits(train(adamw, upload, fused=True, **INT8)[0]) == expected
+
+
+@pytest.mark.parametrize("state_dtype", ["int8", "bfloat16"])
+def test_codes_follow_a_parameter_to_the_device(state_dtype):
+    def trained(places):
+        param = oc.Param(draws(0)[1])
+        optimizer = adamw([param], state_dtype=state_dtype, fused=True)
+        for seed, place in enumerate(places, 1):
+            param.data, param.grad = place(to_host(param.data)), place(draws(seed)[1])
+            optimizer.step()
+        return [param.data], optimizer
+
+    assert_same_run(trained([np.array, upload, np.array]), trained([np.array] * 3))
