@@ -13,6 +13,7 @@ import numpy as np
 from optimcore.arrays.memory import numpy_dtype, to_numpy
 from optimcore.arrays.namespace import Array, array_namespace, dtype_name
 from optimcore.checkpoint import tensor_file
+from optimcore.optimizers.state import codes
 from optimcore.optimizers.state.flat import FlatState
 from optimcore.optimizers.state.stored import Stored, boxes, spans
 from optimcore.params.checks import is_floating
@@ -28,6 +29,7 @@ def refuse_to_replace(path: Path, tensors: dict[str, Array | Stored], state: Fla
     # A line search keeps its failed trials, and a rule that deals with NaNs may hold some.
     checks_state = not (state.evaluates_loss or state.handles_nonfinite)
     nonfinite_weights = set()
+    scales = {("state", state.addresses[i].key) for i in state.codes_of_scales}
     for name, tensor in tensors.items():
         section, _, rest = name.partition("/")
         owner, _, key = rest.rpartition("/")
@@ -37,7 +39,7 @@ def refuse_to_replace(path: Path, tensors: dict[str, Array | Stored], state: Fla
             and key not in _MAY_OVERFLOW
             and owner not in nonfinite_weights
         )
-        if not is_watched or not is_floating(tensor):
+        if not is_watched or not (is_floating(tensor) or (section, key) in scales):
             continue
         nans, infinities = _count(tensor)
         if section == "buffers":
@@ -65,9 +67,11 @@ def _count_in_file(path: Path, name: str, dtype: str) -> tuple[int, int]:
 
 
 def _count(tensor: Array | Stored) -> tuple[int, int]:
+    """Count the NaNs and the infinities; in a moment's scales, the blocks that have any."""
     nans = infinities = 0
     with np.errstate(all="ignore"):
-        for piece in _pieces(tensor):
+        for stored in _pieces(tensor):
+            piece = codes.largest(stored) if dtype_name(tensor.dtype) == "int32" else stored
             xp = array_namespace(piece)
             if not xp.all(xp.isfinite(piece)):
                 host = to_numpy(piece)

@@ -52,7 +52,7 @@ def first_state(
     state.parts = {i: Part(i, *cuts[rank : rank + 2]) for i, cuts in enumerate(state.cuts)}
     for position in itertools.compress(range(len(leaves)), state.are_parts):
         leaves[position] = state.share_of(position)[1].of(leaves[position])
-    with Arena(leaves).in_use():
+    with Arena(leaves, widened=False).in_use():
         return state.holding([_held(leaf) if is_array(leaf) else leaf for leaf in leaves])
 
 

@@ -161,6 +161,42 @@ def test_loading_and_assigning_convert(old, new, tmp_path):
     assert_same_run(train(from_file), train(first))
 
 
+@pytest.mark.parametrize("state_dtype", SMALL)
+def test_a_moment_that_overflowed_does_not_replace_a_file(state_dtype, tmp_path):
+    optimizer = train(adam(state_dtype))
+    for _ in range(2):
+        oc.save(tmp_path / "run", optimizer)
+    saved = train(adam(None)).state_dict()
+    saved["state"]["w"]["exp_avg_sq"][3, 4] = np.inf
+    optimizer.load_state_dict(saved)
+    with pytest.raises(ValueError, match=r"exp_avg_sq.* holds an infinity"):
+        oc.save(tmp_path / "run", optimizer)
+
+
+@pytest.mark.parametrize(("old", "new"), CHANGES)
+def test_assigning_to_a_group_converts_only_its_moments(old, new):
+    groups = [{"params": arrays(0), "state_dtype": old}, {"params": {"other": arrays(1)["w"]}}]
+    optimizer = oc.AdamW(groups, state_dtype="int8", fused=False)
+    optimizer.step([arrays(2), {"other": arrays(3)["w"]}])
+    before, other = copy.deepcopy(dict(optimizer.state)), optimizer.state_dict()["state"]["other"]
+    resumed = copy.deepcopy(optimizer)
+    optimizer.param_groups[0]["state_dtype"] = new
+    resumed.load_state_dict(optimizer.state_dict())
+    for converted in (optimizer, resumed):
+        assert_converted(converted, before, new)
+        assert_same(converted.state_dict()["state"]["other"], other)
+
+
+def test_a_moment_of_a_whole_group_converts():
+    def make(state_dtype):
+        return oc.Optimizer(arrays(0), oc.flatten(oc.adam(0.1)), state_dtype=state_dtype)
+
+    small, full = train(make("int8")), make(None)
+    assert "0.mu.scales" in small.state_dict()["shared"][0]
+    full.load_state_dict(small.state_dict())
+    assert_same(full.state, small.state)
+
+
 def test_format_1_loads_into_codes():
     saved = train(adam(None)).state_dict()
     del saved["settings"]
@@ -301,7 +337,7 @@ def test_no_temporary_has_the_size_of_a_tensor(dtype, is_class):
     def run(w, gradient):
         options = {"state_dtype": "int8", "stochastic_rounding": True, "fused": True}
         params = {"w": w, "b": w[:8].copy()}
-        rule = () if is_class else (oc.adamw(0.1),)
+        rule = () if is_class else (oc.adamw(0.1, mask={"w": True, "b": False}),)
         optimizer = (oc.AdamW if is_class else oc.Optimizer)(params, *rule, **options)
         for _ in range(3):
             optimizer.step({"w": gradient, "b": gradient[:8]})

@@ -105,6 +105,12 @@ def decode(coded: Coded) -> Array:
     return bits.bitcast(xp.where(placed << 1 == 0, 0, raw), "float32")
 
 
+def largest(scales: Array) -> Array:
+    """Return the largest magnitude that each block can hold. It is finite if they all are."""
+    signed = scales >> 31
+    return bits.bitcast(((scales ^ signed) + 255 - (signed & 128)) << _DROPPED, "float32")
+
+
 def dtype_of(coded: Coded) -> str:
     """Return the `state_dtype` that made it."""
     return "bfloat16" if coded.scales is None else "int8"

@@ -5,7 +5,7 @@ The step function sees such a parameter as `None`, like one that has no data yet
 
 import inspect
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
 from optimcore.arrays.namespace import Array
@@ -35,14 +35,23 @@ def is_possible(function: "StepFunction", dynamic_args: Sequence[float]) -> bool
     # A rank's own micro-batches would give state to parameters that other ranks leave out.
     if options.shard or (options.comm is not None and options.update_every > 1):
         return False
-    return is_leafwise(function.static_args, dynamic_args)
+    return _is_leafwise_rule(function.static_args, dynamic_args, lambda mask: mask is None)
 
 
-def is_leafwise(static_args: "StaticArgs", dynamic_args: Sequence[float]) -> bool:
-    """Whether the rule is known to treat each parameter alone, and to start from its form alone."""
+def ignores_values(static_args: "StaticArgs", dynamic_args: Sequence[float]) -> bool:
+    """Whether the rule's first state is known to depend only on the parameters' forms."""
+    return static_args.is_our_class or _is_leafwise_rule(
+        static_args, dynamic_args, lambda mask: not callable(mask)
+    )
+
+
+def _is_leafwise_rule(
+    static_args: "StaticArgs", dynamic_args: Sequence[float], allows: Callable[[Any], bool]
+) -> bool:
+    """Whether it treats each parameter alone, and has only the masks that `allows` does."""
     rule = static_args.rule
     if rule.is_ready:
-        return _is_leafwise(rule.source)
+        return _is_leafwise(rule.source, allows)
     is_class = rule.state_keys is not None
     home = "optimcore.optimizers.classes." if is_class else "optimcore.transforms."
     if not (static_args.is_ours and _is_in(home, rule.source)):
@@ -52,14 +61,16 @@ def is_leafwise(static_args: "StaticArgs", dynamic_args: Sequence[float]) -> boo
     # A class has one form for all its groups.
     groups = range(1 if is_class else len(static_args.templates))
     built = (rule.source(**static_args.arguments(group, dynamic_args)) for group in groups)
-    return all(_is_leafwise(rule.wrap(tx) if is_class else tx, is_class) for tx in built)
+    return all(_is_leafwise(rule.wrap(tx) if is_class else tx, allows, is_class) for tx in built)
 
 
 def _is_in(package: str, function: Any) -> bool:
     return str(getattr(function, "__module__", "")).startswith(package)
 
 
-def _is_leafwise(tx: Any, is_class: bool = False, is_first: bool = True) -> bool:
+def _is_leafwise(
+    tx: Any, allows: Callable[[Any], bool], is_class: bool = False, is_first: bool = True
+) -> bool:
     recipe: Any = getattr(tx.update, "recipe", None)
     if recipe is None or recipe != getattr(tx.init, "recipe", None):
         return False
@@ -68,7 +79,7 @@ def _is_leafwise(tx: Any, is_class: bool = False, is_first: bool = True) -> bool
     name = getattr(recipe.factory, "__name__", None)
     if name == "chain":
         links = enumerate(recipe.args)
-        return all(_is_leafwise(link, is_first=is_first and i == 0) for i, link in links)
+        return all(_is_leafwise(link, allows, is_first=is_first and i == 0) for i, link in links)
     if name == "per_leaf":  # Noise depends on a leaf's position, and no class draws any.
         return is_class
     if name == "clip_by_global_norm":  # Only at the start is a missing gradient sure to add 0.
@@ -76,7 +87,7 @@ def _is_leafwise(tx: Any, is_class: bool = False, is_first: bool = True) -> bool
     if name not in _LEAFWISE:
         return False
     given = inspect.signature(recipe.factory).bind(*recipe.args, **recipe.kwargs).arguments
-    return all(value is None for key, value in given.items() if "mask" in key)
+    return all(allows(value) for key, value in given.items() if "mask" in key)
 
 
 def after(state: FlatState, gradients: list[Array]) -> frozenset[int]:

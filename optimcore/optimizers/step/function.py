@@ -80,11 +80,10 @@ class StepFunction:
 
     def _first_masters(self, dynamic_args: Sequence[float], arrays: list[Array]) -> Any:
         """Widen the parameters, but only in form if no first state is taken from their values."""
-        static_args = self.static_args
         needs_only_form = (
             any(map(is_16_bit, tree.leaves(arrays)))
             and self.options.average_decay is None
-            and (static_args.is_our_class or frozen.is_leafwise(static_args, dynamic_args))
+            and frozen.ignores_values(self.static_args, dynamic_args)
         )
         return tree.map(precision.master_form if needs_only_form else at_least_float32, arrays)
 
