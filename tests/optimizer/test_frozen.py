@@ -13,7 +13,6 @@ from optimcore.optimizers.state import frozen
 SHAPES = {"a.w": (4, 3), "a.b": (3,), "b.w": (3, 3), "c.w": (3, 2)}
 STAGES = [["c.w"]] * 3 + [["b.w", "c.w"]] * 3 + [list(SHAPES)] * 2
 CLASSES = "SGD Momentum Adam AdamW Adagrad RMSprop Adadelta Adamax NAdam RAdam Rprop ASGD LAMB Lion"
-CLASSES += " SparseAdam"
 
 
 def weights(dtype="float64"):
@@ -60,9 +59,10 @@ def test_unfreezing_matches_pytorch_and_costs_a_trace_a_stage(fused):
     assert not fused or ours.step_info().traces == 3
 
 
-def makers():
+def makers(options):
     """Each way to make an optimizer, and whether it can go without a frozen parameter's state."""
-    for name in [*CLASSES.split(), "Adan", "Adafactor"]:
+    lazy = [] if "update_every" in options else ["SparseAdam"]  # It refuses that option.
+    for name in [*CLASSES.split(), *lazy, "Adan", "Adafactor"]:
         yield lambda p, name=name, **o: getattr(oc, name)(p, lr=0.1, **o), True
     for name in sorted(frozen._LEAFWISE):
         bare = name in ("identity", "scale_by_adam", "scale_by_rms", "scale_by_trust_ratio")
@@ -97,7 +97,7 @@ def test_the_numbers_are_those_of_a_full_state(dtype, options, monkeypatch):
         train(optimizer, range(4, 8))
         return is_lean, [params, early, optimizer.state_dict()["state"]]
 
-    for make, can_be_lean in makers():
+    for make, can_be_lean in makers(options):
         with monkeypatch.context() as patch:
             patch.setattr(frozen, "is_possible", lambda *_: False)
             _, expected = run(make)
