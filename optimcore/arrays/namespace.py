@@ -83,6 +83,8 @@ def required_library(array: Array) -> Any:
     """As `library_of`, for a value that must be an array."""
     if (xp := library_of(array)) is None:
         kind = type(array)
+        if reason := getattr(kind, "_why_no_array", None):
+            raise TypeError(reason)
         raise TypeError(
             f"expected an array, not a {kind.__module__.partition('.')[0]}.{kind.__name__}; arrays "
             "must be of NumPy, CuPy, PyTorch, JAX, MLX or another array-API library, so convert "

@@ -3,7 +3,7 @@
 import dataclasses
 import math
 import numbers
-from typing import Any, NoReturn
+from typing import Any, ClassVar, NoReturn
 
 import numpy as np
 
@@ -32,6 +32,7 @@ class Rows:
 
     indices: Any
     values: Array
+    _why_no_array: ClassVar[str] = _NOT_AN_ARRAY
 
     def __add__(self, other: "Rows | int") -> "Rows":
         if isinstance(other, int | float) and other == 0:  # Where `sum` starts.

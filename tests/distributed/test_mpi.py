@@ -4,6 +4,7 @@ import json
 import os
 import re
 import sys
+import tempfile
 
 import numpy as np
 import pytest
@@ -18,7 +19,9 @@ def run_suite(ranks, *arguments, **variables):
     # Without the plugins, a rank starts in a fraction of the time.
     environment = {**os.environ, "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1", **variables}
     options = ["-x", "-q", "-p", "no:cacheprovider"]
-    output = on_ranks(ranks, "-m", "pytest", *options, *arguments, env=environment)
+    # Ranks that share a folder with older runs would race to clear those away.
+    with tempfile.TemporaryDirectory() as environment["PYTEST_DEBUG_TEMPROOT"]:
+        output = on_ranks(ranks, "-m", "pytest", *options, *arguments, env=environment)
     assert output.count(" passed") == ranks
 
 
