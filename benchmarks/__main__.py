@@ -28,6 +28,8 @@ CASES = {
     "overrides": "steps:overrides",
     "16-bit": "steps:sixteen_bits",
     "small-state": "small_state:speed",
+    "state-error": "accuracy:adams_updates",
+    "state-loss": "accuracy:final_losses",
     "sparse": "sparse:lazy_adam",
     "tensors": "tensors:adamw",
     "cross-entropy": "toolbox:cross_entropy",
