@@ -13,6 +13,7 @@ nav:
       - guide.md
       - choosing.md
       - long-runs.md
+      - small-state.md
       - fine-tuning.md
       - sparse.md
       - distributed.md
