@@ -11,6 +11,7 @@ from optimcore.arrays.cuda import readable
 from optimcore.arrays.namespace import PYTHON_NUMBERS, Scalar, Symbolic, array_namespace, library_of
 
 T = TypeVar("T")
+_Function = TypeVar("_Function", bound=Callable[..., Any])
 
 call_watcher = contextvars.ContextVar[Callable[..., Any] | None]("call_watcher", default=None)
 """If set, `call` runs `watcher(function, *args)`. MPI ranks compare their results that way."""
@@ -67,3 +68,12 @@ def call(function: Callable[..., Any], *args: Any) -> Any:
         result = result.item()
     # A schedule may give 0 at one step and 0.5 at the next, and a plan holds one type.
     return float(result) if type(result) is int else result
+
+
+def takes_stacks(function: _Function) -> _Function:
+    """Say that a function of ours, given to `call`, treats its arrays' leading axes as a stack.
+
+    A fused step then makes one call of those that differ only in their arrays.
+    """
+    function.takes_stacks = True  # type: ignore[attr-defined]
+    return function
