@@ -3,9 +3,10 @@
 CuPy reaches CUDA through function pointers. These are swapped for host versions, and kernels are
 built by g++, so CuPy's own checks, code generation and argument passing run unchanged.
 
-NumPy does the matrix products, sorts and cumulative sums. Not modelled: the rest of cuBLAS,
-cuSOLVER, cuRAND, CUB, graphs, stream order, several devices, flush-to-zero, true races, speed. It
-is tied to CuPy 14.2.0's private ABI: use it in tests only, in a process of its own.
+NumPy does the matrix products, decompositions, sorts and cumulative sums. Not modelled: cuSOLVER's
+choice of signs and its own launches and waits, cuRAND, CUB, graphs, stream order, several devices,
+flush-to-zero, true races, speed. It is tied to CuPy 14.2.0's private ABI: use it in tests only, in
+a process of its own.
 
 Needs g++ and: pip install cupy-cuda13x==14.2.0 'cuda-toolkit[cudart,nvrtc,crt,cccl]==13.0.*'
 """

@@ -37,11 +37,23 @@ for call in (
     lambda xp, x: xp.argsort(x[0]),
     lambda xp, x: xp.sort(x),
     lambda xp, x: xp.cumsum(x, axis=1),
+    lambda xp, x: xp.tensordot(x, x, (0, 0)),
+    lambda xp, x: xp.linalg.eigh(x[None, :, :2], "U")[1],
+    lambda xp, x: xp.linalg.qr(x.T)[0],
+    lambda xp, x: xp.linalg.svd(x, full_matrices=False)[2],
+    lambda xp, x: xp.linalg.solve(x[:, :2], x),
 ):
     x, before = cp.asarray(rows), cuda_on_cpu.counter("launches").value
     result = call(cp, x)
     assert cuda_on_cpu.counter("launches").value == before + 1
     np.testing.assert_array_equal(result.get(), call(np, rows), strict=True)
+
+for call in (lambda xp, x: xp.einsum("ij,kj", x, x), lambda xp, x: xp.linalg.norm(x, 2)):
+    np.testing.assert_allclose(call(cp, cp.asarray(rows)).get(), call(np, rows))
+
+values = cp.linalg.svd(cp.asarray(np.stack([rows, rows * np.nan])), compute_uv=False).get()
+np.testing.assert_array_equal(values, [np.linalg.svd(rows, compute_uv=False), [np.nan] * 2])
+assert np.isnan(cp.linalg.inv(cp.zeros((2, 2))).get()).all()
 
 for source, options in cuda_on_cpu.sources:
     assert ".entry" in cuda_on_cpu.compile_for_gpu(source, options)

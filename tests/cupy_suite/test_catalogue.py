@@ -8,7 +8,7 @@ from tests.engine.helpers import to_host
 from tests.rules import problem
 from tests.rules.cases import CLASSES, FUNCTIONS, one_of_each
 
-CASES = [case for case in FUNCTIONS + CLASSES if IS_REAL or not case.needs_cuda_libraries]
+CASES = FUNCTIONS + CLASSES
 
 
 def assert_equals_numpy(case, dtype, fused):
@@ -25,7 +25,7 @@ def test_fused(case):
     assert_equals_numpy(case, "float64", fused=True)
 
 
-@pytest.mark.parametrize("case", one_of_each(case for case in CLASSES if case in CASES), ids=str)
+@pytest.mark.parametrize("case", one_of_each(CLASSES), ids=str)
 @pytest.mark.parametrize("fused", [True, False])
 def test_float32(case, fused):
     assert_equals_numpy(case, "float32", fused)

@@ -53,8 +53,6 @@ class Case:
         peer: Where the peer has no such call, or we depart from it: another call that gives the
             right numbers, or a function of the peer's module that returns what such a call would.
         steps: Enough to reach every branch.
-        needs_cuda_libraries: On CuPy it needs cuBLAS, cuSOLVER, cuRAND or sorting, which the
-            stand-in for a GPU lacks.
         extra: `extra(params, grads, step)` gives the keywords of `update`, in any library.
         random: It draws numbers, which are not the peer's.
         shapes: The parameters' shapes, where the usual ones do not suit it.
@@ -65,7 +63,6 @@ class Case:
     call: Call
     peer: Call | Callable[[Any], Any] | None = None
     steps: int = 12
-    needs_cuda_libraries: bool = field(default=False, kw_only=True)
     extra: Callable[..., dict] | None = field(default=None, kw_only=True)
     random: bool = field(default=False, kw_only=True)
     shapes: dict | None = field(default=None, kw_only=True, hash=False)

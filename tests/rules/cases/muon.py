@@ -5,8 +5,8 @@ from tests.rules import case
 from tests.rules.case import Call, Refusal
 from tests.rules.problem import FALLING_RATE, matrices
 
-Function = partial(case.Function, steps=6, needs_cuda_libraries=True)
-Class = partial(case.Class, steps=6, needs_cuda_libraries=True)
+Function = partial(case.Function, steps=6)
+Class = partial(case.Class, steps=6)
 
 MATRICES = {"weight": (7, 11), "tall": (5, 3)}
 KERNEL = {"weight": (3, 4, 2, 5), "bias": (11,)}

@@ -33,7 +33,7 @@ def projected(rule, projection, **options):
 
 LOWER = {"weight": -0.5, "bias": 0.0, "gain": -2.0}
 UPPER = {"weight": 0.7, "bias": 0.3, "gain": 2.0}
-SORTING = {"complex": False, "missing": False, "needs_cuda_libraries": True}
+SORTING = {"complex": False, "missing": False}
 
 CASES = [
     projected(MOMENTUM, Onto("simplex", 20.0), **SORTING),
