@@ -21,8 +21,8 @@ def cond(pred: Scalar, if_true: Callable[[], T], if_false: Callable[[], T]) -> T
     """Return `if_true()` where the scalar `pred` holds, and otherwise `if_false()`.
 
     The two must return trees of one structure, with the same shapes and dtypes. When `pred` differs
-    from one parameter to the next in a fused step, or is traced by JAX, both run and their results
-    are selected.
+    from one parameter to the next in a fused step, both are traced and their results selected, but
+    the library calls of the other side are skipped. When JAX traces it, both run.
     """
     if isinstance(pred, Symbolic):
         return pred.trace_cond(if_true, if_false)  # type: ignore[no-any-return]

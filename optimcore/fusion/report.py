@@ -4,7 +4,8 @@ import math
 from collections import Counter
 from typing import NamedTuple
 
-from optimcore.fusion.plan.planner import Launch, Plan, PythonCall
+from optimcore.fusion.plan.calls import Calls
+from optimcore.fusion.plan.planner import Launch, Plan
 from optimcore.fusion.protocol import ArrayPass, Program
 from optimcore.fusion.registry import backend_for
 from optimcore.fusion.runtime import CompiledPlan
@@ -15,7 +16,7 @@ class Cost(NamedTuple):
 
     Attributes:
         passes: Each pass, with the bytes that it moves for an element.
-        calls: The library calls, by name.
+        calls: The library calls, by name. A batch counts once.
         guards: The number of branches taken.
         check_bytes: The bytes for an element that the check adds.
     """
@@ -46,7 +47,7 @@ def cost(plan: Plan, elements: int) -> Cost:
                     )
                     passes += [(own, traffic)] if own.rows else []
                     check_bytes += total - traffic
-    calls = Counter(step.node.detail.name for step in steps if isinstance(step, PythonCall))
+    calls = Counter(x.members[0].node.detail.name for x in steps if isinstance(x, Calls))
     return Cost(passes, dict(calls), plan.branches, check_bytes)
 
 

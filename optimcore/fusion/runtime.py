@@ -13,11 +13,12 @@ from numpy.typing import NDArray
 from optimcore.arrays.control import CheckFailed, call_watcher
 from optimcore.arrays.interrupts import interruptible, uninterrupted
 from optimcore.arrays.memory import HOST, collector_paused
-from optimcore.fusion.plan.planner import Assignment, Launch, Plan, PythonCall, Step, make_plan
+from optimcore.fusion.calling import Caller, Values
+from optimcore.fusion.plan.calls import Calls
+from optimcore.fusion.plan.planner import Assignment, Launch, Plan, Step, make_plan
 from optimcore.fusion.registry import backend_for
 from optimcore.fusion.trace import repeating, tracing
-from optimcore.fusion.trace.dtypes import NUMBER_DTYPES, NUMBER_TYPES
-from optimcore.fusion.trace.graph import Graph, Node, Untraceable, fits_register
+from optimcore.fusion.trace.graph import Graph, Node, Untraceable
 from optimcore.fusion.trace.journal import Journal
 
 MOST_PLANS = 16
@@ -58,13 +59,14 @@ class CompiledPlan:
         self.bound_to: Callable[[], Memory | None] = lambda: None
 
         steps = (*plan.decide, *plan.commit)
+        self._caller = Caller(plan)
         self._vectors = {x: (x.place or HOST).empty(x.shape or (), x.dtype) for x in plan.vectors}
         for step in steps:
             if isinstance(step, Launch) and plan.vectors.issuperset(step.temporaries):
                 self._bind(step, {})
                 step.temporaries = []
         last_use = {node: position for position, step in enumerate(steps) for node in _uses(step)}
-        self._expiring: list[list[Node]] = [[] for _ in steps]
+        self._expiring: list[list[Any]] = [[] for _ in steps]
         for node, position in last_use.items():
             self._expiring[position].append(node)
         only = steps[0] if len(steps) == 1 else None
@@ -74,10 +76,10 @@ class CompiledPlan:
     @np.errstate(all="ignore")  # Library calls are as quiet as kernels.
     def run(self, inputs: list[Any], journal: Journal | None) -> int:
         """Run every step. Return 0, or the register of a guard that failed."""
-        values = {node: current() for node, current in self.plan.captured.items()}
+        values: Values = {node: current() for node, current in self.plan.captured.items()}
         for step, expiring in zip(self.plan.decide, self._expiring, strict=False):
-            if isinstance(step, PythonCall):
-                self._call(step, values, inputs, journal)
+            if isinstance(step, Calls):
+                self._caller.run(step, values, inputs, journal)
             elif isinstance(step, Launch):
                 held = self._bind(step, values)
                 if failed := self.executables[step.place].run(step.segment):
@@ -92,7 +94,7 @@ class CompiledPlan:
         with uninterrupted():
             return self._commit(values, inputs)
 
-    def _commit(self, values: dict[Node, Any], inputs: list[Any]) -> int:
+    def _commit(self, values: Values, inputs: list[Any]) -> int:
         for step in self.plan.commit:
             if isinstance(step, Assignment):
                 inputs[step.target.detail][...] = values[step.value]
@@ -102,14 +104,14 @@ class CompiledPlan:
                 return failed
         return 0
 
-    def _bind(self, launch: Launch, values: dict[Node, Any]) -> list[Any]:
+    def _bind(self, launch: Launch, values: Values) -> list[Any]:
         if not launch.temporaries:
             return []
         for node in launch.temporaries:
             if node in self._vectors:
                 values[node] = self._vectors[node]
             elif node not in values:
-                values[node] = launch.place.empty(node.shape or (), node.dtype)
+                self._caller.allocate(node, values)
         arrays = [values[node] for node in launch.temporaries]
         bind = self.executables[launch.place].bind
         copied: set[int] = set()
@@ -122,38 +124,11 @@ class CompiledPlan:
             copied |= refused
         return arrays
 
-    def _call(
-        self, call: PythonCall, values: dict[Node, Any], inputs: list[Any], journal: Journal | None
-    ) -> None:
-        register_of = self.plan.register_of
-        args = []
-        for arg in call.node.args:
-            if arg.shape is None:
-                args.append(NUMBER_TYPES[arg.dtype](self.registers[register_of[arg]]))
-            elif arg.op == "buffer":
-                array = inputs[arg.detail]
-                args.append(tracing.absent(arg) if array is None else array)
-            else:
-                args.append(values[arg])
-        place = next((arg.place for arg in call.node.args if arg.place), HOST)
-        with place.activated():
-            results = call.node.detail.run(args, journal)
-        for node in call.results:
-            result: Any = results[node.detail]
-            if node.shape is not None:
-                if getattr(result, "shape", None) != node.shape or result.dtype != node.dtype:
-                    raise Untraceable("a call gave an array of another shape or dtype than before")
-                values[node] = result
-            elif NUMBER_DTYPES.get(type(result)) is node.dtype and fits_register(result):
-                self.registers[register_of[node]] = result
-            else:
-                raise Untraceable(f"a call gave {result!r}, which is not the kind it gave before")
 
-
-def _uses(step: Step) -> Sequence[Node]:
-    if isinstance(step, Launch):
-        return step.temporaries
-    return step.node.args if isinstance(step, PythonCall) else [step.value]
+def _uses(step: Step) -> Sequence[Node | tuple[Node, ...]]:
+    if isinstance(step, Calls):
+        return [*step.columns, *(arg for member in step.members for arg in member.node.args)]
+    return step.temporaries if isinstance(step, Launch) else [step.value]
 
 
 class FusedStep:

@@ -205,7 +205,7 @@ def test_a_function_given_to_call_runs_once_a_step(name):
 
     *actual, is_fused = outcome(None)
     assert_trees_close(actual, outcome(False)[:2])
-    assert is_fused == (name not in ("before a refusal", "that changes its kind", "in a cond"))
+    assert is_fused == (name not in ("before a refusal", "that changes its kind"))
 
 
 def test_call_is_given_the_users_own_list():

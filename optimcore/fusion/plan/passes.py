@@ -57,9 +57,7 @@ def array_pass(
 
     rows: dict[Kernel, list[Row]] = defaultdict(list)
     for cluster in clusters(outputs, is_operand):
-        when = _common_condition(cluster)
-        if when is not None:
-            cluster = [Output(target, value.args[1]) for target, value in cluster]
+        when, cluster = _skipping(cluster)
         shape, listing = cluster[0].value.shape or (), None
         if all(value.op == "listed" for _, value in cluster):
             _, indices, length = cluster[0].value.args
@@ -123,6 +121,18 @@ def clusters(
     for position, output in enumerate(outputs):
         joined[root(position)].append(output)
     return list(joined.values())
+
+
+def _skipping(cluster: list[Output]) -> tuple[Node | None, list[Output]]:
+    """Return a scalar without which the outputs change nothing, and what is left to compute."""
+    if (when := _common_condition(cluster)) is None:
+        return None, cluster
+    chosen = [Output(target, value.args[1]) for target, value in cluster]
+    # What a call refreshes now and then rests more often than its parameter does.
+    inner = _common_condition(chosen)
+    if inner and all(value.args[1].op == "result" for _, value in chosen):
+        return inner, cluster
+    return when, chosen
 
 
 def _common_condition(cluster: list[Output]) -> Node | None:

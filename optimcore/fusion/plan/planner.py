@@ -8,7 +8,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from optimcore.arrays.memory import HOST, Place
-from optimcore.fusion.plan import passes
+from optimcore.fusion.plan import calls, passes
+from optimcore.fusion.plan.calls import Calls, PythonCall
 from optimcore.fusion.plan.passes import Output
 from optimcore.fusion.plan.stages import ARRAYS, Stages, Time
 from optimcore.fusion.protocol import ArrayPass, Buffer, Program, ScalarBatch, ScalarPass, Segment
@@ -43,13 +44,6 @@ class Launch:
     temporaries: list[Node] = field(default_factory=list)
 
 
-class PythonCall(NamedTuple):
-    """A step of a plan: call Python, and keep the results that are used."""
-
-    node: Node
-    results: list[Node]
-
-
 class Assignment(NamedTuple):
     """A step of a plan: have the library store an array of a dtype that kernels lack."""
 
@@ -57,7 +51,7 @@ class Assignment(NamedTuple):
     value: Node
 
 
-Step = Launch | PythonCall | Assignment
+Step = Launch | Calls | Assignment
 
 
 class Plan(NamedTuple):
@@ -75,6 +69,7 @@ class Plan(NamedTuple):
         for_check: The registers of the reductions that only the check needs.
         vectors: The temporaries that only broadcasts and reductions along axes use. They are
             small, so a plan may keep them.
+        written: The temporaries in which kernels leave elementwise values.
     """
 
     decide: list[Step]
@@ -87,6 +82,7 @@ class Plan(NamedTuple):
     check: int | None
     for_check: set[int]
     vectors: set[Node]
+    written: set[Node]
 
 
 def make_plan(trace: Trace) -> Plan:
@@ -104,10 +100,10 @@ def _source(graph: Graph, captured: Node) -> Callable[[], Any]:
 class _Planner:
     def __init__(self, trace: Trace) -> None:
         self.trace = trace
-        self.nodes = ancestors(
-            [*trace.graph.guards, *trace.graph.effects, *(value for _, value in trace.stores)]
-        )
-        self.stages = Stages(self.nodes)
+        graph = trace.graph
+        roots = [*graph.guards, *graph.effects, *(value for _, value in trace.stores)]
+        self.nodes = ancestors(roots)
+        self.stages = Stages(self.nodes, calls.conditions(self.nodes, roots), graph.predicates)
         self.steps: list[Step] = []
         self.buffers = [(node.place, buffer) for node, buffer in trace.inputs.items()]
         self.segments: dict[Place, list[Segment]] = {HOST: []}
@@ -149,8 +145,8 @@ class _Planner:
             )
             for place, segments in self.segments.items()
         }
-        calls = [step for step in self.steps if isinstance(step, PythonCall)]
-        numbers = [n for call in calls for n in (*call.node.args, *call.results) if n.shape is None]
+        members = (x for step in self.steps if isinstance(step, Calls) for x in step.members)
+        numbers = [number for member in members for number in member.numbers]
         guards = [self.registers[guard.args[0]] for guard in graph.guards]
         return Plan(
             self.steps[:commit_from],
@@ -163,6 +159,7 @@ class _Planner:
             None if graph.check_at is None else guards[graph.check_at],
             {register for node, register in self.registers.items() if node.detail is FOR_CHECK},
             self._vectors(),
+            set(self.stages.stored_in),
         )
 
     def _vectors(self) -> set[Node]:
@@ -256,11 +253,11 @@ class _Planner:
 
     def _add_calls(self, nodes: list[Node]) -> None:
         register = self._reader(HOST, None)
-        for node in nodes:
-            for number in (*node.args, *self.results[node]):
-                if number.shape is None:
-                    register(number)
-            self.steps.append(PythonCall(node, self.results[node]))
+        members = [PythonCall(x, self.results[x], self.stages.conditions[x]) for x in nodes]
+        for member in members:
+            for number in member.numbers:
+                register(number)
+        self.steps += calls.batches(members)
 
     def _add_commit(self, round: int) -> int:
         """Add every store, and return the position of the first step that makes one."""

@@ -7,6 +7,7 @@ are recomputed wherever they are needed, unless that would repeat the work of ma
 """
 
 from optimcore.arrays.memory import HOST, Place
+from optimcore.fusion.plan.calls import Condition
 from optimcore.fusion.trace.graph import FOR_CHECK, IN_MEMORY, REDUCTIONS, Node
 
 Time = tuple[int, int]
@@ -27,13 +28,20 @@ def _next_turn(time: Time, kind: int) -> Time:
 class Stages:
     """When the nodes, given in order, are ready.
 
+    A call waits for the `predicates` of `cond` among its `conditions`. It gives up any other
+    condition that the host does not know by then, since waiting could cost more than the call.
+
     Attributes:
         ready: The first time at which a node can be used.
         site: Where a scalar is computed.
         stored_in: The round in which an elementwise array is written out, to be read later.
+        conditions: Those that each call is left with.
     """
 
-    def __init__(self, nodes: list[Node]) -> None:
+    def __init__(
+        self, nodes: list[Node], conditions: dict[Node, list[Condition]], predicates: set[Node]
+    ) -> None:
+        self.conditions: dict[Node, list[Condition]] = {}
         self.ready: dict[Node, Time] = {}
         self.site: dict[Node, Place] = {}
         self.stored_in: dict[Node, int] = {}
@@ -47,7 +55,15 @@ class Stages:
                     time = ready[arg]
             if node.op == "call":
                 # Kernels may run ahead of a guard, since they only fill scratch; Python may raise.
-                time = _next_turn(max(time, last_guard, *map(self._in_memory, node.args)), CALLS)
+                known = [(x, value) for x, value in conditions[node] if x in ready]
+                awaited = (ready[x] for x, _ in known if x in predicates)
+                time = max(time, last_guard, *awaited, *map(self._in_memory, node.args))
+                time = _next_turn(time, CALLS)
+                self.conditions[node] = [
+                    (x, value)
+                    for x, value in known
+                    if x in predicates or (site[x] is HOST and ready[x] <= time)
+                ]
                 if node.detail.has_effects:
                     time = last_effect = max(time, last_effect)
             elif node.op == "guard":

@@ -17,6 +17,7 @@ from optimcore.fusion.trace.graph import Graph, Node, Untraceable
 from optimcore.fusion.trace.journal import Journal, watching
 
 _ELEMENTWISE = ELEMENTWISE | {"astype", "copy", "imag", "nan_to_num"}
+_ON_STACKS = {"matmul", "cholesky", "eigh", "eigvalsh", "inv", "qr", "svd", "svdvals"}
 
 
 class ClosesOverTracer(Exception):
@@ -55,6 +56,21 @@ class Call:
         is_ufunc = type(function).__name__ == "ufunc" and not getattr(function, "signature", None)
         is_known = is_ufunc or (self.name in _ELEMENTWISE and function is not control.call)
         return is_known and not any(is_array(leaf) and leaf.ndim for leaf in self.leaves)
+
+    def takes_stacks(self, rank: int) -> bool:
+        """Whether, given arrays of this rank with one more leading axis, it does each by itself."""
+        given = [leaf for position, leaf in enumerate(self.leaves) if position not in self.gaps]
+        if self.function is control.call:
+            is_ours = not self.has_effects and hasattr(given[0], "takes_stacks")
+            return is_ours and not any(map(is_array, given))
+        is_plain = all(type(leaf) in (str, bool) for leaf in given)
+        return is_plain and rank >= 2 and getattr(self.function, "__name__", "") in _ON_STACKS
+
+    @property
+    def key(self) -> tuple[Any, ...]:
+        """What is equal for calls that differ only in their traced arguments."""
+        leaves = ((type(x), x) if _is_hashable(x) else id(x) for x in self.leaves)
+        return self.function, self.structure, *self.gaps, *leaves
 
     def __call__(self, values: list[Any], journal: Journal | None = None) -> Any:
         leaves = self.leaves.copy()
@@ -110,12 +126,7 @@ def record(
             graph.hold(leaf)
 
     # Running it is the only way to learn the shapes of its results; once serves all like calls.
-    key = (
-        function,
-        structure,
-        *((type(leaf), leaf) if _is_hashable(leaf) else id(leaf) for leaf in call.leaves),
-        *((arg.shape, arg.dtype, arg.place) for arg in nodes),
-    )
+    key = (*call.key, *((arg.shape, arg.dtype, arg.place) for arg in nodes))
     if call.has_effects or not _is_hashable(key):
         key = (node,)
     if key not in graph.call_results:

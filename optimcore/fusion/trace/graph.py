@@ -117,6 +117,7 @@ class Graph:
         self.effects: list[Node] = []  # The calls that run even if their results are unused.
         # For each `cond` whose two sides are both traced: when this one counts, and its start.
         self.branches: list[tuple[Node, int]] = []
+        self.predicates: set[Node] = set()  # Those of all such `cond`s so far.
         self._held: dict[int, tuple[Any, Any]] = {}
         self._constants: dict[str, Node] = {}
         self.call_results: dict[Any, Any] = {}

@@ -37,6 +37,10 @@ from optimcore.fusion.trace.journal import watching
 from optimcore.fusion.trace.namespace import TracingNamespace
 
 
+class _NeedsGuard(BaseException):
+    """A side of a `cond` calls a user's function, which may run only if that side is taken."""
+
+
 def _of_arrays(getter: Callable[["Tracer"], Any], unlike_a_tensors: str = "") -> Any:
     """Return a property that a user does not find on a Python number."""
 
@@ -211,14 +215,18 @@ class Tracer(Symbolic):
         if self.node.owner < 0 or self.size != 1:
             return if_true() if self else if_false()
         graph, holds, sides = self.graph, apply("any", self), []
-        for condition, side in ((holds, if_true), (apply("logical_not", holds), if_false)):
-            graph.branches.append((condition.node, graph.size))
-            try:
-                sides.append(side())
-            finally:
-                graph.branches.pop()
+        graph.predicates.add(holds.node)
+        try:
+            for condition, side in ((holds, if_true), (apply("logical_not", holds), if_false)):
+                graph.branches.append((condition.node, graph.size))
+                try:
+                    sides.append(side())
+                finally:
+                    graph.branches.pop()
+        except _NeedsGuard:
+            return if_true() if self else if_false()
         return optree.tree_map(
-            lambda a, b: a if a is b else _sharing(control.select(self, a, b), a, b), *sides
+            lambda a, b: a if a is b else _sharing(control.select(holds, a, b), a, b), *sides
         )
 
     def trace(self, name: str, *args: Any) -> Any:
@@ -431,7 +439,7 @@ def _trace_call(graph: Graph, function: Callable[..., Any], args: tuple[Any, ...
     try:
         given = tuple(map(graph.original, (function, *args)))
         if graph.branches and callers.issued_by_user():
-            graph.refuse("call is used in a cond whose outcome differs between parameters")
+            raise _NeedsGuard
         # A list or dict from outside the rule is passed itself, since it may change between steps.
         pairs = zip(given[1:], args, strict=True)
         kept = {id(x) for x, arg in pairs if x is not arg and _first_tracer((x,), {}) is None}
