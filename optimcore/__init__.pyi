@@ -70,6 +70,7 @@ from .optimizers.classes.sgd import SGD as SGD
 from .optimizers.classes.sgd import Momentum as Momentum
 from .optimizers.classes.signs import Lion as Lion
 from .optimizers.classes.signs import Rprop as Rprop
+from .optimizers.classes.soap import SOAP as SOAP
 from .optimizers.keywords import OptionKeywords as OptionKeywords
 from .optimizers.optimizer import Optimizer as Optimizer
 from .params.frameworks import register_parameter_type as register_parameter_type

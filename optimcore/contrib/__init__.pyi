@@ -4,8 +4,11 @@ from ._galore import galore as galore
 from ._galore import scale_by_galore as scale_by_galore
 from ._shared import MuonDimensionNumbers as MuonDimensionNumbers
 from ._shared import MuonState as MuonState
+from ._shared import SOAPState as SOAPState
 from ._shared import muon as muon
 from ._shared import scale_by_muon as scale_by_muon
+from ._shared import scale_by_soap as scale_by_soap
+from ._shared import soap as soap
 from .acprop import acprop as acprop
 from .acprop import scale_by_acprop as scale_by_acprop
 from .ademamix import ScaleByAdemamixState as ScaleByAdemamixState
