@@ -23,7 +23,8 @@ from tests.rules.cases import CLASSES, FUNCTIONS, one_of_each
 SHARDED = {"comm": COMM, "shard": True}
 NEED_WHOLE_TENSORS = """adaptive_grad_clip scale_by_factored_rms adafactor scale_by_sm3 sm3
 centralize scale_by_lbfgs contrib.scale_by_muon contrib.muon contrib.scale_by_galore
-contrib.galore flatten Adafactor Muon MuonAdamW""".split()  # noqa: SIM905
+contrib.galore flatten Adafactor Muon MuonAdamW
+contrib.scale_by_soap contrib.soap SOAP""".split()  # noqa: SIM905
 REFUSALS = dict.fromkeys(NEED_WHOLE_TENSORS, "cannot be sharded exactly, because it needs whole")
 REFUSALS["SparseAdam"] = "comm cannot go with SparseAdam"
 # Each number of ranks takes its share of the table.

@@ -10,7 +10,7 @@ from tests.rules.problem import FALLING_RATE
 # The peer's basis is arbitrary where a first factor lacks more than one in rank.
 SHAPES = {"weight": (5, 4), "bias": (11,), "kernel": (3, 4, 2)}
 LONG = {"weight": (7, 11), "bias": (11,)}
-FIELDS = {"steps": 8, "needs_cuda_libraries": True, "complex": False, "shapes": SHAPES}
+FIELDS = {"steps": 8, "complex": False, "shapes": SHAPES}
 Function, Class = partial(case.Function, **FIELDS), partial(case.Class, **FIELDS)
 
 UNUSUAL = {"shampoo_beta": 0.6, "eps": 0.1, "precondition_frequency": 3}
