@@ -10,8 +10,6 @@ import sys
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-import numpy as np
-
 import optimcore as oc
 from benchmarks import timing
 from benchmarks.contestants import (
@@ -41,8 +39,7 @@ CASES = {
     "gpt-124m-8-bit-state": Case("gpt-124m", 1.4, "int8"),
     "many": Case("many", 2),
 }
-CODED_TOLERANCE = 0.2
-"""How far from float32's the steps with coded state may be, as a relative RMS error."""
+
 
 # A GPU has no spinning workers to wait for, and lowers its clock when it idles.
 EFFORT = dataclasses.replace(timing.FULL, settle_seconds=0)
@@ -119,14 +116,7 @@ def check_near_weights(contestants: list[Contestant], workload: Workload) -> Non
     peers = [x for x in contestants if x not in ours]
     timing.check_same_weights(ours)
     timing.check_same_weights(peers)
-    tensors = zip(workload.weights(), ours[0].weights(), peers[0].weights(), strict=True)
-    for index, (start, coded, exact) in enumerate(tensors):
-        error = np.linalg.norm(coded - exact) / np.linalg.norm(exact - start)
-        if not error <= CODED_TOLERANCE:
-            raise ValueError(
-                f"{ours[0].name} and {peers[0].name} differ by {error:.2g} of the distance moved "
-                f"in tensor {index}; at most {CODED_TOLERANCE} is rounding"
-            )
+    timing.check_near_weights(workload.weights(), ours[0], peers[0])
 
 
 def measure(cp, case: Case, effort: timing.Effort, with_pytorch: bool) -> Seconds:

@@ -3,13 +3,16 @@
 import statistics
 import time
 import tracemalloc
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
 from benchmarks.contestants import LR, PEERS, Contestant, Default, Optimcore, Stream, Timed
 from benchmarks.workloads import Workload
+
+CODED_TOLERANCE = 0.2
+"""How far from float32's the steps with coded state may be, as a relative RMS error."""
 
 CHECKED_STEPS = 3
 # A step moves a weight by about LR. The libraries differ most in how they round a float32 norm.
@@ -114,6 +117,18 @@ def check_same_weights(contestants: Sequence[Contestant]) -> None:
                     f"{first.name} and {other.name} differ by {difference:.2g} in tensor {index} "
                     f"after {CHECKED_STEPS} steps; at most {WEIGHT_TOLERANCE:.2g} is rounding"
                 )
+
+
+def check_near_weights(start: Iterable[np.ndarray], coded: Contestant, exact: Contestant) -> None:
+    """After equal steps, refuse coded state that moved otherwise than float32 did."""
+    tensors = zip(start, coded.weights(), exact.weights(), strict=True)
+    for index, (first, ours, theirs) in enumerate(tensors):
+        error = np.linalg.norm(ours - theirs) / np.linalg.norm(theirs - first)
+        if not error <= CODED_TOLERANCE:
+            raise ValueError(
+                f"{coded.name} and {exact.name} differ by {error:.2g} of the distance moved "
+                f"in tensor {index}; at most {CODED_TOLERANCE} is rounding"
+            )
 
 
 def wall_clock(step: Callable[[], None]) -> float:

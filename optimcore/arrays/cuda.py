@@ -6,6 +6,7 @@ outlive it; and `get`, `float` and `bool` may read an array without waiting for 
 
 import functools
 import sys
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -42,6 +43,33 @@ def readable(value: Any) -> Any:
         return value
     with value.device:
         return value.get(out=np.empty(value.shape, value.dtype))
+
+
+def unassignable(array: Any) -> Any:
+    """Return a view that refuses assignments and operators in place. CuPy has no flag for that."""
+    view = array.view(_unassignable_type())
+    view.guarded = array.data.mem
+    return view
+
+
+@functools.cache
+def _unassignable_type() -> type:
+    base = sys.modules["cupy"].ndarray
+
+    def guarding(name: str) -> Callable[..., Any]:
+        def method(self: Any, *args: Any) -> Any:
+            if self.data.mem is self.guarded:  # A copy is of this type too, and may be written.
+                raise ValueError("assignment destination is read-only")
+            return getattr(base, name)(self, *args)
+
+        return method
+
+    def inherit(self: Any, source: Any) -> None:
+        self.guarded = getattr(source, "guarded", None)
+
+    names = "__setitem__ __iadd__ __isub__ __imul__ __itruediv__ __ipow__ fill"
+    methods = {name: guarding(name) for name in names.split()}
+    return type("ndarray", (base,), {**methods, "__array_finalize__": inherit, "guarded": None})
 
 
 def is_increasing(indices: Any, stop: int) -> bool:

@@ -164,7 +164,7 @@ def test_a_resume_is_bit_for_bit_and_numpy_reads_the_file(state_dtype, tmp_path)
         oc.load(path, optimizer)
         assert bits(optimizer.state_dict()) == bits(straight[1].state_dict())
     shown = resumed[1].state[1]["exp_avg"]
-    assert (type(shown), shown.dtype) == (cp.ndarray, np.float32)
+    assert isinstance(shown, cp.ndarray) and shown.dtype == np.float32
     assert bits(shown) == bits(on_host[1].state[1]["exp_avg"])
     for _, optimizer in (straight, resumed):
         optimizer.step(list(map(upload, draws(9))))
@@ -201,3 +201,14 @@ def test_codes_follow_a_parameter_to_the_device(state_dtype):
         return [param.data], optimizer
 
     assert_same_run(trained([np.array, upload, np.array]), trained([np.array] * 3))
+
+
+def test_a_write_into_a_decoded_moment_raises():
+    _, optimizer = train(adamw, upload, calls=1, **INT8)
+    moment = optimizer.state[0]["exp_avg"]
+    for write in (moment.fill, moment[1].__imul__, lambda x: moment.__setitem__(..., x)):
+        with pytest.raises(ValueError, match="read-only"):
+            write(0)
+    for own in (moment.copy(), moment * 1):
+        own[...] = 0
+        assert not to_host(own).any() and to_host(moment).any()

@@ -11,8 +11,9 @@ from typing import Any
 
 import numpy as np
 import optree
+from array_api_compat import is_cupy_array
 
-from optimcore.arrays import tensors
+from optimcore.arrays import cuda, tensors
 from optimcore.arrays.bits import BLOCK_SIZE, block_count
 from optimcore.arrays.memory import read_only, to_numpy
 from optimcore.arrays.namespace import Array, dtype_name, is_array
@@ -33,6 +34,9 @@ def shown(leaf: Any) -> Any:
     """Return a leaf as the user reads it. Decoded values are a copy, so they refuse a write."""
     if type(leaf) is not Coded:
         return leaf
+    if is_cupy_array(leaf.codes):
+        with leaf.codes.device:
+            return cuda.unassignable(codes.decode(leaf))
     # PyTorch has no read-only tensors, but those of inference mode cannot change outside it.
     is_tensor = tensors.is_tensor(leaf.codes)
     with sys.modules["torch"].inference_mode() if is_tensor else contextlib.nullcontext():
