@@ -21,6 +21,7 @@ CASES = {
     "classes": "steps:classes",
     "functions": "steps:functions",
     "axes": "steps:axes",
+    "muon": "matrices_muon:against_pytorch",
     "transposed": "steps:transposed",
     "missing": "steps:missing",
     "frozen": "steps:frozen",

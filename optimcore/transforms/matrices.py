@@ -17,22 +17,30 @@ class MatrixView(NamedTuple):
         original: The array's shape.
         order: Its axes: those of the stack, of the rows, and of the columns.
         shape: The number of matrices, of their rows, and of their columns.
+        axes: Those of the rows and of the columns.
     """
 
     original: tuple[int, ...]
     order: tuple[int, ...]
     shape: tuple[int, int, int]
+    axes: tuple[int, ...]
 
     def fold(self, x: Array) -> Array:
-        """Return the stack."""
-        xp = array_namespace(x)
-        return xp.reshape(xp.permute_dims(x, self.order), self.shape)
+        """Return the stack. Axes that `x` has before the original ones are kept."""
+        leading = x.shape[: x.ndim - len(self.original)]
+        return array_namespace(x).reshape(_permuted(x, self.order), (*leading, *self.shape))
 
     def unfold(self, stack: Array) -> Array:
         """Undo `fold`."""
-        xp = array_namespace(stack)
-        x = xp.reshape(stack, tuple(self.original[axis] for axis in self.order))
-        return xp.permute_dims(x, tuple(map(self.order.index, range(len(self.order)))))
+        shape = (*stack.shape[:-3], *(self.original[axis] for axis in self.order))
+        x = array_namespace(stack).reshape(stack, shape)
+        return _permuted(x, tuple(map(self.order.index, range(len(self.order)))))
+
+
+def _permuted(x: Array, order: tuple[int, ...]) -> Array:
+    """Reorder the last axes."""
+    kept = x.ndim - len(order)
+    return array_namespace(x).permute_dims(x, (*range(kept), *(kept + axis for axis in order)))
 
 
 def matrix_view(shape: Sequence[int], numbers: Any) -> MatrixView:
@@ -47,7 +55,7 @@ def matrix_view(shape: Sequence[int], numbers: Any) -> MatrixView:
         )
     others = [axis for axis in range(rank) if axis not in named]
     count, height, width = (math.prod(shape[i] for i in axes) for axes in (others, rows, columns))
-    return MatrixView(shape, (*others, *named), (count, height, width))
+    return MatrixView(shape, (*others, *named), (count, height, width), tuple(named))
 
 
 def map_with_axes(function: Callable[..., Any], numbers: Any, values: Tree, *rest: Tree) -> Tree:

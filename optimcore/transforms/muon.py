@@ -16,23 +16,12 @@ from optimcore.transforms.matrices import map_with_axes, matrix_view
 from optimcore.transforms.newton_schulz import (
     PRECONDITIONINGS,
     STANDARD_COEFFICIENTS,
+    checked_coefficients,
     checked_polynomials,
-    is_table,
     orthogonalize,
 )
 from optimcore.transforms.weight_decay import add_decayed_weights
 from optimcore.tree import Tree
-
-_PRESETS = {
-    "standard": STANDARD_COEFFICIENTS,
-    "dion": (
-        (4.0848, -6.8946, 2.927),
-        (3.9505, -6.3029, 2.6377),
-        (3.7418, -5.5913, 2.3037),
-        (2.8769, -3.1427, 1.2046),
-        (2.8366, -3.0525, 1.2012),
-    ),
-}
 
 
 class MuonDimensionNumbers(NamedTuple):
@@ -75,8 +64,9 @@ def scale_by_muon(
     From Jordan et al., 2024, "Muon: an optimizer for hidden layers in neural networks".
 
     Args:
-        ns_coeffs: `(a, b, c)`, or one such row for each iteration.
-        ns_steps: The number of iterations. With rows of coefficients, it is only a limit.
+        ns_coeffs: `(a, b, c)`, one such row for each iteration, or a name: `"standard"`, `"dion"`,
+            or `"polar_express"`, which converges as `ns_steps` grows (Amsel et al., 2025).
+        ns_steps: The number of iterations. With rows or `"dion"`, it is only a limit.
         beta: The decay of `m`.
         eps: Added to the norm.
         mu_dtype: The dtype of `m`.
@@ -87,8 +77,7 @@ def scale_by_muon(
         weight_dimension_numbers: A `MuonDimensionNumbers`, a tree of them like the parameters, or a
             function that returns one. Without it, every parameter must be a matrix.
     """
-    rows = checked_polynomials("ns_coeffs", ns_coeffs, ns_steps)
-    polynomials = rows if is_table(ns_coeffs) else rows * int(ns_steps)
+    polynomials = checked_polynomials("ns_coeffs", ns_coeffs, ns_steps)
     beta = validation.decay_rate("beta", beta)
     eps = validation.non_negative("eps", eps)
     if preconditioning not in PRECONDITIONINGS:
@@ -97,7 +86,7 @@ def scale_by_muon(
         )
 
     def init(params: Tree) -> MuonState:
-        record = rows if is_table(ns_coeffs) else rows[0]
+        record = checked_coefficients("ns_coeffs", ns_coeffs)
         like = numerics.coordinate_zeros(params, ()) if tree.leaves(params) else np.zeros(())
         record = array_namespace(like).asarray(record, dtype=like.dtype, device=device_of(like))
         return MuonState(0, numerics.init_moment(params, mu_dtype), record)
@@ -174,7 +163,6 @@ def muon(
     may be a schedule. Arguments not listed below are those of `scale_by_muon`.
 
     Args:
-        ns_coeffs: As for `scale_by_muon`, or the name `"standard"` or `"dion"`.
         eps: Added to Muon's norm, and to AdamW's root.
         weight_decay: The decay of the matrices.
         weight_decay_mask: Which of them decay, as for `masked`.
@@ -190,12 +178,6 @@ def muon(
         consistent_rms: If given, the root is replaced by this times `sqrt(max(inputs, outputs))`.
             0.2 suits AdamW's rates (Liu et al., 2025, "Muon is scalable for LLM training").
     """
-    if isinstance(ns_coeffs, str):
-        if ns_coeffs not in _PRESETS:
-            raise ValueError(
-                f"ns_coeffs must be numbers or in {list(_PRESETS)}, not {brief(ns_coeffs)}"
-            )
-        ns_coeffs = _PRESETS[ns_coeffs]
     if consistent_rms is not None:
         consistent_rms = validation.non_negative("consistent_rms", consistent_rms)
     if adam_learning_rate is not None and not callable(adam_learning_rate):

@@ -90,6 +90,30 @@ def test_small_state_is_coded_within_the_step(dtype, options):
     assert params[-1].get().astype(np.float32).mean() == pytest.approx(0.5, abs=0.01)
 
 
+@pytest.mark.parametrize("make", [oc.Muon, oc.MuonAdamW, oc.contrib.muon])
+def test_muon_iterates_once_for_each_shape(make):
+    def optimizer_on(xp):
+        rng, shapes = np.random.default_rng(0), [(8, 32), (32, 8), (16, 16), (24, 16)] * 12
+        params, grads = ([xp.asarray(rng.random(x, np.float32)) for x in shapes] for _ in "pg")
+        options = {"check_finite": False, "fused": xp is cp}
+        if isinstance(make, type):
+            optimizer = make(params, 0.1, **options)
+        else:
+            optimizer = oc.Optimizer(params, make(0.1), **options)
+        optimizer.step(grads)
+        return optimizer, params, grads
+
+    (optimizer, params, grads), (on_host, expected, host_grads) = map(optimizer_on, (cp, np))
+    with counted() as counts:
+        optimizer.step(grads)
+    assert counts.launches <= 200
+    assert (counts.to_host, counts.syncs, counts.compilations) == (0, 0, 0)
+    assert counts.to_device <= 6
+    on_host.step(host_grads)
+    for param, reference in zip(params, expected, strict=True):
+        np.testing.assert_allclose(param.get(), reference, atol=1e-5)
+
+
 def test_per_tensor_norms_stay_on_the_device_and_repeat_exactly():
     def train():
         rng = np.random.default_rng(0)

@@ -69,7 +69,8 @@ class Muon(_MatrixOptimizer):
         weight_decay: The share of `p` that a step removes, for each unit of `lr`.
         momentum: The decay of `m`.
         nesterov: Whether to look ahead, to `momentum * m + (1 - momentum) * g`.
-        ns_coefficients: The coefficients of the Newton-Schulz iteration.
+        ns_coefficients: The coefficients of the Newton-Schulz iteration, or the name `"standard"`,
+            `"dion"` or `"polar_express"`.
         eps: The least norm that `m` is divided by.
         ns_steps: The number of iterations.
         adjust_lr_fn: `"match_rms_adamw"` replaces the root by `0.2 * sqrt(max(rows, columns))`,
@@ -83,7 +84,7 @@ class Muon(_MatrixOptimizer):
         weight_decay: ScalarOrSchedule = 0.1,
         momentum: ScalarOrSchedule = 0.95,
         nesterov: bool = True,
-        ns_coefficients: tuple[float, float, float] = STANDARD_COEFFICIENTS,
+        ns_coefficients: tuple[float, float, float] | str = STANDARD_COEFFICIENTS,
         eps: ScalarOrSchedule = 1e-7,
         ns_steps: int = 5,
         adjust_lr_fn: str | None = None,
@@ -97,15 +98,16 @@ class Muon(_MatrixOptimizer):
         weight_decay: float,
         momentum: float,
         nesterov: bool,
-        ns_coefficients: tuple[float, float, float],
+        ns_coefficients: tuple[float, float, float] | str,
         eps: float,
         ns_steps: int,
         adjust_lr_fn: str | None,
     ) -> GradientTransformation:
         momentum = validation.non_negative("momentum", momentum)
         eps = validation.non_negative("eps", eps)
-        rows = newton_schulz.checked_polynomials("ns_coefficients", ns_coefficients, ns_steps)
-        polynomials = rows if newton_schulz.is_table(ns_coefficients) else rows * int(ns_steps)
+        polynomials = newton_schulz.checked_polynomials(
+            "ns_coefficients", ns_coefficients, ns_steps
+        )
         if adjust_lr_fn not in _CONSISTENT_RMS:
             raise ValueError(
                 f"adjust_lr_fn must be one of {list(_CONSISTENT_RMS)}, not {brief(adjust_lr_fn)}"
@@ -174,7 +176,7 @@ class MuonAdamW(_MatrixOptimizer):
         weight_decay: ScalarOrSchedule = 0.1,
         momentum: ScalarOrSchedule = 0.95,
         nesterov: bool = True,
-        ns_coefficients: tuple[float, float, float] = STANDARD_COEFFICIENTS,
+        ns_coefficients: tuple[float, float, float] | str = STANDARD_COEFFICIENTS,
         eps: ScalarOrSchedule = 1e-7,
         ns_steps: int = 5,
         adjust_lr_fn: str | None = None,
@@ -204,7 +206,7 @@ class MuonAdamW(_MatrixOptimizer):
         weight_decay: float,
         momentum: float,
         nesterov: bool,
-        ns_coefficients: tuple[float, float, float],
+        ns_coefficients: tuple[float, float, float] | str,
         eps: float,
         ns_steps: int,
         adjust_lr_fn: str | None,

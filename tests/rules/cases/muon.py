@@ -9,6 +9,7 @@ Function = partial(case.Function, steps=6)
 Class = partial(case.Class, steps=6)
 
 MATRICES = {"weight": (7, 11), "tall": (5, 3)}
+LONG = {"weight": (3, 11), "tall": (13, 4)}
 KERNEL = {"weight": (3, 4, 2, 5), "bias": (11,)}
 TABLE = ((4.0, -6.9, 2.9), (3.7, -5.6, 2.3), (2.8, -3.0, 1.2))
 UNUSUAL_CLASS = {"weight_decay": 0.3, "momentum": 0.6, "nesterov": False, "ns_steps": 3}
@@ -115,6 +116,7 @@ CASES = [
         shapes=KERNEL,
     ),
     Class(Call("Muon"), muon_of_optax, shapes=MATRICES),
+    Class(Call("Muon", ns_steps=7), partial(muon_of_optax, ns_steps=7), shapes=LONG),
     Class(
         Call("Muon", lr=0.05, **UNUSUAL_CLASS, adjust_lr_fn="match_rms_adamw"),
         partial(muon_of_optax, lr=0.05, **UNUSUAL_CLASS, consistent_rms=0.2),
@@ -164,6 +166,7 @@ CASES = [
     Refusal(Call("contrib.muon", 0.1, preconditioning="none"), "preconditioning must be one of"),
     Refusal(Call("contrib.galore", 0.1, rank=0), "rank must be a whole number, 1 or more"),
     Refusal(Call("Muon"), r"only matrices, and parameter 'bias' has shape \(11,\)"),
+    Refusal(Call("MuonAdamW", ns_coefficients="fast"), "ns_coefficients must be numbers or in"),
     Refusal(Call("MuonAdamW", muon_mask=True), "only matrices, and parameter 'bias'"),
     Refusal(Call("MuonAdamW", adjust_lr_fn="rms"), "adjust_lr_fn must be one of"),
 ]
