@@ -65,6 +65,7 @@ from .optimizers.classes.lamb import LAMB as LAMB
 from .optimizers.classes.lbfgs import LBFGS as LBFGS
 from .optimizers.classes.muon import Muon as Muon
 from .optimizers.classes.muon import MuonAdamW as MuonAdamW
+from .optimizers.classes.schedule_free import AdamWScheduleFree as AdamWScheduleFree
 from .optimizers.classes.sgd import ASGD as ASGD
 from .optimizers.classes.sgd import SGD as SGD
 from .optimizers.classes.sgd import Momentum as Momentum
@@ -153,6 +154,7 @@ from .transforms.base import Updates as Updates
 from .transforms.base import apply_updates as apply_updates
 from .transforms.base import init_empty_state as init_empty_state
 from .transforms.base import with_extra_args_support as with_extra_args_support
+from .transforms.caution import cautious as cautious
 from .transforms.clipping import clip as clip
 from .transforms.clipping import clip_by_block_norm as clip_by_block_norm
 from .transforms.clipping import clip_by_block_rms as clip_by_block_rms

@@ -23,7 +23,7 @@ def save(path: str | os.PathLike[str], optimizer: Optimizer, extra: Any = None) 
         extra: The caller's own state: JSON values and arrays, in any nesting.
     """
     _check_arguments("save", path, optimizer)
-    with optimizer._lock:
+    with optimizer._lock, optimizer._training_weights():
         _check_optimizer("save", optimizer)
         if optimizer._ranks:
             collective.save(optimizer._ranks, Path(path), optimizer, extra)
@@ -49,7 +49,7 @@ def load(path: str | os.PathLike[str], optimizer: Optimizer) -> Any:
         The `extra` that was saved, with NumPy arrays for its arrays.
     """
     _check_arguments("load", path, optimizer)
-    with optimizer._lock:
+    with optimizer._lock, optimizer._training_weights():
         _check_optimizer("load", optimizer)
         if optimizer._ranks:
             return collective.load(optimizer._ranks, Path(path), optimizer)

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from optimcore.checkpoint import documents, sections, tensor_file
+from optimcore.optimizers.classes import schedule_free
 from optimcore.optimizers.state.stored import Stored
 
 
@@ -58,7 +59,7 @@ class Checkpoint:
 
     Attributes:
         params: The parameters that had data, by name.
-        average: What `averaged()` would put in their place. It is empty without `average_decay`.
+        average: What `averaged()` would put in their place. It is empty if there is no average.
         buffers: The buffers, by name.
         steps: The number of updates applied.
         groups: For each group, its parameters' names.
@@ -102,6 +103,8 @@ class Checkpoint:
 
 
 def _average(saved: dict[str, Any], params: dict[str, Stored]) -> dict[str, Stored]:
+    if saved["rule"] == schedule_free.AdamWScheduleFree.__name__:
+        return {name: _schedule_free(x, saved["state"][name]) for name, x in params.items()}
     kept = {name: own["average"] for name, own in saved["state"].items() if "average" in own}
     if not kept and "average_bias" not in saved["optimizer"]:
         return {}
@@ -109,6 +112,15 @@ def _average(saved: dict[str, Any], params: dict[str, Stored]) -> dict[str, Stor
     if saved["optimizer"].get("average_bias", saved["optimizer"]["steps"] == 0) == 1:
         return params
     return {name: _cast(kept.get(name, x), x.dtype) for name, x in params.items()}
+
+
+def _schedule_free(weights: Stored, own: dict[str, Any]) -> Stored:
+    def read(*span: int) -> Any:
+        needed = {key: x for key, x in own.items() if not key.startswith("exp_avg_sq")}
+        values = documents.map_stored(lambda x: x.read(*span), needed)
+        return schedule_free.average_of(weights.read(*span), values)
+
+    return Stored(weights.shape, weights.dtype, read)
 
 
 def _cast(tensor: Stored, dtype: Any) -> Stored:

@@ -6,7 +6,7 @@ from optimcore import tree
 from optimcore.arrays import validation
 from optimcore.arrays.namespace import Scalar, array_namespace
 from optimcore.schedules.polynomial import linear_schedule
-from optimcore.transforms import base, combining, momentum, numerics, scaling
+from optimcore.transforms import base, combining, interpolation, momentum, numerics, scaling
 from optimcore.transforms.rmsprop import scale_by_rms
 from optimcore.transforms.weight_decay import add_decayed_weights
 from optimcore.tree import Tree
@@ -73,21 +73,14 @@ def schedule_free(
         max_lr = array_namespace(updates).maximum(state.max_lr, rate_at(state.step_count))
         weight = max_lr**weight_lr_power
         weight_sum = state.weight_sum + weight
-        x = numerics.moving_average(
-            _average(state, params), z, 1 - numerics.ratio(weight, weight_sum)
-        )
-        updates = numerics.difference(numerics.moving_average(x, z, b1), params)
+        step, offset = numerics.difference(z, state.z), numerics.difference(state.z, params)
+        share = numerics.ratio(weight, weight_sum)
+        updates = interpolation.updates(step, offset, share, state.b1, b1)
         return updates, ScheduleFreeState(
             b1, weight_sum, state.step_count + 1, max_lr, base_state, z
         )
 
     return base.GradientTransformationExtraArgs(init, update)
-
-
-def _average(state: ScheduleFreeState, params: Tree) -> Tree:
-    return numerics.scaled(
-        1 / state.b1, numerics.difference(params, numerics.scaled(1 - state.b1, state.z))
-    )
 
 
 def schedule_free_eval_params(state: ScheduleFreeState, params: Tree) -> Tree:
@@ -102,7 +95,8 @@ def schedule_free_eval_params(state: ScheduleFreeState, params: Tree) -> Tree:
             f"state must be a ScheduleFreeState, not {type(state).__name__}; "
             "from a chain or a wrapper, pass the part that belongs to schedule_free"
         )
-    return tree.cast_like(_average(state, params), params)
+    offset = numerics.difference(state.z, params)
+    return tree.cast_like(interpolation.average(params, offset, state.b1), params)
 
 
 @base.recorded

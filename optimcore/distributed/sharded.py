@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import itertools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -121,10 +121,13 @@ class ShardedStepper(ReplicatedStepper):
                 for i in copied:
                     self.parameters.write(i, arrays[i], vectors[i].reshape(arrays[i].shape))
 
-    def whole_average(self) -> list[Array]:
-        """As `Stepper.whole_average`, for which every rank must give its part."""
+    def of_own_state(
+        self, function: Callable[[Array, dict[str, Any]], Array], weights: list[Array]
+    ) -> list[Array]:
+        """As `Stepper.of_own_state`, for which every rank must give its part."""
         with self.ranks.together("averaged") as known:
-            own = super().whole_average()
+            parts = zip(self.state.parts.values(), weights, strict=True)
+            own = super().of_own_state(function, [part.of(x) for part, x in parts])
             known |= self.invariants()
         layout = self.layout()
         whole = [spec.place.empty(spec.shape, spec.dtype) for spec in layout.specs]

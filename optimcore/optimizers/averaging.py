@@ -1,6 +1,8 @@
-"""Temporarily swap the moving average of the weights into the model."""
+"""Temporarily swap an average of the weights into the model."""
 
 import traceback
+from collections.abc import Callable
+from functools import partial
 from types import FrameType
 from typing import TYPE_CHECKING, Any
 
@@ -18,33 +20,29 @@ BLOCK = (
 )
 
 
+Swaps = tuple[Callable[[], None], Callable[[], None]]
+"""The functions that put an average in place, and that take it out again."""
+
+
 class Averaged:
-    """The context manager of `Optimizer.averaged`.
+    """The context manager of `Optimizer.averaged`. `prepare` checks, allocates and gives the swaps.
 
     A signal can arrive before the first statement of `__exit__`, where no `try` covers it. So
     signals are intercepted for the whole block, and held back within these two methods.
     """
 
-    def __init__(self, optimizer: "Optimizer") -> None:
-        self._optimizer = optimizer
-        self._trained: list[Array] = []
+    def __init__(self, optimizer: "Optimizer", prepare: Callable[[], Swaps]) -> None:
+        self._lock, self._prepare = optimizer._lock, prepare
+        self._swap_out: Callable[[], None] | None = None
 
     def __enter__(self) -> None:
-        optimizer = self._optimizer
         self._signals = Interception(self._intercept)
-        with optimizer._lock:
-            optimizer._refuse_while_busy("averaged")
-            stepper = optimizer._stepper
-            if stepper.options.average_decay is None:
-                raise ValueError(
-                    "there is no average; make the optimizer with average_decay=0.999, say"
-                )
-            average, parameters = stepper.whole_average(), stepper.parameters
-            trained = list(map(own_copy, checks.checked_parameters(parameters)))
+        with self._lock:
+            swap_in, swap_out = self._prepare()
             try:
                 self._signals.start()
-                self._swap_in(average, BLOCK)
-                self._trained = trained
+                swap_in()
+                self._swap_out = swap_out
                 self._signals.deliver_held()
             except BaseException:
                 self.__exit__()
@@ -52,10 +50,10 @@ class Averaged:
 
     def __exit__(self, *error: Any) -> None:
         try:
-            if self._trained:
-                with self._optimizer._lock:
-                    self._swap_in(self._trained, None)
-                self._trained = []
+            if self._swap_out:
+                with self._lock:
+                    self._swap_out()
+                self._swap_out = None
         finally:
             self._signals.stop()
 
@@ -65,11 +63,24 @@ class Averaged:
         if not any(caller.f_code in methods for caller, _ in traceback.walk_stack(frame)):
             self._signals.deliver_held()
 
-    def _swap_in(self, values: list[Array], busy: str | None) -> None:
-        parameters = self._optimizer._stepper.parameters
-        arrays = checks.checked_parameters(parameters)
-        changed = {i: value for i, value in enumerate(values) if value is not None}
-        write = parameters.prepare_write(arrays, changed)
-        with uninterrupted():
-            write()
-            self._optimizer._busy = busy
+
+def of_moving_average(optimizer: "Optimizer") -> Swaps:
+    """Return the swaps for the average of `average_decay`."""
+    optimizer._refuse_while_busy("averaged")
+    stepper = optimizer._stepper
+    if stepper.options.average_decay is None:
+        raise ValueError("there is no average; make the optimizer with average_decay=0.999, say")
+    arrays = checks.checked_parameters(stepper.parameters)
+    average = stepper.of_own_state(lambda weights, own: own.get("average", weights), arrays)
+    moved = {i: x for i, x in enumerate(average) if x is not arrays[i]}
+    trained = {i: own_copy(x) for i, x in enumerate(arrays) if x is not None}
+    return partial(write, optimizer, moved, BLOCK), partial(write, optimizer, trained, None)
+
+
+def write(optimizer: "Optimizer", weights: dict[int, Array], busy: str | None) -> None:
+    """Give the parameters at these positions new values, and say why a step must wait, if so."""
+    parameters = optimizer._stepper.parameters
+    commit = parameters.prepare_write(checks.checked_parameters(parameters), weights)
+    with uninterrupted():
+        commit()
+        optimizer._busy = busy

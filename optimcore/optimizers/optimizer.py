@@ -312,7 +312,11 @@ class Optimizer(Picklable):
 
     def averaged(self) -> contextlib.AbstractContextManager[None]:
         """Put the moving average in place of the parameters, for the length of a `with` block."""
-        return averaging.Averaged(self)
+        return averaging.Averaged(self, functools.partial(averaging.of_moving_average, self))
+
+    def _training_weights(self) -> contextlib.AbstractContextManager[None]:
+        """Have the parameters hold the weights that the next step starts from, for a block."""
+        return contextlib.nullcontext()
 
     def _refuse_while_busy(self, action: str) -> None:
         """Refuse a change of the state. Other threads have waited for the lock instead."""

@@ -24,8 +24,8 @@ _IMMUTABLE = frozenset({float, int, bool, str, type(None)})
 _SEQUENCES = ("chain", "named_chain", "with_extra_args_support")
 """These leave JAX's types to each link, so that a user's link gets what optax would give it."""
 
-_is_building = contextvars.ContextVar("is_building", default=False)
-"""Set while a factory runs: only the outermost call is recorded, and the inner ones cost little."""
+_inner_calls = contextvars.ContextVar[list[tuple[Any, ...]] | None]("inner_calls", default=None)
+"""Set while a factory runs. Only the outermost call is recorded; listing the others costs less."""
 
 
 class Recipe:
@@ -181,11 +181,11 @@ def unrecorded(function: _Factory) -> _Factory:
 
     @functools.wraps(function)
     def wrapper(*args: Any, **kwargs: Any) -> Any:
-        token = _is_building.set(True)
+        token = _inner_calls.set([])
         try:
             return function(*args, **kwargs)
         finally:
-            _is_building.reset(token)
+            _inner_calls.reset(token)
 
     return typing.cast(_Factory, wrapper)
 
@@ -198,22 +198,24 @@ def _recording(factory: Callable[..., Any], origin: Recipe | None = None) -> Cal
 
     @functools.wraps(factory)
     def wrapper(*args: Any, **kwargs: Any) -> Any:
-        if _is_building.get():
-            return factory(*args, **kwargs)
+        if (calls := _inner_calls.get()) is not None:
+            built = factory(*args, **kwargs)
+            calls.append((built, factory, args, kwargs))
+            return built
         if not _IMMUTABLE.issuperset(map(type, args)):
             if takes_rate and mistakes.is_model(args[0]):
                 mistakes.refuse_call_as_class(factory, args, kwargs)
             args = _snapshot(args, takes_iterators)
         if kwargs and not _IMMUTABLE.issuperset(map(type, kwargs.values())):
             kwargs = _snapshot(kwargs, takes_iterators)
-        token = _is_building.set(True)
+        token = _inner_calls.set([])
         try:
             built = factory(*args, **kwargs)
         except (TypeError, ValueError):
             mistakes.refuse_call_as_class(factory, args, kwargs)
             raise
         finally:
-            _is_building.reset(token)
+            _inner_calls.reset(token)
         if built is next(iter(args or kwargs.values()), None):
             return built  # `with_extra_args_support` had nothing to add.
         return _with_recipe(built, Recipe(origin or wrapper, args, kwargs))
@@ -265,6 +267,12 @@ def recipe_of(value: Any) -> Recipe | None:
         if first and first is second and [f.__name__ for f in value] == ["init", "update"]:
             return first
     return None
+
+
+def call_that_built(tx: Any) -> Recipe | None:
+    """As `recipe_of`, but also for what the factory that is now running has built."""
+    calls = reversed(_inner_calls.get() or ())
+    return recipe_of(tx) or next((Recipe(*call) for built, *call in calls if built is tx), None)
 
 
 def owner_of(function: Any) -> Recipe | None:

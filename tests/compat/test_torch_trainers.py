@@ -1,6 +1,7 @@
 """accelerate and transformers, which are slow to import, on tiny models."""
 
 import pytest
+import schedulefree
 import torch
 import transformers
 from accelerate import Accelerator
@@ -57,7 +58,7 @@ def test_accelerate_refuses_what_it_would_pass_over():
         Accelerator(cpu=True).prepare(model, opt, oc.lr_scheduler.StepLR(opt, 1))
 
 
-def trained(kind, folder, resume=None, is_made=False):
+def trained(kind, folder, resume=None, is_made=False, **more):
     torch.manual_seed(0)
     sizes = {"hidden_size": 8, "intermediate_size": 8, "num_attention_heads": 2}
     config = transformers.LlamaConfig(vocab_size=16, num_hidden_layers=1, **sizes)
@@ -72,11 +73,14 @@ def trained(kind, folder, resume=None, is_made=False):
         use_cpu=True,
         report_to=[],
         disable_tqdm=True,
+        **more,
     )
+    data = [{"input_ids": x, "labels": x} for x in torch.randint(16, (16, 5))]
     transformers.Trainer(
         model,
         arguments,
-        train_dataset=[{"input_ids": x, "labels": x} for x in torch.randint(16, (16, 5))],
+        train_dataset=data,
+        eval_dataset=data[:2],
         optimizers=(kind(model) if is_made else None, None),
         optimizer_cls_and_kwargs=None if is_made else (kind, {"lr": 0.01}),
     ).train(resume_from_checkpoint=resume and str(resume))
@@ -92,3 +96,13 @@ def test_trainer_trains_and_resumes(tmp_path):
     assert_close(trained(ot.AdamW, tmp_path / "more", tmp_path / "theirs/checkpoint-2"), expected)
     with pytest.raises(TypeError, match=r"optimcore\.compat\.torch"):
         trained(oc.AdamW, tmp_path / "plain", is_made=True)
+
+
+def test_trainer_switches_the_modes_of_schedule_free_and_saves_in_eval_mode(tmp_path):
+    evaluating = {"eval_strategy": "steps", "eval_steps": 2}
+    expected = trained(schedulefree.AdamWScheduleFree, tmp_path / "theirs", **evaluating)
+    unbroken = trained(ot.AdamWScheduleFree, tmp_path / "ours", **evaluating)
+    assert_close(unbroken, expected)
+    saved = tmp_path / "ours/checkpoint-2"
+    resumed = trained(ot.AdamWScheduleFree, tmp_path / "more", saved, **evaluating)
+    assert_close(resumed, unbroken, rtol=0, atol=0)

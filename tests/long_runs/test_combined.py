@@ -42,6 +42,8 @@ def test_every_rule_with_all_options_equals_the_bare_rule_on_prepared_gradients(
             bare.step(mean, extra=extra)
             for name in (name for name in mean if mean[name] is not None):
                 average[name] += (expected[name] - average[name]) * 0.25 / (1 - 0.75**bare.steps)
+    if problem.has_own_average(case):
+        average = dict(zip(expected, average_of(bare, expected.values()), strict=True))
     for params, opt in zip(runs, optimizers, strict=True):
         assert (opt.steps, opt.loss_scale) == (4, 2**14)
         problem.assert_close(params, expected, "float64")

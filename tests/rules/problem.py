@@ -71,7 +71,14 @@ def run_case(case, dtype, convert=np.asarray, wrap=lambda update: update):
     return run_functional(tx, case.steps, dtype, convert, case=case)
 
 
+def has_own_average(case):
+    """Whether it refuses `average_decay`, which tests of all options then leave out."""
+    return case.call.name == "AdamWScheduleFree"
+
+
 def make_optimizer(case, params, **options):
+    if has_own_average(case):
+        options.pop("average_decay", None)
     if isinstance(case, Class):
         return case.call.make(oc, params, **options)
     if case.call.args:

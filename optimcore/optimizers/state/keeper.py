@@ -210,8 +210,10 @@ class StateKeeper:
             self._start = _Start(len(self.parameters.trees), self.steps)
         self.adopt(state, hyperparameters)
 
-    def whole_average(self) -> list[Array]:
-        """Return the moving average of each parameter, or `None` for a frozen one."""
+    def of_own_state(
+        self, function: Callable[[Array, dict[str, Any]], Array], weights: list[Array]
+    ) -> list[Array]:
+        """Apply an elementwise function to each parameter's `weights` and own state by key."""
         self.current_state()
         self.start_from(checks.checked_parameters(self.parameters))
-        return self.parameters.from_trees(self.state.whole().average)
+        return [function(x, self.state.of_parameter(i)) for i, x in enumerate(weights)]

@@ -70,6 +70,25 @@ def test_the_average_is_swapped_in_whole(spread):
     pair.check()
 
 
+def test_schedule_free_switches_its_mode_on_every_rank(spread):
+    pair = Pair(oc.AdamWScheduleFree, spread)
+    pair.step(times=3)
+    trained = bits(pair.params)
+    with pair.optimizer.averaged(), pair.alone.averaged():
+        pair.check()
+        assert bits(pair.params) != trained
+        pair.optimizer.load_state_dict(pair.optimizer.state_dict())
+    assert bits(pair.params) == trained
+    pair.step(times=2)
+    pair.check()
+
+
+def test_cautious_counts_over_the_whole_tensor(spread):
+    pair = Pair(lambda params, **x: oc.Optimizer(params, oc.cautious(oc.adam(0.1)), **x), spread)
+    pair.step(times=4)
+    pair.check()
+
+
 def test_a_sum_past_the_range_of_float16_is_finite(spread):
     weight = np.zeros(5, np.float16)
     oc.SGD(weight, lr=0.5, **spread).step(np.full(5, 60000, np.float16))
