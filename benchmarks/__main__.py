@@ -36,6 +36,7 @@ CASES = {
     "cross-entropy": "toolbox:cross_entropy",
     "clipping": "toolbox:clipping",
     "population": "toolbox:population",
+    "soap": "matrices_soap:against_pytorch_optimizer",
     "lbfgs": "lbfgs:against_pytorch",
     "minimize": "minimizing:own_time",
     "problems": "problems:public_set",

@@ -12,8 +12,8 @@ from optimcore.transforms.weight_decay import add_decayed_weights
 from optimcore.tree import Tree
 from optimcore.tree.core import flatten_up_to
 
-# A new basis can put momentum where the second moment is all but 0. Adam's own ratio is about 1.
-_LARGEST_RATIO = 100.0
+# A new basis can put momentum where the second moment is all but 0. Adam's own steps are about 1.
+_LARGEST_STEP = 10.0
 _FACTOR, _BASIS = "factor_{}", "basis_{}"
 
 
@@ -69,26 +69,29 @@ def scale_by_soap(
             return ()
         return tuple(axis for axis, length in enumerate(shape) if 1 < length <= longest)
 
-    def squares(key: str, x: Array) -> dict[str, Array]:
-        return {key.format(i): numerics.init_statistic(x, (x.shape[i],) * 2) for i in axes_of(x)}
+    def first_factors(x: Array) -> dict[str, Array]:
+        return {
+            _FACTOR.format(i): numerics.init_statistic(x, (x.shape[i],) * 2) for i in axes_of(x)
+        }
+
+    def first_bases(x: Array) -> dict[str, Array]:
+        return {_BASIS.format(i): eigenbases.identity(x, i) for i in axes_of(x)}
 
     def init(params: Tree) -> SOAPState:
         require_real(params, "SOAP")
         mu, nu = numerics.init_moment(params), numerics.init_magnitude(params)
-        factors, bases = (tree.map(partial(squares, key), params) for key in (_FACTOR, _BASIS))
-        return SOAPState(0, mu, nu, factors, bases)
+        return SOAPState(0, mu, nu, tree.map(first_factors, params), tree.map(first_bases, params))
 
     def update_one(g: Array, state: SOAPState) -> tuple[Array, SOAPState]:
         count, axes, xp = state.count, axes_of(g), array_namespace(state.count)
         g = tree.cast_like(ranges.bounded(g, state.nu, summed=bool(axes)), state.nu)
-        # The bases start at zero, which keeps the first gradient out of the moments.
-        seen = _rotated(g, axes, state.bases) if axes else numerics.times(_has_begun(count), g)
+        seen = numerics.times(_has_begun(count), _rotated(g, axes, state.bases))
         mu = numerics.moving_average(state.mu, seen, b1)
         nu = numerics.moving_mean_square(state.nu, seen, b2)
         t = xp.maximum(count, 1)
         ratio = numerics.divide_by_root(mu, nu, eps, 0.0)
-        direction = _rotated(ratio, axes, state.bases, back=True)
-        direction = numerics.times(xp.sqrt(1 - b2**t) / (1 - b1**t), direction)
+        correction = xp.sqrt(1 - b2**t) / (1 - b1**t)
+        direction = numerics.times(correction, _rotated(ratio, axes, state.bases, back=True))
         if not axes:
             return direction, state._replace(mu=mu, nu=nu)
         latest = {
@@ -96,12 +99,9 @@ def scale_by_soap(
         }
         factors = numerics.moving_average(state.factors, latest, decay)
         new = state._replace(mu=mu, nu=nu, factors=factors)
+        start, refresh = partial(_started, new, axes, g), partial(_refreshed, new, axes, correction)
         return direction, control.cond(
-            count % period == 0,
-            lambda: control.cond(
-                count == 0, partial(_started, new, axes), partial(_refreshed, new, axes)
-            ),
-            lambda: new,
+            count % period == 0, lambda: control.cond(count == 0, start, refresh), lambda: new
         )
 
     def update(updates: Tree, state: SOAPState, params: Tree = None) -> tuple[Tree, SOAPState]:
@@ -127,17 +127,12 @@ def _rotated(x: Array, axes: tuple[int, ...], bases: Tree, back: bool = False) -
     return control.call(eigenbases.rotated, x, axes, back, *matrices) if axes else x
 
 
-def _started(state: SOAPState, axes: tuple[int, ...]) -> SOAPState:
-    bases = {
-        _BASIS.format(axis): control.call(
-            eigenbases.eigenbasis, state.factors[_FACTOR.format(axis)]
-        )
-        for axis in axes
-    }
+def _started(state: SOAPState, axes: tuple[int, ...], g: Array) -> SOAPState:
+    bases = {_BASIS.format(i): control.call(eigenbases.eigenbasis, g, i, g.ndim) for i in axes}
     return state._replace(bases=bases)
 
 
-def _refreshed(state: SOAPState, axes: tuple[int, ...]) -> SOAPState:
+def _refreshed(state: SOAPState, axes: tuple[int, ...], correction: Scalar) -> SOAPState:
     """Improve the bases. `m` keeps its direction, and `v` goes with the vectors."""
     bases, orders = {}, []
     for axis in axes:
@@ -147,7 +142,7 @@ def _refreshed(state: SOAPState, axes: tuple[int, ...]) -> SOAPState:
     mu = _rotated(_rotated(state.mu, axes, state.bases, back=True), axes, bases)
     nu = control.call(eigenbases.reordered, state.nu, axes, *orders)
     xp = array_namespace(nu)
-    limit = _LARGEST_RATIO * xp.sqrt(nu)
+    limit = numerics.times(_LARGEST_STEP / correction, xp.sqrt(nu))
     return state._replace(mu=xp.minimum(limit, xp.maximum(-limit, mu)), nu=nu, bases=bases)
 
 
