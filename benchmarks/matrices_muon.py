@@ -3,29 +3,34 @@
 The ratio turns on whether the processor has instructions for bfloat16.
 """
 
-import dataclasses
+import statistics
 
 import numpy as np
 import torch
 
 import optimcore as oc
+from benchmarks import timing
 from benchmarks.contestants import Optimcore, PyTorch
-from benchmarks.measurement import speed_up
+from benchmarks.measurement import Measurement, speed_up
+from benchmarks.text import duration
 
 SHAPE = (768, 3072)
+PATIENCE_SECONDS = 3
+"""Without those instructions PyTorch's step takes far longer, and only its first is timed."""
 
 
 def against_pytorch(effort):
     gradient = np.random.default_rng(0).standard_normal(SHAPE, np.float32)
     given = [np.zeros_like(gradient)], [[gradient]]
     ours, peer = Optimcore(*given, make=oc.Muon), PyTorch(*given, make=torch.optim.Muon)
-    for contestant in (ours, peer):
-        contestant.next_gradients()
-        contestant.step()
+    _, (theirs,) = (timing.time_steps(x, timing.wall_clock, 0, 1) for x in (ours, peer))
     (moved,), (expected,) = ours.weights(), peer.weights()
     if not np.linalg.norm(moved - expected) < 0.03 * np.linalg.norm(expected):
         raise ValueError("the two steps differ by more than the rounding of bfloat16")
-    # Without those instructions, one of PyTorch's steps takes many seconds.
-    effort = dataclasses.replace(effort, rounds=min(effort.rounds, 3), least_steps=1)
     case = f"Muon, one {SHAPE[0]} by {SHAPE[1]:,} matrix"
-    yield speed_up(case, ours, [peer], effort, at_least=1.0, same_weights=False)
+    if theirs < PATIENCE_SECONDS:
+        yield speed_up(case, ours, [peer], effort, at_least=1.0, same_weights=False)
+    else:
+        own = statistics.median(timing.time_in_rounds([ours], effort)[ours.name])
+        detail = f"{duration(own)}; PyTorch {duration(theirs)}, one step"
+        yield Measurement(case, detail, theirs / own, "x faster", at_least=1.0)
