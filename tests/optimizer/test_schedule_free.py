@@ -148,6 +148,16 @@ def test_a_state_dict_resumes_beside_its_weights(saved_in, loaded_in, weights_fi
     assert_same(params, run(6)[0])
 
 
+def test_loaded_weights_stay_where_they_happen_to_equal_the_average():
+    params, opt = run()
+    saved = opt.state_dict()
+    opt.eval()
+    params["w"][0] = params["b"][0] = 7
+    loaded = copy.deepcopy(params)
+    opt.load_state_dict(saved)
+    assert_same(params, loaded)
+
+
 def test_a_state_dict_of_eval_mode_also_goes_with_the_weights_for_training():
     params, opt = run()
     with opt.averaged():

@@ -23,6 +23,7 @@ from optimcore.optimizers.locking import synchronized
 from optimcore.optimizers.options import Options
 from optimcore.optimizers.state import snapshot
 from optimcore.optimizers.state.flat import own_copy
+from optimcore.optimizers.state.restart import equal
 from optimcore.optimizers.step import precision
 from optimcore.params import checks
 from optimcore.transforms import interpolation, numerics
@@ -114,7 +115,7 @@ class AdamWScheduleFree(PerParameterOptimizer):
         b1, b2 = validation.decay_rates("betas", betas)
         b1 = validation.positive("betas[0]", b1)
         warmup_steps = validation.whole("warmup_steps", warmup_steps)
-        r = validation.non_negative("r", r)
+        r = validation.real("r", r)
         weight_lr_power = validation.non_negative("weight_lr_power", weight_lr_power)
 
         direction = descend(
@@ -168,7 +169,7 @@ class AdamWScheduleFree(PerParameterOptimizer):
         rank must call it.
         """
         if self._trained is not None:
-            self._switch(self._restored(shifts_edits=True), None)
+            self._switch({i: _for_training(*arrays) for i, *arrays in self._held()}, None)
 
     def averaged(self) -> contextlib.AbstractContextManager[None]:
         """Be in eval mode for the length of a `with` block, and then in the mode of before."""
@@ -203,16 +204,6 @@ class AdamWScheduleFree(PerParameterOptimizer):
         average = self._stepper.of_own_state(average_of, trained)
         return ((i, trained[i], average[i], arrays[i]) for i in held)
 
-    def _restored(self, shifts_edits: bool) -> dict[int, Array]:
-        def restored(trained: Array, average: Array, now: Array) -> Array:
-            edited = now
-            if shifts_edits:
-                shift = numerics.difference(trained, average)
-                edited = astype(at_least_float32(now) + shift, now.dtype)
-            return array_namespace(now).where((now == average) | (now == trained), trained, edited)
-
-        return {i: restored(*arrays) for i, *arrays in self._held()}
-
     @synchronized
     def state_dict(self) -> dict[str, Any]:
         """As `Optimizer.state_dict`. In eval mode it also holds the weights for training.
@@ -229,7 +220,8 @@ class AdamWScheduleFree(PerParameterOptimizer):
         """As `Optimizer.load_state_dict`. The optimizer takes the mode that it was saved in."""
         state_dict, trained = self._without_trained(state_dict)
         # Weights that the caller has loaded already are the ones to train.
-        restored = {} if self._trained is None else self._restored(shifts_edits=False)
+        held = self._held() if self._trained is not None else ()
+        restored = {i: weights for i, weights, average, now in held if equal(now, average)}
         with uninterrupted():
             busy, self._busy = self._busy, self._busy if self._trained is None else None
             try:
@@ -238,10 +230,7 @@ class AdamWScheduleFree(PerParameterOptimizer):
                 self._busy = busy
             self._switch(restored, trained or None)
             if trained:
-                shown = {
-                    i: array_namespace(now).where(now == weights, average, now)
-                    for i, weights, average, now in self._held()
-                }
+                shown = {i: x for i, weights, x, now in self._held() if equal(now, weights)}
                 self._switch(shown, trained)
 
     def _without_trained(self, saved: Any) -> tuple[Any, dict[int, Array]]:
@@ -270,6 +259,14 @@ class AdamWScheduleFree(PerParameterOptimizer):
 
     def _set_options(self, options: Options, assigned: str) -> None:
         super()._set_options(_without_second_average(options), assigned)
+
+
+def _for_training(trained: Array, average: Array, now: Array) -> Array:
+    """Return `trained`, moved by as much as `now` has been from its average."""
+    if equal(now, average) or equal(now, trained):
+        return trained
+    moved = astype(at_least_float32(now) + numerics.difference(trained, average), now.dtype)
+    return array_namespace(now).where(now == average, trained, moved)
 
 
 def _like(weights: Array, array: Array) -> Array:
