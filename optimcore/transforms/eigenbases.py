@@ -69,7 +69,6 @@ def eigenbasis(x: Array, axis: int, rank: int) -> Array:
     return _signed(reordered(basis, (0,), xp.argsort(order, axis=-1)))
 
 
-@takes_stacks
 def iterated(factor: Array, basis: Array) -> tuple[Array, Array]:
     """Return `basis` after one power iteration, and the old position of each of its vectors."""
     xp, epsilon = array_namespace(factor), _epsilon(factor)

@@ -10,7 +10,7 @@ from optimcore.transforms import base, eigenbases, masking, numerics, ranges, sc
 from optimcore.transforms.complex import require_real
 from optimcore.transforms.weight_decay import add_decayed_weights
 from optimcore.tree import Tree
-from optimcore.tree.core import flatten_up_to
+from optimcore.tree.differences import flatten_up_to
 
 # A new basis can put momentum where the second moment is all but 0. Adam's own steps are about 1.
 _LARGEST_STEP = 10.0
@@ -99,7 +99,10 @@ def scale_by_soap(
         }
         factors = numerics.moving_average(state.factors, latest, decay)
         new = state._replace(mu=mu, nu=nu, factors=factors)
-        start, refresh = partial(_started, new, axes, g), partial(_refreshed, new, axes, correction)
+        # The refresh averages the factors for itself, or each step would store a copy for it.
+        terms = [(state.factors[key], latest[key], decay) for key in map(_FACTOR.format, axes)]
+        start = partial(_started, new, axes, g)
+        refresh = partial(_refreshed, new, axes, terms, correction)
         return direction, control.cond(
             count % period == 0, lambda: control.cond(count == 0, start, refresh), lambda: new
         )
@@ -132,12 +135,18 @@ def _started(state: SOAPState, axes: tuple[int, ...], g: Array) -> SOAPState:
     return state._replace(bases=bases)
 
 
-def _refreshed(state: SOAPState, axes: tuple[int, ...], correction: Scalar) -> SOAPState:
+@control.takes_stacks
+def _iterated(basis: Array, factor: Array, latest: Array, decay: Scalar) -> tuple[Array, Array]:
+    return eigenbases.iterated(numerics.moving_average(factor, latest, decay), basis)
+
+
+def _refreshed(
+    state: SOAPState, axes: tuple[int, ...], terms: list[Any], correction: Scalar
+) -> SOAPState:
     """Improve the bases. `m` keeps its direction, and `v` goes with the vectors."""
     bases, orders = {}, []
-    for axis in axes:
-        factor, key = state.factors[_FACTOR.format(axis)], _BASIS.format(axis)
-        bases[key], order = control.call(eigenbases.iterated, factor, state.bases[key])
+    for key, own in zip(map(_BASIS.format, axes), terms, strict=True):
+        bases[key], order = control.call(_iterated, state.bases[key], *own)
         orders.append(order)
     mu = _rotated(_rotated(state.mu, axes, state.bases, back=True), axes, bases)
     nu = control.call(eigenbases.reordered, state.nu, axes, *orders)
