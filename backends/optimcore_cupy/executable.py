@@ -56,9 +56,7 @@ class CupyExecutable:
     def source(self) -> str:
         """As `Executable.source`."""
         used = (kernel for source in self._code for kernel in source.kernels)
-        storing = [
-            kernel for kernel in used if kernel.stores and not (kernel.spans or kernel.listed)
-        ]
+        storing = filter(kernels.has_elementwise_form, used)
         return "\n\n".join(
             [
                 f"// RawKernels, over tables of tensors\n{kernels.module_text(list(self._code))}",

@@ -204,6 +204,11 @@ def storage_dtype(dtype: str) -> str:
     return "uint16" if dtype.endswith("float16") else dtype
 
 
+def has_elementwise_form(kernel: Kernel) -> bool:
+    """Whether a kernel only stores, and each element needs nothing of its place in the row."""
+    return bool(kernel.stores) and not (kernel.spans or kernel.listed or kernel.reductions)
+
+
 def elementwise_operation(kernel: Kernel) -> str:
     """Return the body of the `ElementwiseKernel`, which reads the same row as the table kernel."""
     body = scalar_statements(kernel, f"(row + {3 + len(kernel.streams)})")

@@ -71,7 +71,7 @@ class _Table:
                 indices, length = row.listing
                 self._words += [math.prod(row.shape[1:]), blocks, indices, locate(length)]
             total += blocks
-        stored = () if kernel.spans or kernel.listed else kernel.stored  # They have no other form.
+        stored = kernel.stored if kernels.has_elementwise_form(kernel) else ()
         self._stored = {row.buffers[s]: i for i, row in enumerate(rows) for s in stored}
         self._lay_out(set())
 

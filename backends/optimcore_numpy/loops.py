@@ -3,12 +3,12 @@
 import functools
 import math
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from optimcore.arrays import BLOCK_SIZE
 from optimcore.fusion import BLOCK, INNER, OUTER, Kernel
-from optimcore_numpy import blocks, expressions, tables
+from optimcore_numpy import blocks, expressions, squares, tables
 from optimcore_numpy.blocks import Stage
 from optimcore_numpy.expressions import (
     OPERATIONS,
@@ -219,9 +219,22 @@ class Loop:
         ]
         write_vector = self._body(stage, reductions, first, lanes, counts=parts == 1)
         write_element = self._body(stage, reductions, first, 1, counts=False)
-        for index in f.range(0, length, lanes):
-            for part, partials in enumerate(by_part):
-                write_vector(index + length * part, partials)
+        at_hand = {*stage.varying, *stage.reloaded} if stage.stores and parts == 1 else ()
+        if roots := {nth: x for nth, x in self.kernel.squares.items() if x in at_hand}:
+            for start in f.range(0, length, squares.STRIP):
+                end = _smaller(start + squares.STRIP, length)
+                sums = {nth: squares.StripSum(f, lanes, start) for nth in roots}
+                others = [None if nth in sums else x for nth, x in enumerate(by_part[0])]
+                for index in f.range(start, end, lanes):
+                    values = write_vector(index, others)
+                    for nth, strip in sums.items():
+                        strip.take(index, values[roots[nth]])
+                for nth, strip in sums.items():
+                    strip.add_to(by_part[0][nth], end)
+        else:
+            for index in f.range(0, length, lanes):
+                for part, partials in enumerate(by_part):
+                    write_vector(index + length * part, partials)
         totals = []
         for nth, (_, _, combine, _) in enumerate(reductions):
             value = functools.reduce(combine, [partials[nth].get() for partials in by_part])
@@ -259,7 +272,7 @@ class Loop:
 
     def _body(
         self, stage: Stage, reductions: list[_Reduction], first: Value, lanes: int, counts: bool
-    ) -> Callable[[Value, list[Variable]], None]:
+    ) -> Callable[[Value, Sequence[Variable | None]], dict[int, Value]]:
         f, kernel, spans = self.f, self.kernel, self.spans
         spread = {position: f.pack([x] * lanes) for position, x in self.uniform.items()}
         inverses = {position: f.pack([x] * lanes) for position, x in self.reciprocals.items()}
@@ -294,7 +307,7 @@ class Loop:
         kinds = {TYPES[x.dtype] for x in kernel.operations if x.name == "index" and counts}
         counters = {kind: f.variable(indices(kind, first)) for kind in sorted(kinds)}
 
-        def write(column: Value, totals: list[Variable]) -> None:
+        def write(column: Value, totals: Sequence[Variable | None]) -> dict[int, Value]:
             element, values = first + column, dict(spread)
             for position in stage.reloaded:
                 dtype = kernel.operations[position].dtype
@@ -315,11 +328,13 @@ class Loop:
             for stream, position in stage.stores:
                 store_element(self._address(stream, element), values[position])
             for total, (kind, _, combine, position) in zip(totals, reductions, strict=True):
-                value = values[position]
-                value = value.to("sext", kind) if value.element == "i1" else value
-                total.set(combine(total.get(), value))
+                if total is not None:
+                    value = values[position]
+                    value = value.to("sext", kind) if value.element == "i1" else value
+                    total.set(combine(total.get(), value))
             for name, position, partials in self.columns:
                 at, value = partials + column * 8, values[position]
                 f.store(at, REDUCTIONS[name][1](f.load(at, value.type), value))
+            return values
 
         return write

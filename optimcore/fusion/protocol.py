@@ -81,6 +81,8 @@ class Kernel(NamedTuple):
         listed: If the kernel visits only listed rows: for each stream, whether it holds just those,
             in the order of the list. Such a kernel has no spans. If it reduces, it stores nothing,
             and all its streams are of that kind.
+        rough: The positions among `reductions` of those that need only float32's precision,
+            though float64's range.
     """
 
     operations: tuple[Operation, ...]
@@ -90,6 +92,7 @@ class Kernel(NamedTuple):
     spans: tuple[str, ...] = ()
     axis_reductions: tuple[tuple[str, int, int], ...] = ()
     listed: tuple[bool, ...] = ()
+    rough: tuple[int, ...] = ()
 
     @property
     def loaded(self) -> list[int]:
@@ -121,6 +124,19 @@ class Kernel(NamedTuple):
             if self.operations[operation.args[0]].dtype == "bool"
         }
 
+    @property
+    def squares(self) -> dict[int, int]:
+        """The rough reductions that sum the squares of a float32, each with that value's position.
+
+        A back end may add these up in float32 wherever nothing leaves its range.
+        """
+        found = {}
+        for index in self.rough:
+            name, _, args = self.operations[self.reductions[index][1]]
+            if name == "multiply" and (wide := self.operations[args[0]]).name == "astype":
+                found[index] = wide.args[0]
+        return found
+
 
 class Row(NamedTuple):
     """One use of a kernel, on arrays of one shape, but for axes of length 1 and for spans.
@@ -130,7 +146,7 @@ class Row(NamedTuple):
         buffers: The buffer of each stream.
         scalars: The register of each scalar operand.
         results: The register that receives each reduction.
-        when: A register; where it holds 0 the row is skipped. Rows that reduce have none.
+        when: A register; where it holds 0 the row is skipped, and its results may be anything.
         listing: If the kernel is `listed`, a buffer of distinct int64 indices into the first axis,
             which are known to be in range, and the register of their number.
     """

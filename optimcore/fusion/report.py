@@ -45,10 +45,17 @@ def cost(plan: Plan, elements: int) -> Cost:
                     traffic, total = (
                         _bytes_moved(x, program) / max(elements, 1) for x in (own, work)
                     )
-                    passes += [(own, traffic)] if own.rows else []
+                    passes += [(own, traffic)] if own.rows and not _only_fills(own) else []
                     check_bytes += total - traffic
     calls = Counter(x.members[0].node.detail.name for x in steps if isinstance(x, Calls))
     return Cost(passes, dict(calls), plan.branches, check_bytes)
+
+
+def _only_fills(work: ArrayPass) -> bool:
+    """Whether it only writes scalars into 0-d arrays, and so is no sweep over memory."""
+    return all(
+        not kernel.loaded and row.shape == () for kernel, rows in work.rows.items() for row in rows
+    )
 
 
 def _without(results: set[int], work: ArrayPass) -> ArrayPass:

@@ -2,7 +2,7 @@
 
 import functools
 from collections import defaultdict
-from collections.abc import Callable, Container
+from collections.abc import Callable, Container, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -10,7 +10,7 @@ import numpy as np
 from optimcore.arrays.bits import block_count
 from optimcore.arrays.namespace import dtype_name
 from optimcore.fusion.protocol import ANY, BLOCK, ArrayPass, Kernel, Operation, Row, ScalarBatch
-from optimcore.fusion.trace.graph import Node, Untraceable, ancestors
+from optimcore.fusion.trace.graph import ROUGH, Node, Untraceable, ancestors
 from optimcore.fusion.trace.operations import literal
 
 _MOST_STREAMS = 60
@@ -49,15 +49,19 @@ def array_pass(
     in_memory: Callable[[Node], bool],
     buffer: Callable[[Node], int],
     register: Callable[[Node], int],
+    used_if: Mapping[Node, Node | None],
 ) -> ArrayPass:
-    """Make rows of the outputs that touch the same arrays, and group the rows by kernel."""
+    """Make rows of the outputs that touch the same arrays, and group the rows by kernel.
+
+    `used_if` has, for some reductions, a scalar without which the result is not used.
+    """
 
     def is_operand(node: Node) -> bool:
         return node.shape is None or in_memory(node)
 
     rows: dict[Kernel, list[Row]] = defaultdict(list)
     for cluster in clusters(outputs, is_operand):
-        when, cluster = _skipping(cluster)
+        when, cluster = _skipping(cluster, used_if)
         shape, listing = cluster[0].value.shape or (), None
         if all(value.op == "listed" for _, value in cluster):
             _, indices, length = cluster[0].value.args
@@ -123,22 +127,24 @@ def clusters(
     return list(joined.values())
 
 
-def _skipping(cluster: list[Output]) -> tuple[Node | None, list[Output]]:
+def _skipping(
+    cluster: list[Output], used_if: Mapping[Node, Node | None]
+) -> tuple[Node | None, list[Output]]:
     """Return a scalar without which the outputs change nothing, and what is left to compute."""
-    if (when := _common_condition(cluster)) is None:
+    if (when := _common_condition(cluster, used_if)) is None:
         return None, cluster
-    chosen = [Output(target, value.args[1]) for target, value in cluster]
+    chosen = [Output(x, value if x in used_if else value.args[1]) for x, value in cluster]
     # What a call refreshes now and then rests more often than its parameter does.
-    inner = _common_condition(chosen)
+    inner = _common_condition(chosen, {})
     if inner and all(value.args[1].op == "result" for _, value in chosen):
         return inner, cluster
     return when, chosen
 
 
-def _common_condition(cluster: list[Output]) -> Node | None:
-    """Find the scalar `c`, if every output is a store of the form `x = where(c, ..., x)`."""
+def _common_condition(cluster: list[Output], used_if: Mapping[Node, Node | None]) -> Node | None:
+    """Find the scalar `c`, if each output is `x = where(c, ..., x)`, or is used only under `c`."""
     conditions = {
-        value.args[0] if value.op == "where" and value.args[2] is target else None
+        value.args[0] if value.op == "where" and value.args[2] is target else used_if.get(target)
         for target, value in cluster
     }
     condition = conditions.pop()
@@ -207,4 +213,6 @@ def _kernel(
         raise Untraceable("one formula reduces both blocks and lines")
     lines = (spans, tuple(along)) if any(spans) or in_blocks else ()
     kernel = Kernel(tuple(operations), dtypes, tuple(stores), tuple(reductions), *lines)
+    totals = (target for target, _ in cluster if target.shape is None)
+    kernel = kernel._replace(rough=tuple(i for i, x in enumerate(totals) if x.detail is ROUGH))
     return kernel, nodes, scalars, in_blocks

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from optimcore.arrays.memory import HOST, Place
-from optimcore.fusion.plan import calls, passes
+from optimcore.fusion.plan import calls, passes, riders
 from optimcore.fusion.plan.calls import Calls, PythonCall
 from optimcore.fusion.plan.passes import Output
 from optimcore.fusion.plan.stages import ARRAYS, Stages, Time
@@ -104,6 +104,12 @@ class _Planner:
         roots = [*graph.guards, *graph.effects, *(value for _, value in trace.stores)]
         self.nodes = ancestors(roots)
         self.stages = Stages(self.nodes, calls.conditions(self.nodes, roots), graph.predicates)
+        self.riders = riders.find(
+            self.nodes,
+            [*graph.guards, *graph.effects],
+            trace.stores,
+            lambda x: x.shape is None or x.op in IN_MEMORY or x in self.stages.stored_in,
+        )
         self.steps: list[Step] = []
         self.buffers = [(node.place, buffer) for node, buffer in trace.inputs.items()]
         self.segments: dict[Place, list[Segment]] = {HOST: []}
@@ -118,7 +124,8 @@ class _Planner:
         self.register_count = trace.registers
 
     def plan(self) -> Plan:
-        last_round = max((time[0] for time in self.stages.ready.values()), default=0)
+        ready, late = self.stages.ready, self.riders.late
+        last_round = max((time[0] for node, time in ready.items() if node not in late), default=0)
         work = self._work_by_time(last_round)
         for time, place in sorted(work, key=lambda key: key[0]):
             if time[1] == ARRAYS:
@@ -173,6 +180,8 @@ class _Planner:
         self.results: dict[Node, list[Node]] = defaultdict(list)
         for node in self.nodes:
             time = stages.ready[node]
+            if node in self.riders.late:
+                continue
             if node.op == "result":
                 self.results[node.args[0]].append(node)
             elif node.op in REDUCTIONS or node.op == "reduce":
@@ -240,7 +249,7 @@ class _Planner:
 
         segment = self._segment(place)
         made: ArrayPass = passes.array_pass(
-            outputs, in_memory, self._buffer, self._reader(place, segment)
+            outputs, in_memory, self._buffer, self._reader(place, segment), self.riders.reductions
         )
         segment.passes.append(made)
 
@@ -259,25 +268,42 @@ class _Planner:
                 register(number)
         self.steps += calls.batches(members)
 
+    def _add_late_scalars(self) -> None:
+        """Add the scalar work on what the commit pass has reduced."""
+        work, stages = defaultdict(list), self.stages
+        for node in self.nodes:
+            if node in self.riders.late and node.shape is None and node.op not in REDUCTIONS:
+                work[stages.ready[node], stages.site[node]].append(node)
+        for time, place in sorted(work, key=lambda key: key[0]):
+            self._add_scalars(place, work[time, place])
+
     def _add_commit(self, round: int) -> int:
         """Add every store, and return the position of the first step that makes one."""
         arrays: dict[Place, list[Output]] = defaultdict(list)
+        late: dict[Place, list[Output]] = defaultdict(list)
         assignments, numbers = [], []
-        register = self._reader(HOST, None)
         for store in self.trace.stores:
             if store.target.shape is None:
-                numbers.append((store.target.detail, register(store.value)))
+                numbers.append(store)
             elif operations.is_storable(store.target.dtype):
-                arrays[store.target.place or HOST].append(store)
+                by_place = late if store.value in self.riders.late else arrays
+                by_place[store.target.place or HOST].append(store)
             else:
                 assignments.append(Assignment(*store))
+        for node in self.riders.reductions:
+            arrays[self.stages.site[node]].append(Output(node, node.args[0]))
         first = len(self.steps)
         for place in sorted(arrays, key=lambda place: place == HOST):
             self._add_arrays(place, round, arrays[place])
             first = min(first, len(self.steps) - 1)
+        self._add_late_scalars()
+        for place, stores in late.items():
+            self._add_arrays(place, round, stores)
         self.steps += assignments
         if numbers:
-            copies = ScalarBatch(passes.scalar_kernel("astype", FLOAT, FLOAT), np.array(numbers))
+            register = self._reader(HOST, None)
+            lines = np.array([(target.detail, register(value)) for target, value in numbers])
+            copies = ScalarBatch(passes.scalar_kernel("astype", FLOAT, FLOAT), lines)
             self._segment(HOST).passes.append(ScalarPass([copies]))
             first = min(first, len(self.steps) - 1)
         return first

@@ -23,6 +23,8 @@ REDUCTIONS = {"sum": 0.0, "max": -math.inf, "min": math.inf}
 """Each one's result for no elements."""
 IN_MEMORY = ("buffer", "captured", "result", "reduce")
 FOR_CHECK = "check"
+ROUGH = "rough"
+"""The detail of a sum of squares that needs only float32's precision."""
 SHARED, SEVERAL = -1, -2
 """Owners other than one parameter's position: the value depends on none, or on more than one."""
 
