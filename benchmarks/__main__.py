@@ -28,6 +28,7 @@ CASES = {
     "new-rate": "steps:new_rate",
     "overrides": "steps:overrides",
     "16-bit": "steps:sixteen_bits",
+    "norms": "norms:recording",
     "small-state": "small_state:speed",
     "state-error": "accuracy:adams_updates",
     "state-loss": "accuracy:final_losses",

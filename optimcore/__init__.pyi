@@ -274,6 +274,7 @@ from .tree import update_moment as update_moment
 from .tree import update_moment_per_elem_norm as update_moment_per_elem_norm
 from .tree.norms import global_norm as global_norm
 from .tree_utils import tree_map_params as tree_map_params
+from .tuning.range_test import find_lr as find_lr
 from .utilities.distributions import multi_normal as multi_normal
 from .utilities.linear_algebra import matrix_inverse_pth_root as matrix_inverse_pth_root
 from .utilities.linear_algebra import nnls as nnls

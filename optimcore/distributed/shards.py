@@ -19,7 +19,7 @@ from optimcore.optimizers.step.function import StepFunction
 from optimcore.params.checks import specs_of
 from optimcore.tree.moments import can_be_coded
 
-_WINDOW = OptimizerState._fields.index("accumulated")
+_WHOLE = [OptimizerState._fields.index(name) for name in ("accumulated", "recorded_norms")]
 
 
 def first_state(
@@ -41,7 +41,7 @@ def first_state(
         owner != SHARED
         and is_array(leaf)
         and leaf.shape == arrays[owner].shape
-        and path[0] != _WINDOW
+        and path[0] not in _WHOLE
         for leaf, owner, path in zip(leaves, state.owners, state.paths, strict=True)
     ]
     state.cuts = _cuts(state, arrays, kept, messages)

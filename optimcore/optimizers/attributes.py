@@ -16,7 +16,7 @@ _USUAL_NAMES = """learning_rate momentum nesterov weight_decay betas beta1 beta2
     eps epsilon clipnorm clipvalue global_clipnorm"""
 """What other libraries let one assign, and nobody means as a label."""
 
-_RULES_FIRST = (*LOCAL, "stochastic_rounding")
+_RULES_FIRST = (*LOCAL, "stochastic_rounding", "record_norms")
 """The options whose attribute is the rule's, if that has an argument of the name."""
 
 _ORDINARY_WORDS = ("update_every", "average_decay", "fused", "comm", "shard", *_RULES_FIRST)

@@ -71,9 +71,10 @@ class Hyperparameters:
                 raise _given_twice(name)
             self.defaults[name or key] = value
 
-    def copy(self) -> "Hyperparameters":
-        """Return a copy whose groups can be assigned to, or added to, on trial."""
+    def copy(self, rule: Rule | None = None) -> "Hyperparameters":
+        """Return a copy to assign to, or add to, on trial; perhaps for a twin of the rule."""
         twin = copy.copy(self)
+        twin.rule = rule or self.rule
         for name in ("given", "labels", "current"):
             setattr(twin, name, list(map(dict, getattr(self, name))))
         for name in ("_templates", "_keys"):
@@ -82,7 +83,7 @@ class Hyperparameters:
         twin.schedules, twin.dynamic_args = dict(self.schedules), self.dynamic_args[:]
         twin.on_static_change, twin._positions = None, dict(self._positions)
         twin.arrays = DynamicArrays(self.arrays)
-        if self.arrays:
+        if self.arrays or rule:
             twin._drop_static_args()
         return twin
 

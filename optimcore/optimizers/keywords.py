@@ -24,6 +24,7 @@ class CommonKeywords(TypedDict, total=False):
     lazy: bool
     state_dtype: Any
     stochastic_rounding: bool
+    record_norms: bool
     comm: Any
     shard: bool
     fused: bool | None

@@ -11,7 +11,7 @@ from optimcore.arrays import validation
 from optimcore.arrays.interrupts import uninterrupted
 from optimcore.arrays.memory import collector_paused
 from optimcore.arrays.wording import brief
-from optimcore.optimizers import attributes, averaging, closures, info
+from optimcore.optimizers import attributes, averaging, closures, info, norm_table
 from optimcore.optimizers.attributes import Option
 from optimcore.optimizers.hyperparameters import Hyperparameters
 from optimcore.optimizers.keywords import OptionKeywords, Unpack
@@ -81,7 +81,7 @@ class Optimizer(Picklable):
             may set it too, or turn it off with `None`; but if the rule has an argument of that
             name, the key is the rule's. `"int8"` cannot go with `lazy`. With
             `stochastic_rounding`, 16-bit parameters round up or down at random, with no bias, and
-            keep no float32 residual.
+            keep no float32 residual. `record_norms` fills `norms` at each update.
             `overrides` maps a glob over names, or a function of `(name, array)`, to hyperparameters
             for the parameters that it matches, or to an `lr_scale` that multiplies their rate; the
             later wins. All but `comm`, `shard`, `buffers` and `overrides` can be assigned later,
@@ -421,11 +421,13 @@ class Optimizer(Picklable):
     lazy = Option("Whether rows that a sparse gradient does not list stay as they are.")
     state_dtype = Option("How the moments are stored. Assigning it converts them.")
     stochastic_rounding = Option("Whether 16-bit parameters round at random, with no residual.")
+    record_norms = Option("Whether each update records its `norms`.")
     fused = Option("Whether steps must be fused, must not be, or with `None`, may be.")
     comm = Option("The communicator, or `None`. It cannot change.")
     shard = Option("Whether the ranks split the state. It cannot change.")
 
     defaults = attributes.Defaults()
+    norms = norm_table.Reader()
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name == "lr" or name[:1] == "_" or attributes.intercept(self, name, value):

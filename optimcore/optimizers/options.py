@@ -34,6 +34,7 @@ class Options:
     lazy: bool = False
     state_dtype: str | None = None
     stochastic_rounding: bool = False
+    record_norms: bool = False
     comm: Any = None
     shard: bool = False
     fused: bool | None = None
@@ -52,7 +53,7 @@ class Options:
                 "'dynamic' or a finite number above 0, from 2**-100 to 2**100",
                 lambda x: 1 / LOSS_SCALE_LIMIT <= x <= LOSS_SCALE_LIMIT,
             )
-        for name in ("skip_nonfinite", "check_finite", "lazy", "stochastic_rounding", "shard"):
+        for name in (field.name for field in dataclasses.fields(self) if field.type is bool):
             if not isinstance(getattr(self, name), bool | np.bool_):
                 raise TypeError(f"{name} must be True or False, not {brief(getattr(self, name))}")
         if self.state_dtype is not None:
@@ -81,7 +82,7 @@ class Options:
 
     def check_line_search(self, groups: int, has_overrides: bool) -> None:
         """Refuse what a rule that evaluates the loss again cannot honour."""
-        honoured = ("fused", "average_decay", "check_finite")
+        honoured = ("fused", "average_decay", "check_finite", "record_norms")
         refused = [name for name in self.changed() if name not in honoured]
         refused += ["overrides"] * has_overrides
         if refused or groups > 1:

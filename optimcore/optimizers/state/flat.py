@@ -31,7 +31,7 @@ _IN_SUBGROUP = " @ "
 class OptimizerState(NamedTuple):
     """The state of an optimizer. What an option needs is `None` while that option is off.
 
-    The last five fields have one entry a group: the rule's state, or a tree like the parameters.
+    The last six fields have one entry a group: the rule's state, or a tree like the parameters.
 
     Attributes:
         steps: The number of updates applied.
@@ -48,6 +48,7 @@ class OptimizerState(NamedTuple):
         accumulated: The sum of the window's gradients, each times its weight.
         seen: Whether the window has had a gradient, without which that sum is stale.
         average: The moving average of the parameters.
+        recorded_norms: The `Norms` of the last update. They are a report, and are not saved.
     """
 
     steps: Any = 0
@@ -64,6 +65,7 @@ class OptimizerState(NamedTuple):
     accumulated: Any = None
     seen: Any = None
     average: Any = None
+    recorded_norms: Any = None
 
     def emptied(self) -> "OptimizerState":
         """Return the state with no micro-batch in its window."""
@@ -80,6 +82,8 @@ STEPS, PENDING, SKIPPED, SKIPS_IN_A_ROW, LOSS_SCALE = range(5)
 
 _WINDOW_WEIGHT = (OptimizerState._fields.index("window_weight"),)
 """Its path. Only numbers come before it, so its place among the leaves is that among them too."""
+
+_RECORDED_NORMS = OptimizerState._fields.index("recorded_norms")
 
 
 class Address(NamedTuple):
@@ -316,6 +320,8 @@ class FlatState:
         places = self.join(*(range(len(x)) for x in (self.arrays, self.numbers, self.others)))
         entries = zip(self.owners, self.addresses, self.kinds, places, strict=True)
         for i, (owner, address, kind, place) in enumerate(entries):
+            if self.is_norm(i):
+                continue
             if i not in self._coded:
                 slots[owner][address.key] = kind, place
             elif i not in self.codes_of_scales:
@@ -342,6 +348,10 @@ class FlatState:
     def is_coded(self, position: int) -> bool:
         """Whether a leaf is a moment's codes, or its scales."""
         return position in self._coded
+
+    def is_norm(self, position: int) -> bool:
+        """Whether a leaf is one of the recorded norms."""
+        return bool(self.paths[position][0] == _RECORDED_NORMS)
 
     def whole(self, leaves: list[Any] | None = None) -> OptimizerState:
         """Return the state as a tree, or a tree like it of other leaves."""

@@ -54,7 +54,9 @@ def state_dict(
     own: dict[str, Any] = {name: {} for name in stepper.parameters.names}
     shared: list[dict[str, Any]] = [{} for _ in hyperparameters.given]
     optimizer: dict[str, Any] = {}
-    for (parameter, group, key), leaf in _by_address(state).items():
+    for position, ((parameter, group, key), leaf) in enumerate(_by_address(state).items()):
+        if state.is_norm(position):
+            continue
         part = own[parameter] if parameter is not None else optimizer
         (part if group is None else shared[group])[key] = keep(leaf)
     if state.frozen:
@@ -151,6 +153,8 @@ def prepare_load(
         values.setdefault(norm, NO_NORM)
     else:
         values.pop(norm, None)
+    recorded = {address: NO_NORM for i, address in enumerate(ours) if state.is_norm(i)}
+    values |= recorded
     if (bias := Address(None, None, "average_bias")) in ours:
         # In format 1 the initial weights made up the rest of the average, so it has no bias.
         values.setdefault(bias, float(steps == 0))
@@ -171,7 +175,8 @@ def prepare_load(
     elif saved["shard"] != _extents(state):
         refuse(["it holds the shard of another rank; optimcore.save writes one file for all"])
     refuse(_differences_in_state(ours, values | {x: ours[x] for x in grown}))
-    refuse(_differences_in_order(stepper, ours, arrays, saved["groups"]))
+    lasting = {address: x for address, x in ours.items() if address not in recorded}
+    refuse(_differences_in_order(stepper, lasting, arrays, saved["groups"]))
     refuse(_impossible_numbers(state, values))
     place, writes = place_of_first(arrays), filling or Filling()
     loaded = state.holding([_prepared(x, values[key], place, writes) for key, x in ours.items()])

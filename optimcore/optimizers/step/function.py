@@ -21,7 +21,7 @@ from optimcore.optimizers.options import Options
 from optimcore.optimizers.state import frozen
 from optimcore.optimizers.state.flat import NO_NORM, FlatState, OptimizerState
 from optimcore.optimizers.static_args import StaticArgs
-from optimcore.optimizers.step import invoking, lazy, moments, nonfinite, precision, weights
+from optimcore.optimizers.step import invoking, lazy, moments, nonfinite, norms, precision, weights
 from optimcore.params.parameters import Parameters
 from optimcore.transforms import missing
 from optimcore.transforms.clipping import clip, scale_to_norm
@@ -76,6 +76,8 @@ class StepFunction:
             state = state._replace(window_weight=0.0)
         if options.average_decay is not None:
             state = state._replace(average=as_trees(masters), average_bias=1.0)
+        if options.record_norms:
+            state = state._replace(recorded_norms=as_trees(tree.map(norms.init, arrays)))
         return state
 
     def _first_masters(self, dynamic_args: Sequence[float], arrays: list[Array]) -> Any:
@@ -162,12 +164,16 @@ class StepFunction:
             moved = layout.keep_absent(
                 moved, state, lambda i, *x: lazy.on_listed(listed.get(i), *x)
             )
-        new_arrays, moved = self._move(moved, arrays, masters, updates, listed)
+        new_arrays, new_masters, moved = self._move(moved, arrays, masters, updates, listed)
         moved = layout.keep_absent(
             moved,
             state,
             lambda i, new, old: _choose(id(new) in presence.kept or present[i], new, old),
         )
+        if options.record_norms:
+            old = self.parameters.from_trees(state.recorded_norms)
+            found = map(norms.measured, old, present, gradients, masters, new_masters, new_arrays)
+            moved = moved._replace(recorded_norms=self.parameters.as_trees(list(found)))
         return list(map(_choose, present, new_arrays, arrays)), _counted(moved)
 
     def _totals(self, state: OptimizerState, gradients: list[Array]) -> Any:
@@ -222,8 +228,8 @@ class StepFunction:
         masters: list[Array],
         updates: list[Array],
         listed: dict[int, Array],
-    ) -> tuple[list[Array], OptimizerState]:
-        """Add the updates, and bring the residuals and the average along."""
+    ) -> tuple[list[Array], list[Array], OptimizerState]:
+        """Return the moved parameters and masters, and bring the residuals and average along."""
         parameters = self.parameters
         arrays, masters, residuals = [*arrays], [*masters], parameters.from_trees(state.residual)
         for position, (master, update) in enumerate(zip(masters, updates, strict=True)):
@@ -247,7 +253,7 @@ class StepFunction:
                 residuals[position] = on_listed(moved - at_least_float32(rounded), residual)
         if state.average is not None:
             state = _averaged(state, parameters.as_trees(masters), self.options.average_decay)
-        return arrays, state._replace(residual=parameters.as_trees(residuals))
+        return arrays, masters, state._replace(residual=parameters.as_trees(residuals))
 
 
 def _scaled(factor: Any, gradients: list[Array]) -> Any:

@@ -32,7 +32,8 @@ def by_kind(layout: FlatState, inputs: list[Input]) -> tuple[dict[int, Indices],
     owners = layout.owners
     if any(owners[leaf] == SHARED for leaf in optree.tree_leaves(whole.rule)):
         return None
-    fields = {name: x for name in KEYS_OF_OPTIONS if (x := getattr(whole, name)) is not None}
+    names = (*KEYS_OF_OPTIONS, "recorded_norms")
+    fields = {name: x for name in names if (x := getattr(whole, name)) is not None}
     try:
         fields["rule"] = [
             subgroups.joined(splits[group], state) if group in splits else state

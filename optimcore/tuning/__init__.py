@@ -1,0 +1,1 @@
+"""`find_lr`: the learning-rate range test."""
