@@ -10,8 +10,10 @@ theme:
 nav:
   - index.md
   - Using:
+      - tutorial.md
       - guide.md
       - choosing.md
+      - tuning.md
       - long-runs.md
       - small-state.md
       - fine-tuning.md

@@ -2,8 +2,10 @@
 
 import re
 import sys
+import tempfile
 import textwrap
 import types
+from pathlib import Path
 
 import pytest
 
@@ -31,6 +33,8 @@ GPU_PAGE = CHECKOUT / "docs/gpu.md"
 MPI_PAGE = CHECKOUT / "docs/distributed.md"
 # This one starts joblib's workers, which need a real script and must not outlive the test.
 SCRIPT_PAGE = CHECKOUT / "docs/fine-tuning.md"
+# This one has a test of its own, for its pictures.
+TUTORIAL = CHECKOUT / "docs/tutorial.md"
 
 
 def test_blocks_are_found_at_their_lines():
@@ -44,7 +48,7 @@ def test_the_readme_shows_code():
 
 @pytest.mark.parametrize(
     "page",
-    [page for page in BLOCKS if page not in (GPU_PAGE, MPI_PAGE, SCRIPT_PAGE)],
+    [page for page in BLOCKS if page not in (GPU_PAGE, MPI_PAGE, SCRIPT_PAGE, TUTORIAL)],
     ids=lambda page: page.relative_to(CHECKOUT).as_posix(),
 )
 def test_blocks_run(page, tmp_path, monkeypatch):
@@ -63,3 +67,22 @@ def run_page(page, tmp_path, monkeypatch):
     monkeypatch.setitem(sys.modules, module.__name__, module)
     for block in BLOCKS[page]:
         exec(compile(block, str(page), "exec"), vars(module))
+    if pyplot := sys.modules.get("matplotlib.pyplot"):
+        pyplot.close("all")
+
+
+def test_the_tutorial_makes_the_pictures_that_it_shows(tmp_path, monkeypatch):
+    monkeypatch.setenv("MPLBACKEND", "agg")
+    run_page(TUTORIAL, tmp_path, monkeypatch)
+    shown = set(re.findall(r"!\[.*\]\((.*)\)", TUTORIAL.read_text(encoding="utf-8")))
+    assert shown == {path.name for path in tmp_path.iterdir()}
+    assert all((TUTORIAL.parent / name).exists() for name in shown)
+
+
+if __name__ == "__main__":  # Remake a page's pictures, with a palette that keeps them small.
+    from PIL import Image
+
+    with pytest.MonkeyPatch.context() as patch, tempfile.TemporaryDirectory() as folder:
+        run_page(CHECKOUT / f"docs/{sys.argv[1]}.md", folder, patch)
+        for made in Path(folder).glob("*.png"):
+            Image.open(made).quantize(128).save(CHECKOUT / "docs" / made.name, optimize=True)
