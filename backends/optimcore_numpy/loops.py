@@ -223,7 +223,10 @@ class Loop:
         if roots := {nth: x for nth, x in self.kernel.squares.items() if x in at_hand}:
             for start in f.range(0, length, squares.STRIP):
                 end = _smaller(start + squares.STRIP, length)
-                sums = {nth: squares.StripSum(f, lanes, start) for nth in roots}
+                sums = {
+                    nth: squares.StripSum(f, lanes, start, self._home(x, first + start))
+                    for nth, x in roots.items()
+                }
                 others = [None if nth in sums else x for nth, x in enumerate(by_part[0])]
                 for index in f.range(start, end, lanes):
                     values = write_vector(index, others)
@@ -249,6 +252,12 @@ class Loop:
         for index in f.range(length * parts, count):
             write_element(index, totals)
         return totals
+
+    def _home(self, position: int, element: Value) -> Value | None:
+        """Return the address of an operation's value once the stores are made, if it has one."""
+        held = {x: stream for x, stream in self.loads.items() if stream not in self.kernel.stored}
+        stream = (held | {x: stream for stream, x in self.kernel.stores}).get(position)
+        return None if stream is None or self.spans[stream] else self._address(stream, element)
 
     def _broadcast(self, stream: int, element: Value, lanes: int) -> Value:
         """Load from a stream whose span cuts across the loop: lines in blocks, or the reverse."""

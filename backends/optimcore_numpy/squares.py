@@ -10,15 +10,20 @@ _LEAST = 2.0**-80
 
 
 class StripSum:
-    """One strip's sum. It keeps the elements, for a sum that float32 has no range for."""
+    """One strip's sum. If float32 has no range for it, the elements are read again and widened.
 
-    def __init__(self, f: Function, lanes: int, start: Value) -> None:
-        self.f, self.start, self.kept = f, start, f.stack(STRIP // 2)
+    `home` is where they will lie after the strip. Without one, they are kept on the stack.
+    """
+
+    def __init__(self, f: Function, lanes: int, start: Value, home: Value | None) -> None:
+        self.f, self.start, self.has_home = f, start, home is not None
+        self.kept = f.stack(STRIP // 2) if home is None else home
         self.total = f.variable(f.constant(0.0, vector("float", lanes)))
 
     def take(self, column: Value, x: Value) -> None:
         """Add the squares of the vector at `column`."""
-        self.f.store(self.kept + (column - self.start) * 4, x)
+        if not self.has_home:
+            self.f.store(self.kept + (column - self.start) * 4, x)
         name = f"llvm.fmuladd.v{x.lanes}f32"
         self.total.set(self.f.call(name, x, x, self.total.get(), returns=x.type))
 

@@ -23,7 +23,7 @@ def wide(x):
     return np.array(x, "complex128")
 
 
-def check_step(opt, params, grads, effective=None, rtol=1e-6):
+def check_step(opt, params, grads, effective=None):
     before = oc.tree.map(wide, params)
     opt.step(grads)
     effective = {name: g for name, g in (effective or grads).items() if g is not None}
@@ -31,7 +31,11 @@ def check_step(opt, params, grads, effective=None, rtol=1e-6):
     for name, g in effective.items():
         after = wide(params[name])
         expected = [np.linalg.norm(x) for x in (wide(g), after - before[name], after)]
-        np.testing.assert_allclose(opt.norms[name], expected, rtol=rtol, err_msg=name)
+        grad, update, weight = opt.norms[name]
+        np.testing.assert_allclose((grad, weight), expected[::2], rtol=1e-6, err_msg=name)
+        # From the outside the update is seen only after the sum's rounding.
+        rounding = float(np.finfo(params[name].dtype).eps) / 2 * weight
+        assert abs(update - expected[1]) <= 1e-6 * update + rounding, name
 
 
 MAKERS = {
@@ -68,7 +72,7 @@ def test_the_whole_range_of_a_dtype(dtype, size, fused):
     params, grads = ({"w": (draw(i, "float64")["w"] * size).astype(dtype)} for i in (0, 1))
     grads["w"][:20] = 0
     opt = oc.SGD(params, lr=0.25, record_norms=True, fused=fused)
-    check_step(opt, params, grads, rtol=1e-4 if dtype == "float16" else 1e-6)
+    check_step(opt, params, grads)
 
 
 @both_ways
@@ -112,6 +116,15 @@ def test_sparse_gradients(lazy, fused):
         np.add.at(dense, rows, values)
         grads = draw(2) | {"w": oc.Rows(np.array(rows), values)}
         check_step(opt, params, grads, grads | {"w": dense})
+
+
+@both_ways
+@pytest.mark.parametrize("update", [None, 0.5, np.ones(71, "float32")])
+def test_an_update_that_is_broadcast_or_left_out(update, fused):
+    params = {"w": draw(0)["w"]}
+    rule = oc.GradientTransformation(lambda p: (), lambda g, s, p=None: ({"w": update}, s))
+    opt = oc.Optimizer(params, rule, record_norms=True, fused=fused)
+    check_step(opt, params, {"w": draw(1)["w"]})
 
 
 def test_many_equal_tensors_keep_their_own_norms_and_one_trace():

@@ -164,7 +164,7 @@ class StepFunction:
             moved = layout.keep_absent(
                 moved, state, lambda i, *x: lazy.on_listed(listed.get(i), *x)
             )
-        new_arrays, new_masters, moved = self._move(moved, arrays, masters, updates, listed)
+        new_arrays, moved = self._move(moved, arrays, masters, updates, listed)
         moved = layout.keep_absent(
             moved,
             state,
@@ -172,7 +172,8 @@ class StepFunction:
         )
         if options.record_norms:
             old = self.parameters.from_trees(state.recorded_norms)
-            found = map(norms.measured, old, present, gradients, masters, new_masters, new_arrays)
+            masks = map(listed.get, range(len(old)))
+            found = map(norms.measured, old, present, gradients, updates, masks, new_arrays)
             moved = moved._replace(recorded_norms=self.parameters.as_trees(list(found)))
         return list(map(_choose, present, new_arrays, arrays)), _counted(moved)
 
@@ -228,8 +229,8 @@ class StepFunction:
         masters: list[Array],
         updates: list[Array],
         listed: dict[int, Array],
-    ) -> tuple[list[Array], list[Array], OptimizerState]:
-        """Return the moved parameters and masters, and bring the residuals and average along."""
+    ) -> tuple[list[Array], OptimizerState]:
+        """Add the updates, and bring the residuals and the average along."""
         parameters = self.parameters
         arrays, masters, residuals = [*arrays], [*masters], parameters.from_trees(state.residual)
         for position, (master, update) in enumerate(zip(masters, updates, strict=True)):
@@ -253,7 +254,7 @@ class StepFunction:
                 residuals[position] = on_listed(moved - at_least_float32(rounded), residual)
         if state.average is not None:
             state = _averaged(state, parameters.as_trees(masters), self.options.average_decay)
-        return arrays, masters, state._replace(residual=parameters.as_trees(residuals))
+        return arrays, state._replace(residual=parameters.as_trees(residuals))
 
 
 def _scaled(factor: Any, gradients: list[Array]) -> Any:

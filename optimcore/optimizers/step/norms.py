@@ -8,12 +8,14 @@ from optimcore.arrays.memory import place_of
 from optimcore.arrays.namespace import (
     Array,
     Symbolic,
+    array_namespace,
     astype,
     at_least_float32,
     dtype_name,
     widest_float,
 )
 from optimcore.optimizers.state.flat import NO_NORM
+from optimcore.optimizers.step import lazy
 from optimcore.tree.norms import folding, wide_norm
 
 
@@ -22,7 +24,7 @@ class Norms(NamedTuple):
 
     Attributes:
         grad: That of its gradient, after unscaling and averaging, and before any clipping.
-        update: That of its change, weight decay included, before any rounding to 16 bits.
+        update: That of what was added to it, weight decay included, before the sum was rounded.
         weight: That of the parameter after the update.
     """
 
@@ -37,14 +39,19 @@ def init(array: Array) -> Norms:
 
 
 def measured(
-    old: Any, present: Any, gradient: Array, before: Array, after: Array, stored: Array
+    old: Any, present: Any, gradient: Array, update: Array, mask: Array, weight: Array
 ) -> Norms | None:
-    """Return a parameter's next norms. `before` and `after` are its values in full precision."""
+    """Return a parameter's next norms. If it is lazy, `mask` has the rows that moved."""
     if old is None:
         return None
     if present is False:
         return Norms(NO_NORM, NO_NORM, NO_NORM)
-    found = [astype(_norm(x), old.grad.dtype) for x in (gradient, after - before, stored)]
+    zeros_like = array_namespace(gradient).zeros_like
+    if getattr(update, "shape", None) != gradient.shape:  # The step has broadcast it.
+        update = zeros_like(gradient) + (0.0 if update is None else update)
+    if mask is not None:
+        update = lazy.on_listed(mask, update, zeros_like(update))
+    found = [astype(_norm(x), old.grad.dtype) for x in (gradient, update, weight)]
     return Norms(*(x if present is True else select(present, x, NO_NORM) for x in found))
 
 
