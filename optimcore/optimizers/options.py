@@ -32,7 +32,7 @@ class Options:
     check_finite: bool = True
     average_decay: float | None = None
     lazy: bool = False
-    state_dtype: str | None = None
+    state_dtype: Any = None  # Given as a name or a dtype, and kept as a name.
     stochastic_rounding: bool = False
     record_norms: bool = False
     comm: Any = None

@@ -126,7 +126,15 @@ class PublicNamesOnly(pickle.Unpickler):
 @old_draws()
 def test_a_new_pickle_names_no_internals_and_resumes(name):
     run = PublicNamesOnly(io.BytesIO(record.new_pickle(name))).load()
-    resume.assert_resumes(name, run, RUNS[name], began_in_that_release=False)
+    if "scale_by_muon" in name and "aol" in name:
+        # Over all seven steps, one ulp in its first weights grows to 3e-10, so only a run with the
+        # same roundings can be its reference.
+        unbroken = runs.RUNS[name].paused()
+        for each in (run, unbroken):
+            runs.RUNS[name].advance(each, runs.AFTER)
+        assert_holds(runs.observe(run), runs.observe(unbroken))
+    else:
+        resume.assert_resumes(name, run, RUNS[name], began_in_that_release=False)
 
 
 @pytest.mark.parametrize("optimizer", [oc.SGD(np.ones(2)), keras.SGD()], ids=["SGD", "keras"])
