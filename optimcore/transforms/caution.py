@@ -35,7 +35,7 @@ def cautious(
     ```
 
     The mean is over each array. `cautious(adamw(0.1))` masks the weight decay with the rest. To
-    decay every element, as timm and pytorch-optimizer do, wrap only the direction:
+    decay every element, as pytorch-optimizer does, wrap only the direction:
     `chain(cautious(scale_by_adam()), add_decayed_weights(0.01), scale_by_learning_rate(0.1))`.
 
     From Liang et al., 2024, "Cautious optimizers: improving training with one line of code".
