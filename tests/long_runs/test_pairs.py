@@ -18,7 +18,7 @@ CASES = [
 def test_a_pair_works_or_the_constructor_refuses_it(case, tmp_path):
     rule, *names = case
     if any(pair <= {*case} for pair in REFUSED):
-        with pytest.raises(ValueError, match="lazy|average_decay"):
+        with pytest.raises(ValueError, match=r"lazy|average_decay"):
             Run(rule, joined(names))
     else:
         assert_composes(rule, joined(names), tmp_path / "run.safetensors")
