@@ -35,6 +35,9 @@ class _Linalg:
     def matrix_norm(self, x: Any, *, keepdims: bool = False, ord: Any = "fro") -> Any:
         return self.norm(x, ord, (-2, -1), keepdims=keepdims)
 
+    def diagonal(self, x: Any) -> Any:
+        return self._mx.diagonal(x, axis1=-2, axis2=-1)
+
     def matrix_power(self, x: Any, n: int) -> Any:
         return functools.reduce(self._mx.matmul, [x] * n)
 

@@ -33,7 +33,15 @@ def test_a_functional_state_resumes(name):
     held = pickle.loads(stored["pickle"])
     assert_holds(runs.plain(held), stored["before"])
     params, _ = runs.advance_state(runs.RULES[name], *held, runs.AFTER)
-    assert_holds(runs.plain(params), stored["after"], rounding=1e-10)
+    rounding = 1e-10
+    if "scale_by_muon" in name:
+        # Bare Muon magnifies roundings, whose order is not kept. Measure what one ulp grows to.
+        nudged = oc.tree.map(lambda x: np.nextafter(x, np.inf), held[0])
+        other, _ = runs.advance_state(runs.RULES[name], nudged, held[1], runs.AFTER)
+        grown = oc.tree.norm(oc.tree.sub(params, other), ord="inf")
+        assert grown < 2e-9
+        rounding = max(rounding, 10 * grown)  # A step rounds about ten times in a row.
+    assert_holds(runs.plain(params), stored["after"], rounding)
 
 
 @pytest.mark.parametrize("name", ARCHIVE["schedules"])

@@ -171,8 +171,8 @@ def test_new_values_need_no_new_trace(how):
     moves = [sum(rate(t) * grads[i] for t, grads in enumerate(GRADS)) for i in range(2)]
     assert_close(params, [w - move for w, move in zip(WEIGHTS, moves, strict=True)])
     assert optimizer._stepper.cache.traces == 1
-    calls = [x for x in optimizer._stepper.next_plan().plan.decide if hasattr(x, "node")]
-    assert len(calls) == (how == "ready")  # The schedule itself.
+    calls = optimizer.step_info().library_calls
+    assert sum(calls.values()) == (how == "ready")  # The schedule itself.
 
 
 @pytest.mark.parametrize("first_rate", [0.1, column(0.1, 0.2, 0.3)])

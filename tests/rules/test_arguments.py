@@ -13,6 +13,7 @@ from tests.rules.cases import CLASSES, FUNCTIONS, REFUSALS, SCHEDULES
 NUMERIC = (int, float, float | None, oc.ScalarOrSchedule, oc.ScalarOrSchedule | None)
 MAY_BE_NEGATIVE = {
     "f_min",
+    "r",
     "scale_factor",
     "global_scale",
     "beta2_decay",

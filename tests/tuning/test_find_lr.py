@@ -96,6 +96,15 @@ def interrupt():
     signal.raise_signal(signal.SIGINT)
 
 
+@pytest.fixture
+def ctrl_c_raises():
+    """A job in the background starts with the signal ignored."""
+    handler = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield
+    signal.signal(signal.SIGINT, handler)
+
+
+@pytest.mark.usefixtures("ctrl_c_raises")
 @pytest.mark.parametrize("trouble", [None, interrupt, lambda: 1 / 0])
 def test_a_run_in_mid_window_with_every_option_is_left_as_it_was(tmp_path, trouble):
     def run(searches):
