@@ -60,7 +60,7 @@ def adams_updates(effort):
         for dtype, (error, growth) in departures(regime).items():
             case = f"Adam's updates with {dtype} state, {regime}"
             detail = f"the largest step is {growth:.2f} times float32's"
-            yield Measurement(case, detail, error, "relative error", at_most=MOST_ERROR[dtype])
+            yield Measurement(case, detail, 100 * error, "% error", at_most=100 * MOST_ERROR[dtype])
 
 
 def final_loss(steps: int, seed: int, state_dtype: str | None) -> float:

@@ -118,7 +118,7 @@ def measure(workload: Workload, comm, rounds: int) -> Iterator[Measurement]:
     for way in ways:
         case = f"memory a rank, {way.name}, {workload.name}"
         held, state = (max(comm.allgather(x)) / 1e6 for x in (way.bytes_held, way.state_bytes))
-        yield Measurement(case, f"of which state {state:.1f} MB", held, "MB")
+        yield Measurement(case, f"of which state {state:.1f} MB", held, " MB")
 
 
 def main() -> None:

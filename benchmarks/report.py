@@ -11,13 +11,14 @@ from typing import Any
 
 import numpy as np
 from matplotlib.figure import Figure
+from threadpoolctl import threadpool_info
 
 from benchmarks.contestants import PEERS, Default, Optimcore
 from benchmarks.measurement import Measurement
 from benchmarks.text import duration, installed_version, table
 from benchmarks.timing import Effort, Result
 
-PACKAGES = ("optimcore", "numpy", "llvmlite", "torch", "jax", "optax")
+PACKAGES = ("optimcore", "numpy", "scipy", "llvmlite", "torch", "jax", "optax")
 COLUMNS = (*(peer.name for peer in PEERS), Default.name, Optimcore.name)
 COLORS = ("#b0b0b0", "#e69f00", "#56b4e9", "#009e73", "#005a3c")
 
@@ -59,6 +60,12 @@ def describe_machine() -> dict[str, Any]:
         "processor": processor_name(),
         "cores": cores,
         "system": f"{platform.system()} {platform.machine()}",
+        # OpenBLAS can be set to kernels narrower than the processor's, which halves its speed.
+        "blas": [
+            f"{pool['internal_api']} for {pool.get('architecture', 'this processor')}"
+            for pool in threadpool_info()
+            if pool["user_api"] == "blas"
+        ],
         "versions": {"Python": platform.python_version(), **versions},
     }
 
