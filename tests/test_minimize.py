@@ -145,6 +145,20 @@ def test_float32_converges_by_default(jac, error):
     assert_allclose(result.x, 1, atol=error)
 
 
+@pytest.mark.parametrize("narrow", [np.float16, ml_dtypes.bfloat16])
+@pytest.mark.parametrize("part", ["point", "value"])
+def test_16_bits_claim_no_success_far_from_the_minimum(narrow, part):
+    def fun(x):
+        value, grad = both(x.astype(float))
+        return narrow(value) if part == "value" else value, grad
+
+    starts = np.random.default_rng(0).uniform(-1.5, 1.5, (30, 3))
+    starts = starts.astype(narrow if part == "point" else np.float32)
+    results = [oc.minimize(fun, start, jac=True) for start in starts]
+    assert max(result.fun for result in results if result.success) < 1e-3
+    assert all("limit of its precision" in each.message for each in results if not each.success)
+
+
 def test_numbers_and_integers_become_floats():
     assert_allclose(oc.minimize(lambda x, c: (x[0] - c) ** 2, 0, 2.5).x, [2.5], atol=1e-6)
     result = oc.minimize(bowl, {"a": 1, "b": np.arange(3), "c": np.ones(2, "f4")}, jac=True)

@@ -9,7 +9,7 @@ import numpy as np
 
 from optimcore.arrays import validation
 from optimcore.arrays.wording import brief
-from optimcore.minimizing.space import FLOAT64_EPS, Space, on_host
+from optimcore.minimizing.space import FLOAT32_EPS, FLOAT64_EPS, Space, on_host
 from optimcore.optimizers.spelling import unknown_argument
 
 _OF_ALL = ["ftol", "gtol", "maxiter", "maxfun", "disp", "iprint"]
@@ -33,7 +33,9 @@ class Options:
             given = dict.fromkeys(("ftol", "gtol"), validation.non_negative("tol", tol)) | given
 
         def tolerance(name: str, default: float) -> float:
-            return float(validation.non_negative(name, given.get(name, max(default, space.eps))))
+            # A step that gains only a 16-bit epsilon may be far from any minimum.
+            default = max(default, min(space.eps, FLOAT32_EPS))
+            return float(validation.non_negative(name, given.get(name, default)))
 
         def limit(name: str) -> float:
             value = given.get(name, 15000)

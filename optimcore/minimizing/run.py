@@ -14,7 +14,7 @@ from optimcore.minimizing.bounds import Box
 from optimcore.minimizing.differences import Differences
 from optimcore.minimizing.objective import Objective
 from optimcore.minimizing.options import Options
-from optimcore.minimizing.space import FLOAT64_EPS, Space
+from optimcore.minimizing.space import FLOAT32_EPS, FLOAT64_EPS, Space
 from optimcore.transforms.base import GradientTransformation
 from optimcore.tree import Tree
 
@@ -107,8 +107,8 @@ def minimize(
             )
         ):
             end = _WRONG
-        elif end is _STALLED and objective.eps > FLOAT64_EPS:
-            end = _SETTLED  # Rounding hides any further descent.
+        elif end is _STALLED and _is_rounding_floor(objective.eps, last.largest_slope):
+            end = _SETTLED
         result = OptimizeResult(
             message=end[1],
             success=end[0] == 0,
@@ -210,6 +210,12 @@ class _Run:
             print(f"{'iteration':>9} {'evaluations':>12} {'value':>16} {'projected gradient':>19}")
         value, slope = self.last.value, self.last.largest_slope
         print(f"{nit:9} {self._objective.nfev:12} {value:16.8e} {slope:19.3e}", flush=True)
+
+
+def _is_rounding_floor(eps: float, slope: float) -> bool:
+    """Whether a stalled search has converged as far as a dtype below float64 allows."""
+    # 16 bits also stall in a steep valley. Near a minimum, the gain is about the slope's square.
+    return eps > FLOAT64_EPS and (eps <= FLOAT32_EPS or slope * slope <= eps)
 
 
 def _rule(method: Any) -> Any:

@@ -15,8 +15,8 @@ from optimcore.params import checks, forms, sparse, sparse_formats
 from optimcore.tree import Tree
 from optimcore.tree.differences import at, difference
 
-FLOAT64_EPS = 2.0**-52
-_NARROW_EPS = {"float32": 2.0**-23, "float16": 2.0**-10, "bfloat16": 2.0**-7}
+FLOAT64_EPS, FLOAT32_EPS = 2.0**-52, 2.0**-23
+_NARROW_EPS = {"float32": FLOAT32_EPS, "float16": 2.0**-10, "bfloat16": 2.0**-7}
 
 
 class Leaf(NamedTuple):
